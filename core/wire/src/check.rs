@@ -1,0 +1,109 @@
+//! What must hold between the fields of a message, and between a message and its payload.
+
+use crate::limits::{self, end_of, same_length, within};
+use crate::*;
+
+pub(crate) fn check(message: &Message, payload_bytes: u64) -> Result<()> {
+    let expected = match message {
+        // Whoever asked knows how long the payload of a reply should be.
+        Message::Done(_) | Message::Statuses(_) => payload_bytes,
+        Message::Transfer(transfer) => transfer_payload(transfer)?,
+        Message::Access(access) => access_payload(access)?,
+        other => check_lists(other).map(|()| 0)?,
+    };
+    if payload_bytes != expected {
+        return Err(Error::invalid(format!("the payload has {payload_bytes} bytes instead of {expected}")));
+    }
+    Ok(())
+}
+
+/// The total length of a batch's ranges, if they are within the limits.
+pub fn total_length(ranges: impl ExactSizeIterator<Item = Range>) -> Result<u64> {
+    within(ranges.len() as u64, limits::BATCH_PIECES, "pieces in a batch")?;
+    let mut total = 0u64;
+    for range in ranges {
+        end_of(range.address, range.length)?;
+        total = total.saturating_add(range.length);
+    }
+    within(total, limits::BATCH_BYTES, "bytes in a batch")?;
+    Ok(total)
+}
+
+/// Refuses a value that is empty or above the limit.
+pub fn check_value_size(size: u64) -> Result<()> {
+    if size == 0 {
+        return Err(Error::invalid("the value is empty"));
+    }
+    within(size, limits::VALUE_BYTES, "bytes in a value")
+}
+
+fn transfer_payload(transfer: &Transfer) -> Result<u64> {
+    let total = total_length(transfer.ranges.iter().copied())?;
+    if transfer.start > transfer.end || transfer.end > total {
+        return Err(Error::invalid("the stripe lies outside its batch"));
+    }
+    Ok(if transfer.write { transfer.end - transfer.start } else { 0 })
+}
+
+fn access_payload(access: &Access) -> Result<u64> {
+    check_values(&access.keys, &access.values)?;
+    let total = total_length(access.parts.iter().map(|p| Range { address: p.offset, length: p.length }))?;
+    let inside = |part: &Part| {
+        access.values.get(part.value as usize).is_some_and(|value| part.offset + part.length <= value.size)
+    };
+    if !access.parts.iter().all(inside) {
+        return Err(Error::invalid("a part lies outside its value"));
+    }
+    Ok(if access.write { total } else { 0 })
+}
+
+fn check_values(keys: &Keys, values: &[Value]) -> Result<()> {
+    same_length(("keys", keys.len()), ("values", values.len()))?;
+    values.iter().try_for_each(|value| check_value_size(value.size))
+}
+
+fn check_lists(message: &Message) -> Result<()> {
+    match message {
+        Message::Claim(claim) => {
+            same_length(("keys", claim.keys.len()), ("sizes", claim.sizes.len()))?;
+            claim.sizes.iter().try_for_each(|size| check_value_size(*size))?;
+            within(claim.prefer.len() as u64, limits::PREFERRED_NODES, "preferred nodes")?;
+            check_replicas(claim.replicas.into())
+        }
+        Message::Placements(placements) => check_placements(placements),
+        Message::Commit(commit) => {
+            within(commit.versions.len() as u64, limits::BATCH_KEYS, "keys in a batch")?;
+            same_length(("versions", commit.versions.len()), ("outcomes", commit.landed.len()))
+        }
+        Message::Inventory(inventory) => {
+            same_length(("keys", inventory.keys.len()), ("pins", inventory.pins.len()))?;
+            check_values(&inventory.keys, &inventory.values)
+        }
+        Message::Join(join) => within(join.expelled.len() as u64, limits::EXPULSIONS, "expulsions"),
+        _ => Ok(()),
+    }
+}
+
+/// Refuses a number of replicas that is zero or above the limit.
+pub fn check_replicas(replicas: u64) -> Result<()> {
+    if replicas == 0 {
+        return Err(Error::invalid("a value needs at least one replica"));
+    }
+    within(replicas, limits::REPLICAS, "replicas")
+}
+
+fn check_placements(reply: &Placements) -> Result<()> {
+    let mut counted = 0;
+    for placement in &reply.placements {
+        if placement.status == Status::Ok {
+            check_replicas(placement.holders.into())?;
+            check_value_size(placement.value.size)?;
+        }
+        counted += usize::from(placement.holders);
+    }
+    same_length(("holders", reply.holders.len()), ("counted", counted))?;
+    if reply.holders.iter().any(|holder| *holder as usize >= reply.nodes.len()) {
+        return Err(Error::invalid("a holder is not among the nodes"));
+    }
+    Ok(())
+}

@@ -1,0 +1,191 @@
+//! How each type of a message's field is stored in a FlatBuffer.
+
+use flatbuffers::{FlatBufferBuilder, ForwardsUOffset, Vector, WIPOffset};
+
+use crate::wire_generated as fb;
+use crate::*;
+
+pub(crate) trait Field: Sized {
+    /// What the generated builder takes.
+    type Stored<'a>;
+    /// What the generated reader gives.
+    type Read<'a>;
+
+    fn store<'a>(&self, builder: &mut FlatBufferBuilder<'a>) -> Self::Stored<'a>;
+    fn load(read: Self::Read<'_>) -> Result<Self>;
+}
+
+/// A type of fixed size with a twin in the generated code.
+pub(crate) trait Fixed: Sized {
+    type Twin;
+
+    fn to_twin(self) -> Self::Twin;
+    fn from_twin(twin: Self::Twin) -> Result<Self>;
+}
+
+macro_rules! fixed {
+    ($ours:ty => $twin:ty, |$value:ident| $to:expr, |$read:ident| $from:expr) => {
+        impl Fixed for $ours {
+            type Twin = $twin;
+
+            fn to_twin(self) -> $twin {
+                let $value = self;
+                $to
+            }
+
+            fn from_twin($read: $twin) -> Result<Self> {
+                Ok($from)
+            }
+        }
+    };
+    ($($primitive:ty),+) => { $(fixed!($primitive => $primitive, |value| value, |read| read);)+ };
+}
+
+macro_rules! enumeration {
+    ($name:ident { $($variant:ident),+ }) => {
+        fixed!($name => fb::$name,
+            |value| match value { $($name::$variant => fb::$name::$variant),+ },
+            |read| match read {
+                $(fb::$name::$variant => $name::$variant,)+
+                other => return Err(Error::invalid(format!("unknown {} {}", stringify!($name), other.0))),
+            });
+    };
+}
+
+fixed!(bool, u8, u16, u32, u64);
+fixed!(Incarnation => u64, |value| value.0, |read| Incarnation(read));
+fixed!(NodeId => u64, |value| value.0, |read| NodeId(read));
+fixed!(ErrorKind => u16, |value| value as u16, |read| ErrorKind::from_code(read));
+enumeration!(Status { Ok, Missing, Exists, Busy, NoSpace, Revoked, Leased });
+enumeration!(Pin { None, Soft, Hard });
+enumeration!(Intent { Probe, Use, Lease });
+fixed!(Version => fb::Version,
+    |version| fb::Version::new(version.epoch, version.sequence),
+    |read| Version { epoch: read.epoch(), sequence: read.sequence() });
+fixed!(Value => fb::Value,
+    |value| fb::Value::new(&value.version.to_twin(), value.size),
+    |read| Value { version: Version::from_twin(*read.version())?, size: read.size() });
+fixed!(Range => fb::Range,
+    |range| fb::Range::new(range.address, range.length),
+    |read| Range { address: read.address(), length: read.length() });
+fixed!(Part => fb::Part,
+    |part| fb::Part::new(part.offset, part.length, part.value),
+    |read| Part { value: read.value(), offset: read.offset(), length: read.length() });
+fixed!(Placement => fb::Placement,
+|place| fb::Placement::new(&place.value.to_twin(), place.holders, place.status.to_twin()),
+|read| Placement {
+    status: Status::from_twin(read.status())?,
+    value: Value::from_twin(*read.value())?,
+    holders: read.holders(),
+});
+
+macro_rules! scalars {
+    ($($ours:ty),+) => {$(
+        impl Field for $ours {
+            type Stored<'a> = <$ours as Fixed>::Twin;
+            type Read<'a> = <$ours as Fixed>::Twin;
+
+            fn store<'a>(&self, _: &mut FlatBufferBuilder<'a>) -> Self::Stored<'a> {
+                self.to_twin()
+            }
+
+            fn load(read: Self::Read<'_>) -> Result<Self> {
+                Self::from_twin(read)
+            }
+        }
+    )+};
+}
+
+macro_rules! inline_lists {
+    ($($ours:ty),+) => {$(
+        impl Field for Vec<$ours> {
+            type Stored<'a> = Option<WIPOffset<Vector<'a, <$ours as Fixed>::Twin>>>;
+            type Read<'a> = Option<Vector<'a, <$ours as Fixed>::Twin>>;
+
+            fn store<'a>(&self, builder: &mut FlatBufferBuilder<'a>) -> Self::Stored<'a> {
+                Some(builder.create_vector_from_iter(self.iter().map(|value| value.to_twin())))
+            }
+
+            fn load(read: Self::Read<'_>) -> Result<Self> {
+                let read = read.unwrap_or_default();
+                let mut values = Vec::with_capacity(read.len());
+                for element in read {
+                    values.push(<$ours>::from_twin(element.to_owned())?);
+                }
+                Ok(values)
+            }
+        }
+    )+};
+}
+
+scalars!(bool, u8, u16, u64, Incarnation, NodeId, ErrorKind, Pin, Intent);
+inline_lists!(u8, u16, u32, u64, NodeId, Status, Pin, Version, Value, Range, Part, Placement);
+
+impl Field for String {
+    type Stored<'a> = Option<WIPOffset<&'a str>>;
+    type Read<'a> = Option<&'a str>;
+
+    fn store<'a>(&self, builder: &mut FlatBufferBuilder<'a>) -> Self::Stored<'a> {
+        Some(builder.create_string(self))
+    }
+
+    fn load(read: Self::Read<'_>) -> Result<Self> {
+        Ok(read.unwrap_or_default().to_owned())
+    }
+}
+
+impl Field for Keys {
+    type Stored<'a> = Option<WIPOffset<fb::Keys<'a>>>;
+    type Read<'a> = Option<fb::Keys<'a>>;
+
+    fn store<'a>(&self, builder: &mut FlatBufferBuilder<'a>) -> Self::Stored<'a> {
+        let (bytes, ends) = self.as_parts();
+        let (bytes, ends) = (Some(builder.create_vector(bytes)), Some(builder.create_vector(ends)));
+        Some(fb::Keys::create(builder, &fb::KeysArgs { bytes, ends }))
+    }
+
+    fn load(read: Self::Read<'_>) -> Result<Self> {
+        let Some(keys) = read else { return Ok(Self::default()) };
+        Self::from_parts(keys.bytes().unwrap_or_default().bytes(), Field::load(keys.ends())?)
+    }
+}
+
+impl Field for NodeInfo {
+    type Stored<'a> = Option<WIPOffset<fb::NodeInfo<'a>>>;
+    type Read<'a> = Option<fb::NodeInfo<'a>>;
+
+    fn store<'a>(&self, builder: &mut FlatBufferBuilder<'a>) -> Self::Stored<'a> {
+        let address = self.address.store(builder);
+        let fields = fb::NodeInfoArgs { id: self.id.0, address, beside_master: self.beside_master };
+        Some(fb::NodeInfo::create(builder, &fields))
+    }
+
+    fn load(read: Self::Read<'_>) -> Result<Self> {
+        let node = read.ok_or_else(|| Error::invalid("the node is not described"))?;
+        let address = String::load(node.address())?;
+        limits::within(address.len() as u64, limits::ADDRESS_BYTES, "bytes in an address")?;
+        Ok(Self { id: NodeId(node.id()), address, beside_master: node.beside_master() })
+    }
+}
+
+/// A list of fields that the buffer refers to by offset.
+macro_rules! indirect_list {
+    ($ours:ty => $twin:ty) => {
+        impl Field for Vec<$ours> {
+            type Stored<'a> = Option<WIPOffset<Vector<'a, ForwardsUOffset<$twin>>>>;
+            type Read<'a> = Option<Vector<'a, ForwardsUOffset<$twin>>>;
+
+            fn store<'a>(&self, builder: &mut FlatBufferBuilder<'a>) -> Self::Stored<'a> {
+                let offsets: Vec<_> = self.iter().filter_map(|element| element.store(builder)).collect();
+                Some(builder.create_vector(&offsets))
+            }
+
+            fn load(read: Self::Read<'_>) -> Result<Self> {
+                read.unwrap_or_default().iter().map(|element| Field::load(Some(element))).collect()
+            }
+        }
+    };
+}
+
+indirect_list!(String => &'a str);
+indirect_list!(NodeInfo => fb::NodeInfo<'a>);

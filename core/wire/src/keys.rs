@@ -1,0 +1,76 @@
+use std::fmt;
+
+use bytes::BytesMut;
+
+use crate::{Error, Result, limits};
+
+/// The keys of a batch, end to end in one allocation.
+#[derive(Clone, Default, PartialEq, Eq)]
+pub struct Keys {
+    bytes: BytesMut,
+    ends: Vec<u32>,
+}
+
+impl Keys {
+    /// Appends the key that is `prefix` followed by `rest`.
+    ///
+    /// # Panics
+    /// Past 4 GiB in all. Callers keep to [`limits::BATCH_KEY_BYTES`].
+    pub fn push(&mut self, prefix: &[u8], rest: &[u8]) {
+        self.bytes.extend_from_slice(prefix);
+        self.bytes.extend_from_slice(rest);
+        self.ends.push(u32::try_from(self.bytes.len()).expect("keys are within their limit"));
+    }
+
+    pub fn len(&self) -> usize {
+        self.ends.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.ends.is_empty()
+    }
+
+    pub fn total_bytes(&self) -> u64 {
+        self.bytes.len() as u64
+    }
+
+    pub fn get(&self, index: usize) -> &[u8] {
+        let start = index.checked_sub(1).map_or(0, |before| self.ends[before]);
+        &self.bytes[start as usize..self.ends[index] as usize]
+    }
+
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = &[u8]> {
+        (0..self.len()).map(|index| self.get(index))
+    }
+
+    pub(crate) fn as_parts(&self) -> (&[u8], &[u32]) {
+        (&self.bytes, &self.ends)
+    }
+
+    pub(crate) fn from_parts(bytes: &[u8], ends: Vec<u32>) -> Result<Self> {
+        limits::within(ends.len() as u64, limits::BATCH_KEYS, "keys in a batch")?;
+        limits::within(bytes.len() as u64, limits::BATCH_KEY_BYTES, "bytes of keys in a batch")?;
+        let mut start = 0;
+        for &end in &ends {
+            let length = end.checked_sub(start).ok_or_else(|| Error::invalid("keys are out of order"))?;
+            limits::within(length.into(), limits::QUALIFIED_KEY_BYTES, "bytes in a key")?;
+            start = end;
+        }
+        limits::same_length(("bytes of keys", bytes.len()), ("accounted for", start as usize))?;
+        Ok(Self { bytes: bytes.into(), ends })
+    }
+}
+
+impl<K: AsRef<[u8]>> FromIterator<K> for Keys {
+    fn from_iter<I: IntoIterator<Item = K>>(keys: I) -> Self {
+        let mut all = Self::default();
+        keys.into_iter().for_each(|key| all.push(&[], key.as_ref()));
+        all
+    }
+}
+
+impl fmt::Debug for Keys {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list().entries(self.iter().map(String::from_utf8_lossy)).finish()
+    }
+}

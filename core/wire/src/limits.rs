@@ -1,0 +1,60 @@
+//! The limits on what a caller or a peer may ask for. `docs/limits.md` lists them for users.
+
+use crate::{Error, Result};
+
+pub const KIB: u64 = 1 << 10;
+pub const MIB: u64 = 1 << 20;
+pub const GIB: u64 = 1 << 30;
+
+/// vLLM's keys have about 150 bytes.
+pub const KEY_BYTES: u64 = 4 * KIB;
+/// Its length is one byte of every key on the wire.
+pub const TENANT_BYTES: u64 = 255;
+/// A key with its tenant in front.
+pub const QUALIFIED_KEY_BYTES: u64 = 1 + TENANT_BYTES + KEY_BYTES;
+/// A million tokens in 16-token blocks are 65,536 keys.
+pub const BATCH_KEYS: u64 = 1 << 18;
+/// All keys of a batch together, each with its tenant.
+pub const BATCH_KEY_BYTES: u64 = 64 * MIB;
+/// vLLM sends 41,000 pieces in a call.
+pub const BATCH_PIECES: u64 = 1 << 20;
+/// SGLang sends 1 GiB in a call. This is also the largest payload of a frame.
+pub const BATCH_BYTES: u64 = 1024 * GIB;
+/// LMCache's chunks have 32 MiB.
+pub const VALUE_BYTES: u64 = 64 * GIB;
+/// A commit names the replicas that were written in a 16-bit mask.
+pub const REPLICAS: u64 = 16;
+/// Nodes that a put may prefer.
+pub const PREFERRED_NODES: u64 = 64;
+/// Expulsions that masters and nodes remember for each other.
+pub const EXPULSIONS: u64 = 1024;
+/// A DNS name and a port.
+pub const ADDRESS_BYTES: u64 = 264;
+/// The largest batch takes 64 MiB for its keys and 31 MiB for its descriptors.
+pub const HEADER_BYTES: u64 = 128 * MIB;
+/// What a peer may send before it has said hello.
+pub const HELLO_BYTES: u64 = 4 * KIB;
+
+/// Refuses an amount above its limit. `what` names it, such as "pieces in a batch".
+pub fn within(amount: u64, limit: u64, what: &str) -> Result<()> {
+    if amount > limit {
+        return Err(Error::invalid(format!("{amount} {what}, but the limit is {limit}")));
+    }
+    Ok(())
+}
+
+/// The end of a range, unless it wraps around.
+pub fn end_of(start: u64, length: u64) -> Result<u64> {
+    start.checked_add(length).ok_or_else(|| {
+        Error::invalid(format!("{length} bytes at {start:#x} wrap around the end of the address space"))
+    })
+}
+
+/// Refuses two lists that should match one for one and do not.
+pub fn same_length(first: (&str, usize), second: (&str, usize)) -> Result<()> {
+    if first.1 != second.1 {
+        let (first, second) = (format!("{} {}", first.1, first.0), format!("{} {}", second.1, second.0));
+        return Err(Error::invalid(format!("{first} but {second}: the lists must be equally long")));
+    }
+    Ok(())
+}

@@ -1,0 +1,219 @@
+//! The messages of `wire.fbs` as plain Rust values. Every request gets exactly one reply, and
+//! [`Failure`] may take the place of any reply.
+
+use flatbuffers::{FlatBufferBuilder, WIPOffset};
+
+use crate::field::Field;
+use crate::wire_generated as fb;
+use crate::*;
+
+macro_rules! messages {
+    ($(
+        $(#[$doc:meta])*
+        $name:ident($args:ident, $read:ident) { $($(#[$field_doc:meta])* $field:ident: $type:ty),* $(,)? }
+    )+) => {
+        $(
+            $(#[$doc])*
+            #[derive(Clone, Debug, PartialEq, Eq)]
+            pub struct $name { $($(#[$field_doc])* pub $field: $type),* }
+
+            impl From<$name> for Message {
+                fn from(body: $name) -> Self {
+                    Self::$name(body)
+                }
+            }
+
+            impl TryFrom<Message> for $name {
+                type Error = Message;
+
+                fn try_from(message: Message) -> Result<Self, Message> {
+                    if let Message::$name(body) = message { Ok(body) } else { Err(message) }
+                }
+            }
+        )+
+
+        #[derive(Clone, Debug, PartialEq, Eq)]
+        pub enum Message {
+            $($name($name),)+
+        }
+
+        impl Message {
+            pub fn name(&self) -> &'static str {
+                match self { $(Self::$name(_) => stringify!($name),)+ }
+            }
+
+            pub(crate) fn store<'a>(&self, builder: &mut FlatBufferBuilder<'a>) -> WIPOffset<fb::Header<'a>> {
+                let (body_type, body) = match self {$(
+                    Self::$name($name { $($field),* }) => {
+                        let fields = fb::$args { $($field: $field.store(builder)),* };
+                        (fb::Body::$name, fb::$name::create(builder, &fields).as_union_value())
+                    }
+                )+};
+                fb::Header::create(builder, &fb::HeaderArgs { body_type, body: Some(body) })
+            }
+
+            pub(crate) fn load(header: fb::Header<'_>) -> Result<Self> {
+                $(if let Some(_body) = header.$read() {
+                    return Ok($name { $($field: Field::load(_body.$field())?),* }.into());
+                })+
+                let number = header.body_type().0;
+                Err(Error::protocol(format!("message type {number} is unknown here; upgrade this end")))
+            }
+        }
+    };
+}
+
+messages! {
+    /// The first frame in each direction.
+    Hello(HelloArgs, body_as_hello) {
+        min_version: u16,
+        max_version: u16,
+        /// Bits of [`Role`]. Unknown bits are ignored.
+        capabilities: u64,
+        incarnation: Incarnation,
+        /// From the dialler: connections with different lanes want different shards.
+        lane: u16,
+        /// From the listener: its number for this connection, for [`Retire`].
+        connection: u64,
+    }
+
+    /// The request was refused. The connection remains usable.
+    Failure(FailureArgs, body_as_failure) { kind: ErrorKind, message: String }
+
+    Done(DoneArgs, body_as_done) { count: u64 }
+
+    /// Answered by [`Done`].
+    Ping(PingArgs, body_as_ping) {}
+
+    /// Answered by [`Done`] once these abandoned connections can no longer change any memory.
+    Retire(RetireArgs, body_as_retire) { connections: Vec<u64> }
+
+    /// One status for each key or value of the request.
+    Statuses(StatusesArgs, body_as_statuses) { statuses: Vec<Status> }
+
+    /// Reads or writes registered memory. Answered by [`Done`].
+    ///
+    /// Every stripe of a batch carries all of the batch's ranges, so one bad range stops them all.
+    Transfer(TransferArgs, body_as_transfer) {
+        write: bool,
+        ranges: Vec<Range>,
+        /// This stripe moves the bytes `start..end` of the ranges laid end to end.
+        start: u64,
+        end: u64,
+    }
+
+    /// Answered by [`Placements`] with `locate`, and otherwise by [`Statuses`].
+    Lookup(LookupArgs, body_as_lookup) { keys: Keys, intent: Intent, locate: bool }
+
+    /// Asks for versions and nodes to write values to. Answered by [`Placements`].
+    Claim(ClaimArgs, body_as_claim) {
+        keys: Keys,
+        sizes: Vec<u64>,
+        replace: bool,
+        replicas: u8,
+        pin: Pin,
+        /// Nodes to try first, as `host:port` or `host`.
+        prefer: Vec<String>,
+        /// Nodes to use only if there is no other.
+        avoid: Vec<NodeId>,
+        /// The writer will have given up after this long.
+        timeout_ms: u64,
+    }
+
+    Placements(PlacementsArgs, body_as_placements) {
+        nodes: Vec<NodeInfo>,
+        placements: Vec<Placement>,
+        /// Indexes into `nodes`: the first placement's holders, then the second's, and so on.
+        holders: Vec<u32>,
+        /// For a claim: if a node stalls, there is another to turn to.
+        has_choice: bool,
+    }
+
+    /// Ends claims. Answered by [`Statuses`].
+    Commit(CommitArgs, body_as_commit) {
+        versions: Vec<Version>,
+        /// For each claim, bit n is set if its nth holder has the whole value. Zero gives the claim up.
+        landed: Vec<u16>,
+    }
+
+    /// Answered by [`Statuses`] once the values can no longer be read.
+    Remove(RemoveArgs, body_as_remove) { keys: Keys, force: bool }
+
+    /// Answered by [`Done`] with the number of keys removed.
+    RemoveAll(RemoveAllArgs, body_as_remove_all) { prefix: Vec<u8>, force: bool }
+
+    /// Reads or writes parts of values on a node. Answered by [`Statuses`], one for each value.
+    ///
+    /// A write's payload holds every part. The reply to a read holds those of the values that are `Ok`.
+    Access(AccessArgs, body_as_access) {
+        node: NodeId,
+        write: bool,
+        pin: Pin,
+        keys: Keys,
+        values: Vec<Value>,
+        parts: Vec<Part>,
+    }
+
+    /// Answered by [`Joined`], or refused as `NotFound` if the node must first drop its values.
+    Join(JoinArgs, body_as_join) {
+        node: NodeInfo,
+        capacity: u64,
+        /// The master that this node last belonged to, or zero if it has no values.
+        last_epoch: u64,
+        /// The expulsions that this node has been told of.
+        expelled: Vec<NodeId>,
+    }
+
+    Joined(JoinedArgs, body_as_joined) {
+        epoch: u64,
+        /// No claim with a lower sequence may be written any more.
+        floor: u64,
+        /// A node out of touch for this long is expelled, and must stop serving.
+        ttl_ms: u64,
+    }
+
+    /// Some of the values that a joining node holds. Answered by [`Done`].
+    Inventory(InventoryArgs, body_as_inventory) { node: NodeId, keys: Keys, values: Vec<Value>, pins: Vec<Pin> }
+
+    /// A node's heartbeat. Answered by [`Orders`] when there are some or a beat has passed, and refused as
+    /// `NotFound` if the node is no member.
+    Poll(PollArgs, body_as_poll) {
+        node: NodeId,
+        epoch: u64,
+        capacity: u64,
+        /// The `position` of the last orders that were carried out.
+        obeyed: u64,
+        /// The `expulsions` of those orders.
+        expulsions: u64,
+    }
+
+    Orders(OrdersArgs, body_as_orders) {
+        drops: Vec<Version>,
+        /// How many drops this master has sent this node, these included.
+        position: u64,
+        floor: u64,
+        /// Nodes expelled since the last orders.
+        expelled: Vec<NodeId>,
+        /// How many expulsions this master knows of.
+        expulsions: u64,
+    }
+
+    /// The node has stopped serving for good. Answered by [`Done`].
+    Leave(LeaveArgs, body_as_leave) { node: NodeId }
+}
+
+impl From<&Error> for Message {
+    fn from(error: &Error) -> Self {
+        Failure { kind: error.kind(), message: error.to_string() }.into()
+    }
+}
+
+impl Placements {
+    /// Each placement with its holders.
+    pub fn iter(&self) -> impl Iterator<Item = (&Placement, &[u32])> {
+        let mut rest = &self.holders[..];
+        self.placements.iter().map(move |placement| {
+            (placement, rest.split_off(..usize::from(placement.holders)).expect("holders were counted"))
+        })
+    }
+}

@@ -1,0 +1,142 @@
+//! The small values that messages are made of.
+
+use std::fmt;
+
+/// One life of an endpoint. An address is never an identity: a restarted peer has a new incarnation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Incarnation(pub u64);
+
+impl Incarnation {
+    pub fn random() -> Self {
+        Self(getrandom::u64().expect("the kernel provides random numbers"))
+    }
+}
+
+/// One membership of a node. A node that drops its values joins again under a new id.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct NodeId(pub u64);
+
+impl NodeId {
+    pub fn random() -> Self {
+        Self(Incarnation::random().0)
+    }
+}
+
+/// Names one value of one key for all time. A later value has a greater version.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Version {
+    /// The incarnation of the master that granted it. These grow from one master to the next.
+    pub epoch: u64,
+    pub sequence: u64,
+}
+
+/// What an endpoint serves, as a bit of its hello's capabilities.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Engine = 1,
+    Node = 2,
+    Master = 4,
+}
+
+impl Role {
+    pub fn is_in(self, capabilities: u64) -> bool {
+        capabilities & self as u64 != 0
+    }
+
+    pub fn first_in(capabilities: u64) -> Option<Self> {
+        [Self::Engine, Self::Node, Self::Master].into_iter().find(|role| role.is_in(capabilities))
+    }
+}
+
+impl fmt::Display for Role {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Engine => "engine",
+            Self::Node => "node",
+            Self::Master => "master",
+        })
+    }
+}
+
+/// The outcome for one key of a batch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Status {
+    Ok,
+    Missing,
+    /// A put found a value already there.
+    Exists,
+    /// Another writer has the key, or the room. Ask again shortly.
+    Busy,
+    NoSpace,
+    /// The claim is no longer valid. Claim again.
+    Revoked,
+    Leased,
+}
+
+/// How a value is kept from eviction.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Pin {
+    #[default]
+    None,
+    /// Evicted only after every unpinned value, until the pin lapses.
+    Soft,
+    /// Never evicted.
+    Hard,
+}
+
+/// What a lookup means for eviction.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Intent {
+    /// Nothing.
+    Probe,
+    /// The key counts as just used.
+    Use,
+    /// The key counts as just used, and cannot be evicted until the lease ends.
+    Lease,
+}
+
+/// Bytes in a process's memory, or in a value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Range {
+    pub address: u64,
+    pub length: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Value {
+    pub version: Version,
+    pub size: u64,
+}
+
+/// Some bytes of one of a message's values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Part {
+    /// An index into the message's values.
+    pub value: u32,
+    pub offset: u64,
+    pub length: u64,
+}
+
+/// The master's answer for one key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Placement {
+    pub status: Status,
+    pub value: Value,
+    /// How many of the message's holders are this key's. At least one exactly when the status is `Ok`.
+    pub holders: u16,
+}
+
+impl Placement {
+    pub fn nowhere(status: Status) -> Self {
+        Self { status, value: Value::default(), holders: 0 }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct NodeInfo {
+    pub id: NodeId,
+    /// `host:port`.
+    pub address: String,
+    /// The node reaches the master over loopback, so others find it on whatever host they find the master.
+    pub beside_master: bool,
+}
