@@ -1,0 +1,42 @@
+//! kvferry's runtime: a few threads that each own their sockets, timers and tasks.
+//!
+//! [`Shards`] starts one thread for each shard. A task stays on the shard that it was spawned on, so it
+//! need not be `Send`. Work crosses threads as one message: [`Shards::run`] carries a closure over and
+//! its result back. Any waker may be used from any thread.
+//!
+//! The same async code runs on three kinds of thread:
+//!
+//! | Thread | Tasks run on | Sockets use |
+//! |---|---|---|
+//! | A shard with [`Driver::IoUring`] | a glommio executor | `sendmsg` and `recvmsg` on the shard's own ring |
+//! | A shard with [`Driver::Epoll`] | a plain local pool | non-blocking calls and epoll |
+//! | Any other, in [`block_on`] | the thread itself | non-blocking calls and `poll` |
+//!
+//! Dropping a [`Socket`] operation stops it before the drop returns, on every driver. That is what makes
+//! it safe to race a transfer against a deadline and then hand the buffers back.
+
+mod blocking;
+mod driver;
+mod fork;
+mod gate;
+pub mod log;
+mod mailbox;
+mod piece;
+mod reactor;
+mod readiness;
+mod ring;
+mod shards;
+mod signals;
+mod socket;
+mod task;
+mod time;
+
+pub use blocking::block_on;
+pub use driver::Driver;
+pub use fork::Process;
+pub use gate::{Gate, Latch, Pass};
+pub use piece::{Cursor, Piece, Readable, Sink, Source, Writable};
+pub use shards::{ShardConfig, Shards};
+pub use signals::Termination;
+pub use socket::{Interest, Socket};
+pub use time::{now, sleep, sleep_until, timeout};

@@ -1,0 +1,59 @@
+//! Logging to standard error.
+
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use tracing::level_filters::LevelFilter;
+
+/// Starts logging at the level in `KVFERRY_LOG`, or else at `default`. Later calls do nothing.
+pub fn init(default: tracing::Level) {
+    let setting = std::env::var("KVFERRY_LOG").ok().filter(|text| !text.trim().is_empty());
+    let parsed = setting.as_ref().map(|text| text.trim().parse::<LevelFilter>());
+    let level = parsed.clone().and_then(Result::ok).unwrap_or(default.into());
+    let builder = tracing_subscriber::fmt().with_writer(std::io::stderr).with_max_level(level);
+    if builder.log_internal_errors(false).try_init().is_ok() && matches!(parsed, Some(Err(_))) {
+        let setting = setting.unwrap_or_default();
+        tracing::warn!("KVFERRY_LOG={setting:?} is ignored; use off, error, warn, info or debug");
+    }
+}
+
+/// Keeps a fault that repeats from flooding the log.
+pub struct Throttle(Mutex<Option<Window>>);
+
+struct Window {
+    since: Instant,
+    seen: u64,
+}
+
+impl Throttle {
+    const WINDOW: Duration = Duration::from_secs(10);
+    const LINES: u64 = 5;
+
+    #[allow(clippy::new_without_default)] // It is only made for statics.
+    pub const fn new() -> Self {
+        Self(Mutex::new(None))
+    }
+
+    /// Whether to write the line. If so, gives how many were left out before it.
+    pub fn admit(&self) -> Option<u64> {
+        let mut window = self.0.lock();
+        let now = crate::now();
+        let ended = window.take_if(|window| now - window.since >= Self::WINDOW);
+        let window = window.get_or_insert(Window { since: now, seen: 0 });
+        window.seen += 1;
+        (window.seen <= Self::LINES).then(|| ended.map_or(0, |ended| ended.seen.saturating_sub(Self::LINES)))
+    }
+}
+
+/// `tracing::warn!`, at most a few times in ten seconds for each place that it is written.
+#[macro_export]
+macro_rules! warn_throttled {
+    ($($message:tt)+) => {{
+        static THROTTLE: $crate::log::Throttle = $crate::log::Throttle::new();
+        match THROTTLE.admit() {
+            Some(0) => tracing::warn!($($message)+),
+            Some(left_out) => tracing::warn!(left_out, $($message)+),
+            None => {}
+        }
+    }};
+}

@@ -1,0 +1,156 @@
+//! The shards' threads, and how work gets to them.
+
+use std::env;
+use std::num::NonZero;
+use std::str::FromStr;
+use std::sync::{Arc, Once, mpsc};
+use std::thread;
+
+use futures_channel::oneshot;
+use kvferry_wire::{Error, Result, limits};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
+use crate::driver::{Driver, Runner};
+use crate::fork::Process;
+use crate::mailbox::{Mail, Mailbox};
+use crate::reactor::Reactor;
+use crate::signals::block_signals;
+
+const MOST_SHARDS: u64 = 256;
+
+#[derive(Clone, Debug)]
+pub struct ShardConfig {
+    pub count: NonZero<usize>,
+    /// Keep each shard on a core of its own. It suits servers, not guests in another program.
+    pub pinned: bool,
+    /// `None` leaves the choice to a probe.
+    pub driver: Option<Driver>,
+}
+
+impl ShardConfig {
+    /// One shard for each core up to `most`, unless `KVFERRY_SHARDS` or `KVFERRY_DRIVER` say otherwise.
+    pub fn from_env(most: usize) -> Result<Self> {
+        let cores = thread::available_parallelism().unwrap_or(NonZero::<usize>::MIN);
+        let count = setting("KVFERRY_SHARDS")?.or(NonZero::new(most.min(cores.get())));
+        Ok(Self { count: count.unwrap_or(cores), pinned: false, driver: setting("KVFERRY_DRIVER")? })
+    }
+}
+
+fn setting<T: FromStr<Err: std::fmt::Display>>(name: &str) -> Result<Option<T>> {
+    let Some(text) = env::var(name).ok().filter(|text| !text.trim().is_empty()) else { return Ok(None) };
+    text.trim().parse().map(Some).map_err(|cause| Error::invalid(format!("{name}={text:?}: {cause}")))
+}
+
+/// A set of shards. The threads end when the last clone is dropped and their tasks have ended.
+#[derive(Clone)]
+pub struct Shards(Arc<Threads>);
+
+struct Threads {
+    mailboxes: Vec<Arc<Mailbox>>,
+    driver: Driver,
+    process: Process,
+}
+
+impl Shards {
+    pub fn start(config: &ShardConfig) -> Result<Self> {
+        limits::within(config.count.get() as u64, MOST_SHARDS, "shards")?;
+        if let Some(driver) = config.driver {
+            return Self::start_on(driver, config);
+        }
+        static LOG: Once = Once::new();
+        let with_ring = Self::start_on(Driver::IoUring, config);
+        LOG.call_once(|| match &with_ring {
+            Ok(_) => tracing::info!("using the io_uring driver"),
+            Err(cause) => {
+                tracing::warn!("using the epoll driver: {cause}. KVFERRY_DRIVER=epoll silences this")
+            }
+        });
+        with_ring.or_else(|_| Self::start_on(Driver::Epoll, config))
+    }
+
+    fn start_on(driver: Driver, config: &ShardConfig) -> Result<Self> {
+        let mut threads = Threads { mailboxes: Vec::new(), driver, process: Process::current() };
+        for index in 0..config.count.get() {
+            threads.mailboxes.push(start_thread(index, driver, config.pinned)?);
+        }
+        Ok(Self(Arc::new(threads)))
+    }
+
+    pub fn count(&self) -> usize {
+        self.0.mailboxes.len()
+    }
+
+    pub fn driver(&self) -> Driver {
+        self.0.driver
+    }
+
+    /// The process that has the threads.
+    pub fn process(&self) -> Process {
+        self.0.process
+    }
+
+    /// The shard that this thread is, if it is one of these.
+    pub fn current(&self) -> Option<usize> {
+        let reactor = Reactor::try_current()?;
+        self.0.mailboxes.iter().position(|mailbox| Arc::ptr_eq(mailbox, &reactor.mailbox))
+    }
+
+    /// Starts a task on a shard. The index is taken modulo the number of shards.
+    pub fn spawn<F>(&self, shard: usize, make: impl FnOnce() -> F + Send + 'static)
+    where
+        F: Future<Output = ()> + 'static,
+    {
+        let mail = Mail::Spawn(Box::new(|| Box::pin(async { make().await })));
+        self.0.mailboxes[shard % self.count()].post(mail);
+    }
+
+    /// Starts a task at once, and gives a future of its result. Dropping the future does not stop it.
+    pub fn run<T, F, M>(&self, shard: usize, make: M) -> impl Future<Output = T> + use<T, F, M>
+    where
+        T: Send + 'static,
+        F: Future<Output = T> + 'static,
+        M: FnOnce() -> F + Send + 'static,
+    {
+        let (sender, receiver) = oneshot::channel();
+        self.spawn(shard, async || drop(sender.send(make().await)));
+        async { receiver.await.expect("a task on a shard panicked") }
+    }
+}
+
+impl Drop for Threads {
+    fn drop(&mut self) {
+        if self.process.is_current() {
+            self.mailboxes.iter().for_each(|mailbox| mailbox.post(Mail::Stop));
+        }
+    }
+}
+
+fn start_thread(index: usize, driver: Driver, pinned: bool) -> Result<Arc<Mailbox>> {
+    let failed = |cause: &dyn std::fmt::Display| Error::system("start a shard", cause);
+    let mailbox = Arc::new(Mailbox::new().map_err(|cause| failed(&cause))?);
+    let (report, started) = mpsc::channel();
+    let inbox = mailbox.clone();
+    let body = move || {
+        block_signals();
+        if pinned && let Err(cause) = pin_to_core(index) {
+            tracing::warn!("shard {index} is not pinned to a core: {cause}");
+        }
+        let runner = Runner::new(driver, inbox);
+        if report.send(runner.as_ref().err().cloned()).is_ok()
+            && let Ok(runner) = runner
+        {
+            runner.run();
+        }
+    };
+    thread::Builder::new().name(format!("kvferry-{index}")).spawn(body).map_err(|cause| failed(&cause))?;
+    started.recv().map_err(|_| failed(&"its executor panicked"))?.map_or(Ok(mailbox), Err)
+}
+
+fn pin_to_core(index: usize) -> std::io::Result<()> {
+    let allowed = sched_getaffinity(None)?;
+    let cores: Vec<_> = (0..CpuSet::MAX_CPU).filter(|core| allowed.is_set(*core)).collect();
+    let mut one = CpuSet::new();
+    // The offset keeps the servers of one host from all starting at the first core.
+    one.set(cores[(std::process::id() as usize + index) % cores.len()]);
+    Ok(sched_setaffinity(None, &one)?)
+}

@@ -1,0 +1,34 @@
+//! Signals belong to the host program. Only kvferry's own commands listen for any.
+#![allow(unsafe_code)]
+
+use std::mem::MaybeUninit;
+
+use kvferry_wire::{Error, Result};
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+
+/// Keeps the kernel from picking this thread for a signal that the host waits for on one of its own.
+pub(crate) fn block_signals() {
+    let mut signals = MaybeUninit::uninit();
+    // SAFETY: `sigfillset` initialises the set before the other calls read it.
+    unsafe {
+        libc::sigfillset(signals.as_mut_ptr());
+        for fault in [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE, libc::SIGSYS] {
+            libc::sigdelset(signals.as_mut_ptr(), fault);
+        }
+        libc::pthread_sigmask(libc::SIG_BLOCK, signals.as_ptr(), std::ptr::null_mut());
+    }
+}
+
+/// Catches SIGINT and SIGTERM from its making, so that a server can stop in good order.
+pub struct Termination(Signals);
+
+impl Termination {
+    pub fn catch() -> Result<Self> {
+        Signals::new([SIGINT, SIGTERM]).map(Self).map_err(|cause| Error::system("catch signals", cause))
+    }
+
+    pub fn wait(mut self) {
+        self.0.forever().next();
+    }
+}

@@ -1,0 +1,134 @@
+//! Scatter/gather I/O on a socket, on whichever driver the thread has.
+#![allow(unsafe_code)]
+
+use std::cell::Cell;
+use std::io;
+use std::ops::Deref;
+use std::os::fd::{AsFd, AsRawFd};
+
+use io_uring::opcode;
+use io_uring::types::Fd;
+
+use crate::fork::Descriptor;
+use crate::piece::{Piece, Sink, Source};
+use crate::reactor::{Io, Reactor};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Interest {
+    Read,
+    Write,
+}
+
+/// A non-blocking socket with at most one operation at a time in each direction.
+///
+/// A shard that has used it must call [`detach`](Self::detach) before another thread does.
+pub struct Socket {
+    socket: Descriptor<socket2::Socket>,
+    registered: Cell<bool>,
+}
+
+impl Socket {
+    pub fn new(socket: socket2::Socket) -> io::Result<Self> {
+        socket.set_nonblocking(true)?;
+        Ok(Self { socket: Descriptor::new(socket), registered: Cell::new(false) })
+    }
+
+    /// Sends some of the bytes, and gives their number.
+    pub async fn send(&self, pieces: &[Source<'_>]) -> io::Result<usize> {
+        // SAFETY: sending only reads the pieces.
+        unsafe { self.transfer(pieces, Interest::Write) }.await
+    }
+
+    /// Receives some bytes, and gives their number. Zero means that the peer has closed.
+    pub async fn receive(&self, pieces: &[Sink<'_>]) -> io::Result<usize> {
+        // SAFETY: sinks may be written.
+        unsafe { self.transfer(pieces, Interest::Read) }.await
+    }
+
+    /// Repeats a non-blocking call until it does not say that it would block.
+    pub async fn when_ready<T>(
+        &self,
+        interest: Interest,
+        mut call: impl FnMut(&socket2::Socket) -> io::Result<T>,
+    ) -> io::Result<T> {
+        loop {
+            match call(&self.socket) {
+                Err(error) if would_block(&error) => self.changed(&Reactor::current(), interest).await?,
+                outcome => return outcome,
+            }
+        }
+    }
+
+    pub fn detach(&self) -> io::Result<()> {
+        match &Reactor::current().io {
+            Io::Readiness(readiness) if self.registered.take() => readiness.forget(self.socket.as_fd()),
+            _ => Ok(()),
+        }
+    }
+
+    /// # Safety
+    /// With `Interest::Read`, the pieces must be writable.
+    async unsafe fn transfer<A>(&self, pieces: &[Piece<'_, A>], interest: Interest) -> io::Result<usize> {
+        let (reactor, fd) = (Reactor::current(), self.socket.as_raw_fd());
+        // SAFETY: all zeros is an empty `msghdr`.
+        let mut header: libc::msghdr = unsafe { std::mem::zeroed() };
+        header.msg_iov = pieces.as_ptr().cast_mut().cast();
+        header.msg_iovlen = pieces.len() as _;
+        loop {
+            let moved = match &reactor.io {
+                Io::Ring(ring) => {
+                    let entry = match interest {
+                        Interest::Read => opcode::RecvMsg::new(Fd(fd), &mut header).build(),
+                        Interest::Write => {
+                            opcode::SendMsg::new(Fd(fd), &header).flags(libc::MSG_NOSIGNAL as u32).build()
+                        }
+                    };
+                    // SAFETY: the header and the pieces outlive the operation, which is awaited here.
+                    unsafe { ring.run(entry) }.await
+                }
+                Io::Readiness(readiness) => {
+                    readiness.take_turns().await;
+                    // SAFETY: a piece is an `iovec` of memory that is borrowed for this call.
+                    let code = unsafe {
+                        match interest {
+                            Interest::Read => libc::recvmsg(fd, &mut header, 0),
+                            Interest::Write => libc::sendmsg(fd, &header, libc::MSG_NOSIGNAL),
+                        }
+                    };
+                    let moved = usize::try_from(code).map_err(|_| io::Error::last_os_error());
+                    moved.inspect(|bytes| readiness.account(*bytes))
+                }
+            };
+            match moved {
+                Err(error) if would_block(&error) => self.changed(&reactor, interest).await?,
+                outcome => return outcome,
+            }
+        }
+    }
+
+    async fn changed(&self, reactor: &Reactor, interest: Interest) -> io::Result<()> {
+        match &reactor.io {
+            Io::Ring(ring) => {
+                let events = if interest == Interest::Read { libc::POLLIN } else { libc::POLLOUT };
+                let entry = opcode::PollAdd::new(Fd(self.socket.as_raw_fd()), events as u32).build();
+                // SAFETY: a poll points to no memory.
+                unsafe { ring.run(entry) }.await.map(drop)
+            }
+            Io::Readiness(readiness) => {
+                readiness.changed(self.socket.as_fd(), interest, &self.registered).await
+            }
+        }
+    }
+}
+
+fn would_block(error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::WouldBlock
+}
+
+impl Deref for Socket {
+    type Target = socket2::Socket;
+
+    fn deref(&self) -> &socket2::Socket {
+        &self.socket
+    }
+}

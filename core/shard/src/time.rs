@@ -1,0 +1,88 @@
+//! The clock and timers.
+
+use std::collections::BTreeMap;
+use std::pin::{Pin, pin};
+use std::rc::Rc;
+use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
+
+use futures_lite::future::or;
+
+use crate::reactor::Reactor;
+
+/// The one place where kvferry reads the clock.
+pub fn now() -> Instant {
+    Instant::now()
+}
+
+pub fn sleep_until(due: Instant) -> impl Future<Output = ()> + Unpin {
+    Sleep { due, registered: None }
+}
+
+pub fn sleep(duration: Duration) -> impl Future<Output = ()> + Unpin {
+    sleep_until(now() + duration)
+}
+
+/// The future's output, or `None` if it takes longer than `limit`. It is dropped before this returns.
+pub async fn timeout<T>(limit: Duration, future: impl Future<Output = T>) -> Option<T> {
+    let future = pin!(future);
+    or(async { Some(future.await) }, async {
+        sleep(limit).await;
+        None
+    })
+    .await
+}
+
+type TimerKey = (Instant, u64);
+
+#[derive(Default)]
+pub(crate) struct Timers {
+    waiting: BTreeMap<TimerKey, Waker>,
+    made: u64,
+}
+
+impl Timers {
+    /// Wakes the timers that are due, and gives the time of the next.
+    pub(crate) fn fire(&mut self, now: Instant) -> Option<Instant> {
+        loop {
+            let first = self.waiting.first_entry()?;
+            if first.key().0 > now {
+                return Some(first.key().0);
+            }
+            first.remove().wake();
+        }
+    }
+}
+
+struct Sleep {
+    due: Instant,
+    registered: Option<(Rc<Reactor>, TimerKey)>,
+}
+
+impl Future for Sleep {
+    type Output = ();
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<()> {
+        let due = self.due;
+        if now() >= due {
+            return Poll::Ready(());
+        }
+        let (reactor, key) = self.registered.get_or_insert_with(|| {
+            let reactor = Reactor::current();
+            reactor.timers.borrow_mut().made += 1;
+            let key = (due, reactor.timers.borrow().made);
+            (reactor, key)
+        });
+        let mut timers = reactor.timers.borrow_mut();
+        timers.waiting.entry(*key).or_insert_with(|| Waker::noop().clone()).clone_from(context.waker());
+        Poll::Pending
+    }
+}
+
+impl Drop for Sleep {
+    fn drop(&mut self) {
+        if let Some((reactor, key)) = &self.registered {
+            reactor.timers.borrow_mut().waiting.remove(key);
+        }
+    }
+}
