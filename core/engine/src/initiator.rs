@@ -1,0 +1,71 @@
+//! The end that asks.
+
+use std::ops;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use kvferry_link::{Call, Connection, Network, Peer, Terms};
+use kvferry_memory::Buffers;
+use kvferry_shard::{Readable, Writable};
+use kvferry_wire::{Done, Error, Incarnation, Range, Result, Transfer, total_length};
+
+/// A target that refuses connections has lost its memory, so there is little to wait for.
+const GRACE: Duration = Duration::from_millis(200);
+
+pub(crate) enum Local {
+    From(Buffers<Readable>),
+    Into(Buffers<Writable>),
+}
+
+pub(crate) struct Batch {
+    call: Call,
+    peer: Arc<Peer>,
+    local: Local,
+    remote: Vec<Range>,
+    bytes: u64,
+    /// Addresses mean something in one process only, so every stripe and retry must reach the same.
+    target: OnceLock<Incarnation>,
+}
+
+impl Batch {
+    pub(crate) fn new(call: Call, peer: Arc<Peer>, local: Local, remote: Vec<Range>) -> Result<Arc<Self>> {
+        let bytes = total_length(remote.iter().copied())?;
+        let local_bytes = match &local {
+            Local::From(buffers) => buffers.total_bytes(),
+            Local::Into(buffers) => buffers.total_bytes(),
+        };
+        if local_bytes != bytes {
+            let message = format!("the local buffers have {local_bytes} bytes and the remote ranges {bytes}");
+            return Err(Error::invalid(message));
+        }
+        Ok(Arc::new(Self { call, peer, local, remote, bytes, target: OnceLock::new() }))
+    }
+
+    pub(crate) async fn run(self: Arc<Self>, network: &Network) -> Result<()> {
+        if self.bytes == 0 {
+            return Ok(());
+        }
+        let jobs = network.stripes(self.bytes).map(|stripe| {
+            let batch = self.clone();
+            async move || batch.move_stripe(stripe).await
+        });
+        network.spread(self.bytes, jobs).await.into_iter().collect()
+    }
+
+    async fn move_stripe(&self, stripe: ops::Range<u64>) -> Result<()> {
+        let (mut sources, mut sinks) = (Vec::new(), Vec::new());
+        match &self.local {
+            Local::From(buffers) => buffers.select(stripe.clone(), &mut sources),
+            Local::Into(buffers) => buffers.select(stripe.clone(), &mut sinks),
+        }
+        let write = matches!(self.local, Local::From(_));
+        let request =
+            Transfer { write, ranges: self.remote.clone(), start: stripe.start, end: stripe.end }.into();
+        let talk = async |connection: &mut Connection| {
+            connection.ask::<Done>(&request, &sources).await?;
+            connection.receive_payload(&sinks).await
+        };
+        let terms = Terms { patience: None, grace: GRACE, incarnation: Some(&self.target) };
+        self.peer.exchange(&self.call, terms, talk).await
+    }
+}

@@ -1,0 +1,118 @@
+//! Hosts and ports as people write them.
+
+use std::fmt;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+
+use futures_channel::oneshot;
+use kvferry_wire::{Error, ErrorKind, Result, limits};
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Address {
+    /// A name or an IP address, without brackets. Empty means any.
+    pub host: String,
+    /// Zero means any.
+    pub port: u16,
+}
+
+impl Address {
+    /// Reads `host`, `host:port`, `[IPv6]:port` or a bare IPv6 address.
+    pub fn parse(text: &str, default_port: u16) -> Result<Self> {
+        let text = text.trim();
+        limits::within(text.len() as u64, limits::ADDRESS_BYTES, "bytes in an address")?;
+        let bad = |why| Error::invalid(format!("{text:?} is not an address of the form host:port: {why}"));
+        if text.contains("://") {
+            return Err(bad("it is a URL"));
+        }
+        let bare = text.ends_with(']') || text.parse::<Ipv6Addr>().is_ok();
+        let (host, port) = match text.rsplit_once(':').filter(|_| !bare) {
+            Some((host, port)) => {
+                (host, port.parse().map_err(|_| bad("the port is not a number below 65536"))?)
+            }
+            None => (text, default_port),
+        };
+        let host = host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).unwrap_or(host);
+        if !host.chars().all(|c| c.is_ascii_alphanumeric() || ".-_:%".contains(c)) {
+            return Err(bad("the host has a character that no name has"));
+        }
+        Ok(Self { host: host.to_owned(), port })
+    }
+
+    /// Reads the address of a peer, which must have a host and a port.
+    pub fn parse_peer(text: &str, default_port: u16) -> Result<Self> {
+        let address = Self::parse(text, default_port)?;
+        if address.host.is_empty() || address.port == 0 {
+            return Err(Error::invalid(format!("{text:?} is not an address of the form host:port")));
+        }
+        Ok(address)
+    }
+
+    pub fn ip(&self) -> Option<IpAddr> {
+        self.host.parse().ok()
+    }
+
+    /// Whether the host says nothing about how other machines reach this one.
+    pub fn is_unspecific(&self) -> bool {
+        let wildcard = self.host.is_empty() || self.ip().is_some_and(|ip| ip.is_unspecified());
+        wildcard || self.host.eq_ignore_ascii_case("localhost")
+    }
+
+    /// A slow name server must not stall a shard or outlast a deadline, so names get a thread.
+    pub async fn resolve(&self) -> Result<Vec<SocketAddr>> {
+        if let Some(ip) = self.ip() {
+            return Ok(vec![SocketAddr::new(ip, self.port)]);
+        }
+        let ((sender, receiver), name) = (oneshot::channel(), (self.host.clone(), self.port));
+        let thread = std::thread::Builder::new().name("kvferry-resolve".into());
+        let look_up = move || drop(sender.send(name.to_socket_addrs()));
+        thread.spawn(look_up).map_err(|cause| Error::system("start a thread", cause))?;
+        let found = receiver.await.expect("the thread always answers");
+        found.map(Iterator::collect).map_err(|cause| {
+            Error::new(ErrorKind::Unreachable, format!("cannot resolve the name {:?}: {cause}", self.host))
+        })
+    }
+
+    /// Where to listen in order to be reached under this address. A name may stand for any interface.
+    pub fn to_bind(&self) -> SocketAddr {
+        let any = if has_ipv6() { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
+        SocketAddr::new(self.ip().filter(|ip| !ip.is_unspecified()).unwrap_or(any), self.port)
+    }
+
+    /// Where to listen when told to listen on this address. A name stands for its own address only.
+    pub fn to_bind_exactly(&self) -> Result<SocketAddr> {
+        if self.host.is_empty() || self.ip().is_some() {
+            return Ok(self.to_bind());
+        }
+        let found = kvferry_shard::block_on(self.resolve())??;
+        let first = found.into_iter().min_by_key(SocketAddr::is_ipv6);
+        first.ok_or_else(|| Error::invalid(format!("the name {:?} has no address", self.host)))
+    }
+}
+
+impl From<SocketAddr> for Address {
+    fn from(address: SocketAddr) -> Self {
+        Self { host: address.ip().to_canonical().to_string(), port: address.port() }
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { host, port } = self;
+        if host.contains(':') { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }
+    }
+}
+
+fn has_ipv6() -> bool {
+    std::path::Path::new("/proc/net/if_inet6").exists()
+}
+
+/// This host's address on the interface of its default route, or else the best that it has.
+pub fn primary_ip() -> IpAddr {
+    let routes = std::fs::read_to_string("/proc/net/route").unwrap_or_default();
+    let default = routes
+        .lines()
+        .find_map(|line| line.split_once("\t00000000\t").filter(|(name, _)| !name.contains('\t')));
+    let interfaces = if_addrs::get_if_addrs().unwrap_or_default();
+    let usable = interfaces.iter().filter(|interface| !interface.is_loopback() && !interface.is_link_local());
+    let best = usable.min_by_key(|i| (default.is_none_or(|(name, _)| name != i.name), i.ip().is_ipv6()));
+    best.map_or(Ipv4Addr::LOCALHOST.into(), |interface| interface.ip())
+}

@@ -1,0 +1,173 @@
+//! Frames on a stream.
+
+use std::io;
+use std::time::Duration;
+
+use kvferry_shard::{Cursor, Sink, Source, timeout};
+use kvferry_wire::{Error, ErrorKind, FrameDecoder, FrameError, Message, Result, encode, limits};
+
+use crate::Stream;
+
+/// The most that one system call moves, so that a shard's other connections get their turn.
+const WINDOW_BYTES: usize = 512 << 10;
+const DISCARD_BYTES: u64 = 256 << 10;
+const EFAULT: i32 = 14;
+
+/// Each direction is a header and then its payload. If a step fails or is dropped half-way, the
+/// connection is out of step and must not be used again.
+pub struct Connection {
+    stream: Box<dyn Stream>,
+    decoder: FrameDecoder,
+    unread_bytes: u64,
+    /// What it is in the middle of, for error messages. `None` when it is in step.
+    doing: Option<&'static str>,
+    /// How long one step may make no progress.
+    pub(crate) patience: Option<Duration>,
+    /// Why the peer's bytes were no frame.
+    pub(crate) foreign: Option<FrameError>,
+    /// Whether a payload went out that no frame has answered since.
+    pub(crate) payload_in_flight: bool,
+}
+
+impl Connection {
+    pub(crate) fn new(stream: Box<dyn Stream>) -> Self {
+        let decoder = FrameDecoder::new(limits::HELLO_BYTES);
+        Self {
+            stream,
+            decoder,
+            unread_bytes: 0,
+            doing: None,
+            patience: None,
+            foreign: None,
+            payload_in_flight: false,
+        }
+    }
+
+    pub(crate) fn greeted(&mut self) {
+        self.decoder = FrameDecoder::new(limits::HEADER_BYTES);
+    }
+
+    pub(crate) fn stream(&self) -> &dyn Stream {
+        &*self.stream
+    }
+
+    pub(crate) fn doing(&self) -> Option<&'static str> {
+        self.doing
+    }
+
+    pub(crate) fn is_mid_frame(&self) -> bool {
+        self.decoder.is_mid_frame()
+    }
+
+    /// What is left of the payload of the last frame received.
+    pub fn unread_bytes(&self) -> u64 {
+        self.unread_bytes
+    }
+
+    pub async fn send(&mut self, message: &Message, payload: &[Source<'_>]) -> Result<()> {
+        let payload_bytes = payload.iter().map(Source::length).sum();
+        self.payload_in_flight = payload_bytes > 0;
+        self.send_bytes(&encode(message, payload_bytes), payload).await
+    }
+
+    pub(crate) async fn send_bytes(&mut self, head: &[u8], payload: &[Source<'_>]) -> Result<()> {
+        self.doing = Some("sending");
+        let (mut head, mut payload, mut window) = (head, Cursor::new(payload), Vec::new());
+        while !head.is_empty() || !payload.is_done() {
+            window.clear();
+            window.extend((!head.is_empty()).then(|| Source::from(head)));
+            payload.peek_into(&mut window, WINDOW_BYTES);
+            let sent = step(self.patience, self.stream.send(&window)).await?;
+            payload.advance(sent.saturating_sub(head.len()));
+            head = &head[sent.min(head.len())..];
+        }
+        self.doing = None;
+        Ok(())
+    }
+
+    /// The next message. If its header was bad, the connection is still in step once the payload is read.
+    pub(crate) async fn receive(&mut self) -> Result<Message> {
+        assert_eq!(self.unread_bytes, 0, "the last payload was not read");
+        self.doing = Some("waiting for its reply");
+        loop {
+            let spare = [Sink::from(self.decoder.spare())];
+            let received = step(self.patience, self.stream.receive(&spare)).await?;
+            match self.decoder.advance(received) {
+                Ok(None) => {}
+                Ok(Some(frame)) => {
+                    (self.doing, self.unread_bytes, self.payload_in_flight) =
+                        (None, frame.payload_bytes, false);
+                    return frame.message;
+                }
+                Err(cause) => return Err(Error::protocol(self.foreign.insert(cause).to_string())),
+            }
+        }
+    }
+
+    /// Sends a request and receives the header of its reply. A [`Message::Failure`] becomes an error.
+    pub async fn ask<Reply>(&mut self, request: &Message, payload: &[Source<'_>]) -> Result<Reply>
+    where
+        Reply: TryFrom<Message, Error = Message>,
+    {
+        self.send(request, payload).await?;
+        Reply::try_from(self.receive().await?).map_err(|other| match other {
+            Message::Failure(failure) => Error::new(failure.kind, printable(&failure.message)),
+            other => Error::protocol(format!("it answered {} with {}", request.name(), other.name())),
+        })
+    }
+
+    /// Receives the next bytes of the payload.
+    pub async fn receive_payload(&mut self, sinks: &[Sink<'_>]) -> Result<()> {
+        let wanted: u64 = sinks.iter().map(Sink::length).sum();
+        if wanted > self.unread_bytes {
+            return Err(Error::protocol(format!("it sent {} bytes instead of {wanted}", self.unread_bytes)));
+        }
+        self.doing = Some("receiving");
+        let (mut sinks, mut window) = (Cursor::new(sinks), Vec::new());
+        while !sinks.is_done() {
+            window.clear();
+            sinks.peek_into(&mut window, WINDOW_BYTES);
+            let received = step(self.patience, self.stream.receive(&window)).await?;
+            sinks.advance(received);
+            self.unread_bytes -= received as u64;
+        }
+        self.doing = None;
+        Ok(())
+    }
+
+    /// Receives the next bytes of the payload and throws them away.
+    pub async fn discard(&mut self, mut bytes: u64) -> Result<()> {
+        let mut scratch = vec![0; bytes.min(DISCARD_BYTES) as usize];
+        while bytes > 0 {
+            let some = bytes.min(DISCARD_BYTES);
+            self.receive_payload(&[Sink::from(&mut scratch[..some as usize])]).await?;
+            bytes -= some;
+        }
+        Ok(())
+    }
+}
+
+async fn step(patience: Option<Duration>, io: impl Future<Output = io::Result<usize>>) -> Result<usize> {
+    let moved = match patience {
+        None => io.await,
+        Some(limit) => timeout(limit, io).await.ok_or_else(|| {
+            Error::new(
+                ErrorKind::Timeout,
+                format!("it has been silent for {limit:.1?}; it may be frozen or cut off"),
+            )
+        })?,
+    };
+    match moved {
+        Ok(0) => Err(Error::new(ErrorKind::Unreachable, "it closed the connection")),
+        Ok(bytes) => Ok(bytes),
+        Err(cause) if cause.raw_os_error() == Some(EFAULT) => {
+            Err(Error::invalid("a local buffer is not mapped host memory, or is read-only"))
+        }
+        Err(cause) => Err(Error::new(ErrorKind::Unreachable, format!("the connection broke: {cause}"))),
+    }
+}
+
+/// A peer's words end up in our logs, so they must not be able to forge lines there.
+fn printable(text: &str) -> String {
+    text.chars().take(1000).map(|c| if c.is_control() { ' ' } else { c }).collect()
+}

@@ -1,0 +1,32 @@
+//! Requests and replies between kvferry's endpoints, over any [`Transport`].
+//!
+//! A [`Connection`] carries one request at a time. So a small call never waits behind a large one, and a
+//! call that gives up can reset its connection without disturbing another.
+//!
+//! - A [`Server`] accepts connections, greets them, and hands their requests to a [`Service`].
+//! - A [`Peer`] keeps lasting connections to one address, and replaces those that break.
+//! - An [`Operation`] is what a user asks for. It runs on the user's thread or on a shard, as a [`Call`]
+//!   with a deadline. When it ends, all of its I/O has stopped.
+//! - [`Network::spread`] runs the stripes of a large batch side by side on the shards.
+
+mod address;
+mod call;
+mod connection;
+mod handshake;
+mod operation;
+mod peer;
+mod peers;
+mod retry;
+mod server;
+mod stripes;
+mod transport;
+
+pub use address::{Address, primary_ip};
+pub use call::Call;
+pub use connection::Connection;
+pub use operation::{Operation, Pending, Scope};
+pub use peer::{Peer, Terms};
+pub use peers::Peers;
+pub use retry::Backoff;
+pub use server::{Server, Service, unserved};
+pub use transport::{Listener, Network, Stream, Transport};

@@ -1,0 +1,256 @@
+//! The connections to one address.
+
+use std::net::IpAddr;
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
+
+use async_lock::Semaphore;
+use kvferry_shard::{now, sleep, timeout};
+use kvferry_wire::{Done, Error, ErrorKind, Hello, Incarnation, Message, Ping, Result, Retire, Role};
+use parking_lot::Mutex;
+
+use crate::retry::Attempts;
+use crate::{Address, Call, Connection, Network, handshake};
+
+/// More calls than this wait their turn. A few connections keep a shard busy.
+const CONNECTIONS_PER_SHARD: usize = 4;
+/// For all blocking callers together. vLLM has ten sending threads.
+const CONNECTIONS_FOR_CALLERS: usize = 16;
+/// Long enough for a lost SYN to be sent again, and then once more.
+const DIAL_TIMEOUT: Duration = Duration::from_millis(3500);
+/// A connection that rested for less is not worth a system call to see whether it is still open.
+const TRUSTED_IDLE: Duration = Duration::from_millis(1);
+
+/// How hard an exchange tries.
+#[derive(Clone, Copy, Default)]
+pub struct Terms<'a> {
+    /// Give up after this long without progress, because there is someone else to ask.
+    pub patience: Option<Duration>,
+    /// Keep dialling a peer that has been down for less than this.
+    pub grace: Duration,
+    /// Exchanges that share this cell all reach the same process, or fail.
+    pub incarnation: Option<&'a OnceLock<Incarnation>>,
+}
+
+/// A connection after the hellos.
+struct Link {
+    connection: Connection,
+    theirs: Hello,
+    used: Instant,
+}
+
+/// The connections of one shard, or of the blocking callers.
+struct Lane {
+    idle: Mutex<Vec<Link>>,
+    turns: Semaphore,
+}
+
+pub struct Peer {
+    address: Address,
+    role: Role,
+    network: Network,
+    ours: Incarnation,
+    lanes: Box<[Lane]>,
+    down_since: Mutex<Option<Instant>>,
+    /// The hellos of connections that were given up with a write under way, which could still land.
+    abandoned: Mutex<Vec<Hello>>,
+    any_abandoned: AtomicBool,
+}
+
+impl Peer {
+    pub(crate) fn new(address: Address, role: Role, network: Network, ours: Incarnation) -> Self {
+        let limits = std::iter::repeat_n(CONNECTIONS_PER_SHARD, network.shards.count());
+        let lane = |limit| Lane { idle: Mutex::default(), turns: Semaphore::new(limit) };
+        let lanes = limits.chain([CONNECTIONS_FOR_CALLERS]).map(lane).collect();
+        let (down_since, abandoned, any_abandoned) = Default::default();
+        Self { address, role, network, ours, lanes, down_since, abandoned, any_abandoned }
+    }
+
+    pub fn address(&self) -> &Address {
+        &self.address
+    }
+
+    /// Waits up to `wait` for the peer to answer, and gives this host's address on the route to it.
+    pub async fn greet(&self, call: &Call, wait: Duration) -> Result<IpAddr> {
+        let terms = Terms { patience: Some(wait), grace: wait, incarnation: None };
+        let ping = async |connection: &mut Connection| {
+            connection.ask::<Done>(&Ping {}.into(), &[]).await?;
+            Ok(connection.stream().local_address().ip().to_canonical())
+        };
+        self.exchange(call, terms, ping).await
+    }
+
+    /// An exchange of two headers.
+    pub async fn ask<Reply>(
+        &self,
+        call: &Call,
+        terms: Terms<'_>,
+        request: impl Into<Message>,
+    ) -> Result<Reply>
+    where
+        Reply: TryFrom<Message, Error = Message>,
+    {
+        let request = request.into();
+        self.exchange(call, terms, async |connection| connection.ask(&request, &[]).await).await
+    }
+
+    /// Runs `talk` on a connection of its own, and again on another if that one breaks.
+    ///
+    /// When this returns, no I/O touches the buffers that `talk` used. An error names the peer.
+    pub async fn exchange<T>(
+        &self,
+        call: &Call,
+        terms: Terms<'_>,
+        talk: impl AsyncFnMut(&mut Connection) -> Result<T>,
+    ) -> Result<T> {
+        let lane = self.network.shards.current().unwrap_or(self.lanes.len() - 1);
+        let mut exchange =
+            Exchange { peer: self, lane, terms, link: None, doing: "waiting for a connection" };
+        let outcome = call.bound(exchange.run(talk)).await.unwrap_or_else(|ended| {
+            let doing =
+                exchange.link.as_ref().and_then(|link| link.connection.doing()).unwrap_or(exchange.doing);
+            let remedy = "; check that it is running and reachable, or raise the timeout";
+            let remedy = if ended.kind() == ErrorKind::Timeout { remedy } else { "" };
+            Err(Error::new(ended.kind(), format!("{ended} while {doing}{remedy}")))
+        });
+        outcome.map_err(|error| error.during(format_args!("{} {}", self.role, self.address)))
+    }
+
+    /// Closes the connections last used before `cutoff`. True if there is nothing left to remember.
+    pub(crate) fn close_idle(&self, cutoff: Instant) -> bool {
+        let mut left = 0;
+        for lane in &self.lanes {
+            let mut idle = lane.idle.lock();
+            idle.retain(|link| link.used > cutoff && link.connection.stream().is_open());
+            left += idle.len();
+        }
+        left == 0 && !self.any_abandoned.load(SeqCst)
+    }
+}
+
+struct Exchange<'a> {
+    peer: &'a Peer,
+    lane: usize,
+    terms: Terms<'a>,
+    link: Option<Link>,
+    doing: &'static str,
+}
+
+impl Exchange<'_> {
+    async fn run<T>(&mut self, mut talk: impl AsyncFnMut(&mut Connection) -> Result<T>) -> Result<T> {
+        let _turn = self.peer.lanes[self.lane].turns.acquire().await;
+        let mut attempts = Attempts::new(self.terms.grace);
+        loop {
+            let (error, pause) = match self.connect().await {
+                Err(error) => {
+                    let down_since = *self.peer.down_since.lock().get_or_insert_with(now);
+                    (error, attempts.after_failed_dial(down_since, now()))
+                }
+                Ok(()) => {
+                    let outcome = self.converse(&mut talk).await;
+                    match (outcome, self.release()) {
+                        (Err(error), false) => (error, attempts.after_break()),
+                        (outcome, _) => return outcome,
+                    }
+                }
+            };
+            match pause.filter(|_| error.kind() == ErrorKind::Unreachable) {
+                Some(pause) => sleep(pause).await,
+                None => return Err(error),
+            }
+        }
+    }
+
+    async fn connect(&mut self) -> Result<()> {
+        let is_usable = |link: &Link| now() - link.used < TRUSTED_IDLE || link.connection.stream().is_open();
+        self.link = std::iter::from_fn(|| self.peer.lanes[self.lane].idle.lock().pop()).find(is_usable);
+        if self.link.is_none() {
+            self.link = Some(self.dial().await?);
+            *self.peer.down_since.lock() = None;
+        }
+        Ok(())
+    }
+
+    async fn dial(&mut self) -> Result<Link> {
+        self.doing = "connecting";
+        let mut connection = Connection::new(self.open_stream().await?);
+        connection.patience = self.terms.patience;
+        self.doing = "waiting for its hello";
+        let ours = handshake::from_dialler(self.peer.ours, self.lane as u16).into();
+        let theirs: Hello = connection.ask(&ours, &[]).await.map_err(|error| match error.kind() {
+            ErrorKind::Protocol => error,
+            kind => Error::new(kind, format!("no hello came: {error}; is it a kvferry {}?", self.peer.role)),
+        })?;
+        handshake::check_listener(&theirs, self.peer.role)?;
+        connection.greeted();
+        Ok(Link { connection, theirs, used: now() })
+    }
+
+    async fn open_stream(&self) -> Result<Box<dyn crate::Stream>> {
+        let limit = self.terms.patience.map_or(DIAL_TIMEOUT, |patience| patience.min(DIAL_TIMEOUT));
+        let mut cause = String::from("it has no address");
+        for address in self.peer.address.resolve().await? {
+            cause = match timeout(limit, self.peer.network.transport.connect(address)).await {
+                Some(Ok(stream)) => return Ok(stream),
+                Some(Err(cause)) => cause.to_string(),
+                None => format!("no answer in {limit:.1?}"),
+            };
+        }
+        let remedy = "check that it is running at that address and that no firewall is in between";
+        Err(Error::new(ErrorKind::Unreachable, format!("cannot connect: {cause}; {remedy}")))
+    }
+
+    async fn converse<T>(&mut self, talk: &mut impl AsyncFnMut(&mut Connection) -> Result<T>) -> Result<T> {
+        let Link { connection, theirs, .. } = self.link.as_mut().expect("it has just connected");
+        let expected = self.terms.incarnation.map(|cell| *cell.get_or_init(|| theirs.incarnation));
+        if expected.is_some_and(|expected| expected != theirs.incarnation) {
+            let message = "it restarted during the call, so its memory is no longer the same";
+            return Err(Error::new(ErrorKind::Unreachable, message));
+        }
+        connection.patience = self.terms.patience;
+        if self.peer.any_abandoned.load(SeqCst) {
+            retire_abandoned(self.peer, connection, theirs.incarnation).await?;
+        }
+        talk(connection).await
+    }
+
+    /// Keeps the connection for the next exchange if it is in step, and says whether it was.
+    fn release(&mut self) -> bool {
+        let Some(mut link) = self.link.take() else { return false };
+        if link.connection.doing().is_none() && link.connection.unread_bytes() == 0 {
+            link.used = now();
+            self.peer.lanes[self.lane].idle.lock().push(link);
+            return true;
+        }
+        link.connection.stream().reset();
+        // Whatever broke this one has probably broken those beside it.
+        self.peer.lanes[self.lane].idle.lock().clear();
+        if link.connection.payload_in_flight {
+            let mut abandoned = self.peer.abandoned.lock();
+            abandoned.push(link.theirs);
+            self.peer.any_abandoned.store(true, SeqCst);
+        }
+        false
+    }
+}
+
+impl Drop for Exchange<'_> {
+    fn drop(&mut self) {
+        self.release();
+    }
+}
+
+/// Makes sure that no abandoned write can land on top of what comes next.
+async fn retire_abandoned(peer: &Peer, connection: &mut Connection, theirs: Incarnation) -> Result<()> {
+    let known = peer.abandoned.lock().clone();
+    // Those to another incarnation died with it.
+    let connections =
+        known.iter().filter(|old| old.incarnation == theirs).map(|old| old.connection).collect();
+    connection.ask::<Done>(&Retire { connections }.into(), &[]).await?;
+    let mut abandoned = peer.abandoned.lock();
+    abandoned.retain(|old| !known.contains(old));
+    peer.any_abandoned.store(!abandoned.is_empty(), SeqCst);
+    Ok(())
+}

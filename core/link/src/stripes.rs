@@ -1,0 +1,47 @@
+//! Spreading a large batch over shards and connections.
+
+use std::ops::Range;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use futures_util::future::{Either, join_all};
+use kvferry_wire::limits::KIB;
+
+use crate::Network;
+
+/// Below this, handing a stripe to another thread costs more than it gains.
+const LEAST_STRIPE_BYTES: u64 = 256 * KIB;
+
+impl Network {
+    /// Cuts the bytes for one peer into stripes. There is always at least one.
+    pub fn stripes(&self, bytes: u64) -> impl Iterator<Item = Range<u64>> + use<> {
+        let count = (bytes / LEAST_STRIPE_BYTES).clamp(1, self.shards.count().max(2) as u64);
+        (0..count).map(move |n| bytes * n / count..bytes * (n + 1) / count)
+    }
+
+    /// Runs the jobs side by side and waits for every one. `bytes` is what they move together.
+    pub async fn spread<T, F, J>(&self, bytes: u64, jobs: impl Iterator<Item = J>) -> Vec<T>
+    where
+        T: Send + 'static,
+        F: Future<Output = T> + 'static,
+        J: FnOnce() -> F + Send + 'static,
+    {
+        if bytes < 2 * LEAST_STRIPE_BYTES {
+            return join_all(jobs.map(|job| job())).await;
+        }
+        let first = self.shards.current().unwrap_or_else(home_shard);
+        // This thread would only wait, so it takes one job itself and spares a wake-up.
+        let start = |(index, job): (usize, J)| match index {
+            0 => Either::Left(job()),
+            _ => Either::Right(self.shards.run(first + index, job)),
+        };
+        join_all(jobs.enumerate().map(start)).await
+    }
+}
+
+/// A thread keeps to the same shards, whose connections are then warm, and threads differ.
+fn home_shard() -> usize {
+    static THREADS: AtomicUsize = AtomicUsize::new(0);
+    thread_local!(static HOME: usize = THREADS.fetch_add(1, Relaxed));
+    HOME.with(|home| *home)
+}

@@ -1,0 +1,45 @@
+//! What a transport must provide.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use futures_util::future::LocalBoxFuture;
+use kvferry_shard::{Shards, Sink, Source};
+use kvferry_wire::Result;
+
+/// A way to make reliable, ordered streams between endpoints.
+pub trait Transport: Send + Sync {
+    fn name(&self) -> &'static str;
+    /// Binds at once, so that an address is never announced before it is ours.
+    fn listen(&self, address: SocketAddr) -> Result<Box<dyn Listener>>;
+    fn connect(&self, address: SocketAddr) -> LocalBoxFuture<'_, io::Result<Box<dyn Stream>>>;
+}
+
+pub trait Listener: Send {
+    fn address(&self) -> SocketAddr;
+    fn accept(&self) -> LocalBoxFuture<'_, io::Result<Box<dyn Stream>>>;
+}
+
+/// Dropping one of its futures must stop all access to the pieces before the drop returns.
+pub trait Stream: Send {
+    fn local_address(&self) -> SocketAddr;
+    fn peer_address(&self) -> SocketAddr;
+    /// Sends some of the bytes, and gives their number.
+    fn send<'a>(&'a self, pieces: &'a [Source<'a>]) -> LocalBoxFuture<'a, io::Result<usize>>;
+    /// Receives some bytes, and gives their number. Zero means that the peer has closed.
+    fn receive<'a>(&'a self, pieces: &'a [Sink<'a>]) -> LocalBoxFuture<'a, io::Result<usize>>;
+    /// Whether an idle stream is still open, as far as is known without waiting.
+    fn is_open(&self) -> bool;
+    /// Prepares it for use on another thread.
+    fn detach(&self) -> io::Result<()>;
+    /// Makes the drop discard whatever has not been sent yet.
+    fn reset(&self);
+}
+
+/// What every endpoint runs on.
+#[derive(Clone)]
+pub struct Network {
+    pub shards: Shards,
+    pub transport: Arc<dyn Transport>,
+}

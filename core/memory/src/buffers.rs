@@ -1,0 +1,72 @@
+//! A caller's memory for one call.
+#![allow(unsafe_code)]
+
+use std::any::Any;
+use std::marker::PhantomData;
+use std::ops;
+use std::sync::Arc;
+
+use kvferry_shard::Piece;
+use kvferry_wire::{Error, ErrorKind, Range, Result, total_length};
+
+use crate::Mapping;
+
+/// Scattered pieces, addressed as if they were laid end to end.
+pub struct Buffers<Access> {
+    /// Each run of adjacent pieces: its address, and where it ends in the whole.
+    runs: Vec<(u64, u64)>,
+    _owner: Option<Arc<dyn Any + Send + Sync>>,
+    access: PhantomData<Access>,
+}
+
+impl<Access> Buffers<Access> {
+    /// # Safety
+    /// The pieces must stay allocated until the call that gets these buffers has ended. If that call writes
+    /// them, no Rust reference to them may be in use meanwhile.
+    pub unsafe fn from_raw(pieces: impl ExactSizeIterator<Item = Range> + Clone) -> Result<Self> {
+        total_length(pieces.clone())?;
+        let mut runs: Vec<(u64, u64)> = Vec::with_capacity(pieces.len());
+        let (mut total, mut next_address) = (0, 0);
+        for Range { address, length } in pieces.filter(|piece| piece.length > 0) {
+            if address == 0 {
+                return Err(Error::invalid("a buffer's address is null"));
+            }
+            total += length;
+            match runs.last_mut() {
+                Some(last) if address == next_address => last.1 = total,
+                _ => runs.push((address, total)),
+            }
+            next_address = address + length;
+        }
+        Ok(Self { runs, _owner: None, access: PhantomData })
+    }
+
+    /// Pieces of a mapping, which they keep alive. Their addresses are offsets into it.
+    pub fn of(mapping: &Arc<Mapping>, pieces: impl ExactSizeIterator<Item = Range> + Clone) -> Result<Self> {
+        if pieces.clone().any(|piece| piece.address.saturating_add(piece.length) > mapping.length()) {
+            return Err(Error::new(ErrorKind::OutOfRange, "a piece lies outside its mapping"));
+        }
+        let pieces = pieces.map(|piece| Range { address: mapping.address() + piece.address, ..piece });
+        // SAFETY: the clone keeps the mapping alive, and rules out the `&mut` that a slice of it needs.
+        Ok(Self { _owner: Some(mapping.clone()), ..unsafe { Self::from_raw(pieces) }? })
+    }
+
+    pub fn total_bytes(&self) -> u64 {
+        self.runs.last().map_or(0, |run| run.1)
+    }
+
+    /// Appends the pieces that make up `bytes` of the whole.
+    pub fn select<'a>(&'a self, bytes: ops::Range<u64>, into: &mut Vec<Piece<'a, Access>>) {
+        assert!(bytes.end <= self.total_bytes());
+        let mut index = self.runs.partition_point(|run| run.1 <= bytes.start);
+        let mut at = bytes.start;
+        while at < bytes.end {
+            let start = index.checked_sub(1).map_or(0, |before| self.runs[before].1);
+            let (address, end) = self.runs[index];
+            let length = end.min(bytes.end) - at;
+            // SAFETY: it lies within a run, which the constructor's caller vouched for.
+            into.push(unsafe { Piece::from_raw(address + (at - start), length) });
+            (at, index) = (at + length, index + 1);
+        }
+    }
+}

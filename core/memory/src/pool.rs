@@ -1,0 +1,182 @@
+//! The memory that a node lends.
+
+use std::ops::Range;
+use std::path::Path;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak, mpsc};
+
+use event_listener::Event;
+use kvferry_shard::Piece;
+use kvferry_wire::limits::MIB;
+use kvferry_wire::{Error, Result};
+use parking_lot::Mutex;
+
+use crate::allocator::usable;
+use crate::{Allocator, ByteSize, Extent, Extents, Mapping, footprint, headroom};
+
+/// A huge page. The pool grows and is committed in multiples of this.
+const CHUNK_BYTES: u64 = 2 * MIB;
+/// The pool stays ahead of its use by as much as it has in use, up to this.
+const MOST_AHEAD_BYTES: u64 = 256 * MIB;
+
+/// It starts as address space only, and grows with its use while the machine has memory to spare.
+pub struct Pool {
+    mapping: Mapping,
+    state: Mutex<State>,
+    freed: Event,
+    to_commit: mpsc::Sender<Range<u64>>,
+    committed_bytes: AtomicU64,
+    spare_bytes: fn() -> u64,
+}
+
+struct State {
+    allocator: Allocator,
+    /// The allocator has been given everything below this.
+    opened_bytes: u64,
+    capacity_bytes: u64,
+}
+
+impl Pool {
+    pub fn new(bytes: u64) -> Result<Arc<Self>> {
+        Self::within(bytes, || headroom::spare_bytes(Path::new("/")))
+    }
+
+    fn within(bytes: u64, spare_bytes: fn() -> u64) -> Result<Arc<Self>> {
+        let capacity_bytes = usable(bytes);
+        if capacity_bytes == 0 {
+            return Err(Error::invalid(format!("{bytes} bytes are too few to lend")));
+        }
+        let (to_commit, ranges) = mpsc::channel();
+        let pool = Arc::new(Self {
+            mapping: Mapping::new(capacity_bytes)?,
+            state: Mutex::new(State { allocator: Allocator::default(), opened_bytes: 0, capacity_bytes }),
+            freed: Event::new(),
+            to_commit,
+            committed_bytes: AtomicU64::new(0),
+            spare_bytes,
+        });
+        let weak = Arc::downgrade(&pool);
+        let committer = std::thread::Builder::new().name("kvferry-commit".into());
+        committer
+            .spawn(move || commit(&weak, ranges))
+            .map_err(|cause| Error::system("start a thread", cause))?;
+        Ok(pool)
+    }
+
+    /// What it was made with, or less if the machine ran short of memory.
+    pub fn capacity_bytes(&self) -> u64 {
+        self.state.lock().capacity_bytes
+    }
+
+    pub fn allocate(self: &Arc<Self>, size: u64) -> Option<Allocation> {
+        let mut state = self.state.lock();
+        if footprint(size) > state.capacity_bytes {
+            return None;
+        }
+        let ahead = (state.opened_bytes - state.allocator.free_bytes()).min(MOST_AHEAD_BYTES);
+        if state.allocator.free_bytes() < footprint(size) + ahead / 2 {
+            let wanted = footprint(size) + ahead - state.allocator.free_bytes();
+            self.grow(&mut state, wanted);
+        }
+        state.allocator.allocate(size).map(|extents| Allocation { pool: self.clone(), extents, size })
+    }
+
+    /// Completes at the first release after this call.
+    pub fn next_release(&self) -> impl Future<Output = ()> + use<> {
+        self.freed.listen()
+    }
+
+    fn grow(&self, state: &mut State, bytes: u64) {
+        let start = state.opened_bytes;
+        let mut end = (start + bytes).next_multiple_of(CHUNK_BYTES).min(state.capacity_bytes);
+        if end == start {
+            return;
+        }
+        let affordable = self.committed_bytes.load(Relaxed).saturating_add((self.spare_bytes)());
+        if affordable < end {
+            end = start.max(affordable - affordable % CHUNK_BYTES);
+            let (has, asked) = (ByteSize(end), ByteSize(state.capacity_bytes));
+            tracing::warn!(
+                "this node lends {has} instead of {asked}: its machine or cgroup has no more memory to spare"
+            );
+            state.capacity_bytes = end;
+        }
+        if end > start {
+            state.allocator.free(Extent { offset: start, length: end - start });
+            state.opened_bytes = end;
+            // Without the committer, the first write takes the page faults itself.
+            let _ = self.to_commit.send(start..end);
+        }
+    }
+}
+
+/// Takes the page faults off the shards.
+fn commit(pool: &Weak<Pool>, ranges: mpsc::Receiver<Range<u64>>) {
+    for range in ranges {
+        for start in range.clone().step_by(CHUNK_BYTES as usize) {
+            let Some(pool) = pool.upgrade() else { return };
+            let end = range.end.min(start + CHUNK_BYTES);
+            pool.mapping.commit(start..end);
+            pool.committed_bytes.store(end, Relaxed);
+        }
+    }
+}
+
+/// The memory of one value. It returns to the pool when this is dropped, which no piece can outlive.
+pub struct Allocation {
+    pool: Arc<Pool>,
+    extents: Extents,
+    size: u64,
+}
+
+impl Allocation {
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+
+    /// Appends the pieces that make up `bytes` of the value.
+    pub fn select<'a, Access>(&'a self, bytes: Range<u64>, into: &mut Vec<Piece<'a, Access>>) {
+        assert!(bytes.end <= self.size);
+        let mut at = 0;
+        for extent in &self.extents {
+            let (start, end) = (bytes.start.max(at), bytes.end.min(at + extent.length));
+            if start < end {
+                into.push(self.pool.mapping.piece(extent.offset + (start - at), end - start));
+            }
+            at += extent.length;
+        }
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        let mut state = self.pool.state.lock();
+        self.extents.iter().for_each(|extent| state.allocator.free(*extent));
+        drop(state);
+        self.pool.freed.notify(usize::MAX);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_whole_capacity_can_be_used_and_used_again() {
+        let pool = Pool::within(9 * MIB + 100, || u64::MAX).unwrap();
+        let values: Vec<_> = std::iter::from_fn(|| pool.allocate(MIB)).collect();
+        assert_eq!(values.len(), 9);
+        drop(values);
+        assert!(pool.allocate(9 * MIB + 64).is_some());
+        assert!(pool.allocate(9 * MIB + 65).is_none());
+    }
+
+    #[test]
+    fn a_machine_short_of_memory_lowers_the_capacity() {
+        let pool = Pool::within(1024 * MIB, || 5 * MIB).unwrap();
+        assert!(pool.allocate(8 * MIB).is_none());
+        assert_eq!(pool.capacity_bytes(), 4 * MIB);
+        assert!(pool.allocate(4 * MIB).is_some());
+    }
+}

@@ -1,0 +1,173 @@
+//! The transport that is always there.
+//!
+//! Payloads go through `sendmsg` and `recvmsg`, straight between the socket and scattered memory. Buffer
+//! sizes are left to the kernel, which tunes them to the path.
+
+mod congestion;
+mod holder;
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use congestion::choose_congestion_control;
+use futures_util::future::LocalBoxFuture;
+use kvferry_link::{Address, Listener, Network, Stream, Transport};
+use kvferry_shard::{Interest, ShardConfig, Shards, Sink, Socket, Source};
+use kvferry_wire::{Error, ErrorKind, Result};
+use socket2::{Domain, SockAddr, TcpKeepalive, Type};
+
+/// The kernel lowers it to `net.core.somaxconn`. A whole cluster may dial at once.
+const BACKLOG: i32 = 65535;
+/// Frees the connections of a host that vanished, after about a minute.
+const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
+    .with_time(Duration::from_secs(30))
+    .with_interval(Duration::from_secs(10))
+    .with_retries(3);
+
+pub struct Tcp;
+
+/// Starts shards that talk TCP.
+pub fn network(config: &ShardConfig) -> Result<Network> {
+    Ok(Network { shards: Shards::start(config)?, transport: Arc::new(Tcp) })
+}
+
+impl Transport for Tcp {
+    fn name(&self) -> &'static str {
+        "tcp"
+    }
+
+    fn listen(&self, address: SocketAddr) -> Result<Box<dyn Listener>> {
+        match TcpListener::bind(address) {
+            Ok(listener) => Ok(Box::new(listener)),
+            Err(cause) => Err(explain_bind_failure(address, &cause)),
+        }
+    }
+
+    fn connect(&self, peer: SocketAddr) -> LocalBoxFuture<'_, io::Result<Box<dyn Stream>>> {
+        Box::pin(async move {
+            let (socket, target) = (open(peer)?, SockAddr::from(peer));
+            let connect = |socket: &socket2::Socket| match socket.connect(&target) {
+                Err(cause) if matches!(cause.raw_os_error(), Some(libc::EINPROGRESS | libc::EALREADY)) => {
+                    Err(io::ErrorKind::WouldBlock.into())
+                }
+                outcome => outcome,
+            };
+            socket.when_ready(Interest::Write, connect).await?;
+            let stream = TcpStream::new(socket, peer)?;
+            // Dialling a free local port can pick that same port as the source, and TCP then joins the two.
+            if stream.local == peer {
+                stream.reset();
+                return Err(io::ErrorKind::ConnectionRefused.into());
+            }
+            Ok(Box::new(stream) as _)
+        })
+    }
+}
+
+fn open(address: SocketAddr) -> io::Result<Socket> {
+    let socket = socket2::Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    // Accepted sockets inherit it from their listener.
+    choose_congestion_control(&socket);
+    Socket::new(socket)
+}
+
+fn ip_address(address: SockAddr) -> SocketAddr {
+    address.as_socket().expect("a TCP socket has an IP address")
+}
+
+fn explain_bind_failure(address: SocketAddr, cause: &io::Error) -> Error {
+    let (port, name) = (address.port(), Address::from(address));
+    match cause.kind() {
+        io::ErrorKind::AddrInUse if port != 0 => {
+            let holder = holder::of_port(port).unwrap_or_else(|| "another process".to_owned());
+            let message = format!("port {port} is taken by {holder}; stop that or choose another port");
+            Error::new(ErrorKind::AddressInUse, message)
+        }
+        io::ErrorKind::AddrNotAvailable => {
+            Error::invalid(format!("cannot listen on {name}: no interface of this host has that address"))
+        }
+        _ => Error::system(&format!("listen on {name}"), cause),
+    }
+}
+
+struct TcpListener {
+    socket: Socket,
+    address: SocketAddr,
+}
+
+impl TcpListener {
+    fn bind(address: SocketAddr) -> io::Result<Self> {
+        let socket = open(address)?;
+        // A restarted server must get its port back while the old connections linger.
+        socket.set_reuse_address(true)?;
+        if address.is_ipv6() {
+            socket.set_only_v6(false)?;
+        }
+        socket.bind(&address.into())?;
+        socket.listen(BACKLOG)?;
+        Ok(Self { address: ip_address(socket.local_addr()?), socket })
+    }
+}
+
+impl Listener for TcpListener {
+    fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    fn accept(&self) -> LocalBoxFuture<'_, io::Result<Box<dyn Stream>>> {
+        Box::pin(async {
+            let (socket, peer) = self.socket.when_ready(Interest::Read, socket2::Socket::accept).await?;
+            Ok(Box::new(TcpStream::new(Socket::new(socket)?, ip_address(peer))?) as _)
+        })
+    }
+}
+
+struct TcpStream {
+    socket: Socket,
+    local: SocketAddr,
+    peer: SocketAddr,
+}
+
+impl TcpStream {
+    fn new(socket: Socket, peer: SocketAddr) -> io::Result<Self> {
+        socket.set_tcp_nodelay(true)?;
+        socket.set_tcp_keepalive(&KEEPALIVE)?;
+        Ok(Self { local: ip_address(socket.local_addr()?), socket, peer })
+    }
+}
+
+impl Stream for TcpStream {
+    fn local_address(&self) -> SocketAddr {
+        self.local
+    }
+
+    fn peer_address(&self) -> SocketAddr {
+        self.peer
+    }
+
+    fn send<'a>(&'a self, pieces: &'a [Source<'a>]) -> LocalBoxFuture<'a, io::Result<usize>> {
+        Box::pin(self.socket.send(pieces))
+    }
+
+    fn receive<'a>(&'a self, pieces: &'a [Sink<'a>]) -> LocalBoxFuture<'a, io::Result<usize>> {
+        Box::pin(self.socket.receive(pieces))
+    }
+
+    fn is_open(&self) -> bool {
+        self.socket
+            .peek(&mut [MaybeUninit::uninit()])
+            .is_err_and(|cause| cause.kind() == io::ErrorKind::WouldBlock)
+    }
+
+    fn detach(&self) -> io::Result<()> {
+        self.socket.detach()
+    }
+
+    fn reset(&self) {
+        // It fails only on a socket that is already broken.
+        let _ = self.socket.set_linger(Some(Duration::ZERO));
+    }
+}
