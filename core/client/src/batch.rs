@@ -1,0 +1,76 @@
+//! The keys of one operation, and the results so far.
+
+use kvferry_wire::{Error, Keys, Result, limits};
+
+use crate::{Outcomes, Session};
+
+pub(crate) struct Batch<'a, T> {
+    keys: &'a Keys,
+    prefix: &'a [u8],
+    results: Vec<Option<Result<T>>>,
+}
+
+impl<'a, T> Batch<'a, T> {
+    /// A bad key fails by itself. A batch past the limits fails as a whole.
+    pub(crate) fn new(session: &'a Session, keys: &'a Keys) -> Result<Self> {
+        limits::within(keys.len() as u64, limits::BATCH_KEYS, "keys in a batch")?;
+        let key_bytes = keys.total_bytes() + (keys.len() * session.prefix.len()) as u64;
+        limits::within(key_bytes, limits::BATCH_KEY_BYTES, "bytes of keys in a batch")?;
+        let check = |key: &[u8]| match key.len() {
+            0 => Err(Error::invalid("the key is empty")),
+            length => limits::within(length as u64, limits::KEY_BYTES, "bytes in a key"),
+        };
+        let results = keys.iter().map(|key| check(key).err().map(Err)).collect();
+        Ok(Self { keys, prefix: &session.prefix, results })
+    }
+
+    /// The indexes of the keys that have no result yet.
+    pub(crate) fn open(&self) -> Vec<usize> {
+        (0..self.results.len()).filter(|index| self.results[*index].is_none()).collect()
+    }
+
+    /// Those keys as the master and the nodes know them.
+    pub(crate) fn qualified(&self, indexes: &[usize]) -> Keys {
+        let mut keys = Keys::default();
+        indexes.iter().for_each(|index| self.push_qualified(*index, &mut keys));
+        keys
+    }
+
+    pub(crate) fn push_qualified(&self, index: usize, keys: &mut Keys) {
+        keys.push(self.prefix, self.keys.get(index));
+    }
+
+    /// The first result stands.
+    pub(crate) fn settle(&mut self, index: usize, result: Result<T>) {
+        self.results[index].get_or_insert(result);
+    }
+
+    /// `ending` is why the keys that are still open, if any, will get no result.
+    pub(crate) fn finish(self, ending: Result<()>) -> Outcomes<T> {
+        let unfinished = || Err(ending.clone().expect_err("every key was settled"));
+        self.results.into_iter().map(|result| result.unwrap_or_else(unfinished)).collect()
+    }
+}
+
+/// Refuses a reply that does not answer each key that was asked about.
+pub(crate) fn check_answers(asked: usize, answered: usize) -> Result<()> {
+    if asked != answered {
+        return Err(Error::protocol(format!("a peer gave {answered} answers for {asked} keys")));
+    }
+    Ok(())
+}
+
+/// Where each of these lengths starts when they are laid end to end. They must fill the buffers exactly.
+pub(crate) fn starts(lengths: impl Iterator<Item = u64>, buffer_bytes: u64) -> Result<Vec<u64>> {
+    let (mut starts, mut total) = (Vec::new(), 0u64);
+    for length in lengths {
+        starts.push(total);
+        total = total.saturating_add(length);
+    }
+    if total != buffer_bytes {
+        return Err(Error::invalid(format!(
+            "the sizes add up to {total} bytes and the buffers to {buffer_bytes}"
+        )));
+    }
+    Ok(starts)
+}

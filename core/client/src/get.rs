@@ -1,0 +1,183 @@
+//! The get path: look up, then read from a holder, moving on to the next if that one fails.
+
+use std::sync::Arc;
+
+use kvferry_link::Call;
+use kvferry_memory::Buffers;
+use kvferry_shard::Writable;
+use kvferry_wire::{Error, ErrorKind, Intent, Keys, Range, Result, Status, limits};
+
+use crate::batch::{Batch, starts};
+use crate::lookup::{Location, locate};
+use crate::transfer::{Payload, Span, Transfer, is_the_nodes_fault};
+use crate::{Outcomes, Session};
+
+/// What a get wants of one key.
+#[derive(Clone, Debug)]
+pub enum Wanted {
+    /// The whole value, which must fit.
+    Whole { capacity: u64 },
+    /// These ranges of the value, one after another. Their addresses are offsets into it.
+    Ranges(Vec<Range>),
+}
+
+impl Wanted {
+    fn buffer_bytes(&self) -> u64 {
+        match self {
+            Self::Whole { capacity } => *capacity,
+            Self::Ranges(ranges) => ranges.iter().fold(0, |total, range| total.saturating_add(range.length)),
+        }
+    }
+
+    /// How many bytes a value of this size gives.
+    fn bytes_of(&self, size: u64) -> Result<u64> {
+        match self {
+            Self::Whole { capacity } if *capacity < size => {
+                let message = format!("the value has {size} bytes and its buffers only {capacity}");
+                Err(Error::new(ErrorKind::BufferTooSmall, message))
+            }
+            Self::Whole { .. } => Ok(size),
+            Self::Ranges(ranges) => {
+                match ranges.iter().find(|range| range.address.saturating_add(range.length) > size) {
+                    Some(Range { address, length }) => {
+                        let message =
+                            format!("{length} bytes at offset {address} lie outside a value of {size} bytes");
+                        Err(Error::new(ErrorKind::OutOfRange, message))
+                    }
+                    None => Ok(self.buffer_bytes()),
+                }
+            }
+        }
+    }
+
+    fn spans(&self, size: u64, mut local: u64) -> impl Iterator<Item = Span> {
+        let (whole, ranges) = match self {
+            Self::Whole { .. } => (Some(Range { address: 0, length: size }), &[][..]),
+            Self::Ranges(ranges) => (None, &ranges[..]),
+        };
+        whole.into_iter().chain(ranges.iter().copied()).map(move |Range { address, length }| {
+            local += length;
+            Span { offset: address, length, local: local - length }
+        })
+    }
+}
+
+/// A key on its way through its holders.
+struct Search {
+    key: usize,
+    /// Its holders are those that have not been tried yet.
+    location: Location,
+    /// Why a holder that may well have the value did not give it.
+    failure: Option<Error>,
+}
+
+pub(crate) struct Get<'a> {
+    session: &'a Session,
+    call: &'a Call,
+    batch: Batch<'a, Option<u64>>,
+    wanted: &'a [Wanted],
+    starts: Vec<u64>,
+    payload: Arc<Payload>,
+}
+
+impl<'a> Get<'a> {
+    pub(crate) fn new(
+        session: &'a Session,
+        call: &'a Call,
+        keys: &'a Keys,
+        wanted: &'a [Wanted],
+        buffers: Buffers<Writable>,
+    ) -> Result<Self> {
+        limits::same_length(("keys", keys.len()), ("buffers", wanted.len()))?;
+        let pieces =
+            wanted.iter().map(|wanted| if let Wanted::Ranges(ranges) = wanted { ranges.len() } else { 1 });
+        limits::within(pieces.sum::<usize>() as u64, limits::BATCH_PIECES, "pieces in a batch")?;
+        let starts = starts(wanted.iter().map(Wanted::buffer_bytes), buffers.total_bytes())?;
+        let (batch, payload) = (Batch::new(session, keys)?, Arc::new(Payload::Get(buffers)));
+        Ok(Self { session, call, batch, wanted, starts, payload })
+    }
+
+    pub(crate) async fn run(
+        mut self,
+        intent: Intent,
+        known: Option<Vec<Location>>,
+    ) -> Result<Outcomes<Option<u64>>> {
+        let found = match known {
+            Some(known) => {
+                limits::same_length(("keys", self.wanted.len()), ("locations", known.len()))?;
+                known.into_iter().map(|location| Ok(Some(location))).enumerate().collect()
+            }
+            None => {
+                let open = self.batch.open();
+                let found = locate(self.session, self.call, self.batch.qualified(&open), intent).await?;
+                open.into_iter().zip(found.into_iter().map(Ok)).collect()
+            }
+        };
+        let searches = self.begin(found);
+        let ending = self.search(searches, intent).await;
+        Ok(self.batch.finish(ending))
+    }
+
+    /// Settles the keys that cannot be read, and gives the others.
+    fn begin(&mut self, found: Vec<(usize, Result<Option<Location>>)>) -> Vec<Search> {
+        let mut searches = Vec::with_capacity(found.len());
+        for (key, location) in found {
+            let fits = |location: Location| self.wanted[key].bytes_of(location.size()).map(|_| location);
+            match location.and_then(|location| location.map(fits).transpose()) {
+                Ok(Some(location)) => searches.push(Search { key, location, failure: None }),
+                other => self.batch.settle(key, other.map(|_| None)),
+            }
+        }
+        searches
+    }
+
+    async fn search(&mut self, mut searches: Vec<Search>, intent: Intent) -> Result<()> {
+        while !searches.is_empty() {
+            let (untried, exhausted): (Vec<_>, Vec<_>) = self
+                .read(searches)
+                .await?
+                .into_iter()
+                .partition(|search| !search.location.holders.is_empty());
+            searches = untried;
+            searches.extend(self.look_again(exhausted, intent).await?);
+        }
+        Ok(())
+    }
+
+    /// Asks one holder for each key. Gives the searches that go on.
+    async fn read(&mut self, mut searches: Vec<Search>) -> Result<Vec<Search>> {
+        let mut transfer = Transfer::default();
+        for Search { key, location: Location { value, holders }, .. } in &mut searches {
+            let healthy = holders.iter().position(|node| !self.session.health.is_sick(node.id));
+            let node = holders.remove(healthy.unwrap_or(0));
+            let spans = self.wanted[*key].spans(value.size, self.starts[*key]);
+            transfer.add(*key, *value, &node, !holders.is_empty(), spans);
+        }
+        let outcomes = transfer.run(self.session, self.call, &self.batch, &self.payload).await?;
+        let is_over = self.call.check().is_err();
+        let go_on = |(search, outcome): (Search, Result<Status>)| {
+            let result = match outcome {
+                Ok(Status::Ok) => self.wanted[search.key].bytes_of(search.location.size()).map(Some),
+                Ok(_) => return Some(search),
+                Err(error) if is_over || !is_the_nodes_fault(error.kind()) => Err(error),
+                Err(error) => return Some(Search { failure: Some(error), ..search }),
+            };
+            self.batch.settle(search.key, result);
+            None
+        };
+        Ok(searches.into_iter().zip(outcomes).filter_map(go_on).collect())
+    }
+
+    /// No holder gave these keys. They may have been replaced since the lookup, or lost.
+    async fn look_again(&mut self, exhausted: Vec<Search>, intent: Intent) -> Result<Vec<Search>> {
+        let keys: Vec<_> = exhausted.iter().map(|search| search.key).collect();
+        let found = locate(self.session, self.call, self.batch.qualified(&keys), intent).await?;
+        let verdict = |(search, now): (Search, Option<Location>)| match now {
+            Some(now) if now.value == search.location.value => {
+                (search.key, search.failure.map_or(Ok(None), Err))
+            }
+            now => (search.key, Ok(now)),
+        };
+        Ok(self.begin(exhausted.into_iter().zip(found).map(verdict).collect()))
+    }
+}

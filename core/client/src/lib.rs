@@ -1,0 +1,170 @@
+//! The store's client: one put path and one get path, both batched and scatter/gather.
+//!
+//! A **put** claims versions and room at the master, writes to the nodes, and commits. A **get** looks the
+//! keys up and asks their nodes for those versions. Each step is one message for each peer, or one for each
+//! stripe when the bytes are many. A key whose step failed goes round again by itself, so every key has its
+//! own result.
+
+mod batch;
+mod get;
+mod health;
+mod lookup;
+mod put;
+mod transfer;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use get::Wanted;
+use kvferry_link::{Address, Call, Network, Operation, Peer, Peers, Scope, Terms};
+use kvferry_memory::Buffers;
+use kvferry_shard::{Readable, Writable};
+use kvferry_wire::{Done, Intent, Keys, Message, NodeInfo, RemoveAll, Result, Role, limits};
+pub use lookup::Location;
+pub use put::PutOptions;
+
+use crate::health::Health;
+
+/// Calls ride out a restart of the master this long. After that they fail at once until it is back.
+const MASTER_GRACE: Duration = Duration::from_secs(2);
+
+/// One result for each key of a batch, in order.
+pub type Outcomes<T> = Vec<Result<T>>;
+
+#[derive(Clone, Debug)]
+pub struct ClientConfig {
+    pub master: Address,
+    /// Tenants share the pool and see only their own keys.
+    pub tenant: String,
+    /// How long the start waits for the master.
+    pub connect_timeout: Duration,
+}
+
+pub struct Client(Arc<Session>);
+
+/// What a client's operations share.
+struct Session {
+    network: Network,
+    scope: Scope,
+    /// In front of every key: the tenant's length and name.
+    prefix: Vec<u8>,
+    master: Arc<Peer>,
+    masters: Arc<Peers>,
+    nodes: Arc<Peers>,
+    health: Arc<Health>,
+}
+
+impl Client {
+    pub fn connect(network: &Network, config: ClientConfig) -> Result<Self> {
+        limits::within(config.tenant.len() as u64, limits::TENANT_BYTES, "bytes in the tenant's name")?;
+        let scope = Scope::new("store", network.shards.clone());
+        let masters = Peers::new(network.clone(), Role::Master, &scope);
+        let client = Self(Arc::new(Session {
+            network: network.clone(),
+            prefix: [&[config.tenant.len() as u8], config.tenant.as_bytes()].concat(),
+            master: masters.get(&config.master),
+            masters,
+            nodes: Peers::new(network.clone(), Role::Node, &scope),
+            health: Arc::default(),
+            scope,
+        }));
+        let wait = config.connect_timeout;
+        client
+            .operation(async move |session, call| session.master.greet(&call, wait).await)
+            .timeout(2 * wait)
+            .wait()?;
+        Ok(client)
+    }
+
+    /// Stores values. `buffers` holds them end to end. Once a key's result is `Ok`, every client can read it.
+    pub fn put(
+        &self,
+        keys: Keys,
+        sizes: Vec<u64>,
+        buffers: Buffers<Readable>,
+        options: PutOptions,
+    ) -> Operation<Outcomes<()>> {
+        self.operation(async move |session, call| {
+            put::put(&session, &call, &keys, &sizes, buffers, &options).await
+        })
+    }
+
+    /// Loads values, and gives the number of bytes for each key, or `None` if it is absent. `buffers` holds
+    /// what is wanted of each key end to end. `known` spares the lookup, if it came from [`locate`] for the
+    /// same keys. A key that fails may have changed its own buffers.
+    ///
+    /// [`locate`]: Self::locate
+    pub fn get(
+        &self,
+        keys: Keys,
+        wanted: Vec<Wanted>,
+        buffers: Buffers<Writable>,
+        intent: Intent,
+        known: Option<Vec<Location>>,
+    ) -> Operation<Outcomes<Option<u64>>> {
+        self.operation(async move |session, call| {
+            get::Get::new(&session, &call, &keys, &wanted, buffers)?.run(intent, known).await
+        })
+    }
+
+    pub fn exists(&self, keys: Keys, intent: Intent) -> Operation<Outcomes<bool>> {
+        self.operation(async move |session, call| lookup::exists(&session, &call, &keys, intent).await)
+    }
+
+    pub fn locate(&self, keys: Keys, intent: Intent) -> Operation<Outcomes<Option<Location>>> {
+        self.operation(async move |session, call| lookup::locate_all(&session, &call, &keys, intent).await)
+    }
+
+    /// Gives whether each key was there. Once this ends, no client can read the removed values. Without
+    /// `force`, a leased key stays and is an error.
+    pub fn remove(&self, keys: Keys, force: bool) -> Operation<Outcomes<bool>> {
+        self.operation(async move |session, call| lookup::remove(&session, &call, &keys, force).await)
+    }
+
+    /// Removes this tenant's keys, and gives their number. Without `force`, leased keys stay.
+    pub fn remove_all(&self, force: bool) -> Operation<u64> {
+        self.operation(async move |session, call| {
+            let done: Done =
+                session.ask_master(&call, RemoveAll { prefix: session.prefix.clone(), force }).await?;
+            Ok(done.count)
+        })
+    }
+
+    /// Ends the operations under way. On return no transfer touches any buffer.
+    pub fn close(&self) {
+        self.0.scope.close();
+        self.0.masters.disconnect();
+        self.0.nodes.disconnect();
+    }
+
+    fn operation<T, F>(&self, work: impl FnOnce(Arc<Session>, Call) -> F + Send + 'static) -> Operation<T>
+    where
+        F: Future<Output = Result<T>> + 'static,
+    {
+        let session = self.0.clone();
+        self.0.scope.operation(|call| work(session, call))
+    }
+}
+
+impl Drop for Client {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
+
+impl Session {
+    async fn ask_master<Reply>(&self, call: &Call, request: impl Into<Message>) -> Result<Reply>
+    where
+        Reply: TryFrom<Message, Error = Message>,
+    {
+        self.master.ask(call, Terms { grace: MASTER_GRACE, ..Terms::default() }, request).await
+    }
+
+    fn node(&self, info: &NodeInfo) -> Result<Arc<Peer>> {
+        let mut address = Address::parse_peer(&info.address, 0)?;
+        if info.beside_master {
+            address.host.clone_from(&self.master.address().host);
+        }
+        Ok(self.nodes.get(&address))
+    }
+}

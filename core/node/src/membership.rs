@@ -1,0 +1,179 @@
+//! A node's side of its membership: joining, its inventory, heartbeats and orders.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures_lite::future::yield_now;
+use kvferry_link::{Backoff, Call, Peer, Terms};
+use kvferry_shard::{now, sleep};
+use kvferry_wire::{
+    Done, ErrorKind, Join, Joined, Message, NodeId, NodeInfo, Orders, Poll, Result, Version, limits,
+};
+
+use crate::service::Holdings;
+use crate::table::Table;
+
+/// Values handled under one hold of the table's lock, and sent to the master in one message.
+const SLICE: usize = 2048;
+
+pub(crate) struct Membership {
+    holdings: Arc<Holdings>,
+    master: Arc<Peer>,
+    address: String,
+    beside_master: bool,
+    /// The master that last took this node in. Zero if none has since the node was empty.
+    epoch: u64,
+    is_member: bool,
+    ttl: Duration,
+    obeyed: u64,
+    expulsions: u64,
+    expelled: VecDeque<NodeId>,
+    /// When this task last ran. It never waits for more than half a TTL, so a longer gap is a pause.
+    last_awake: Instant,
+    was_paused: bool,
+}
+
+impl Membership {
+    pub(crate) fn new(
+        holdings: Arc<Holdings>,
+        master: Arc<Peer>,
+        address: String,
+        beside_master: bool,
+    ) -> Self {
+        Self {
+            holdings,
+            master,
+            address,
+            beside_master,
+            epoch: 0,
+            is_member: false,
+            // Until the master says what it is.
+            ttl: Duration::from_secs(10),
+            obeyed: 0,
+            expulsions: 0,
+            expelled: VecDeque::new(),
+            last_awake: now(),
+            was_paused: false,
+        }
+    }
+
+    /// Stays a member for ever, through every outage of the master.
+    pub(crate) async fn keep(mut self, call: Call) {
+        let mut outage: Option<Backoff> = None;
+        loop {
+            let outcome = if self.is_member { self.poll(&call).await } else { self.enter(&call).await };
+            match outcome {
+                Ok(()) if outage.take().is_some() => {
+                    tracing::info!("node {} has its master again", self.address)
+                }
+                Ok(()) => {}
+                Err(error) if error.kind() == ErrorKind::Closed => return,
+                Err(error) if error.kind() == ErrorKind::NotFound && self.is_member => self.is_member = false,
+                Err(error) => {
+                    let backoff = outage.get_or_insert_with(|| {
+                        tracing::warn!(
+                            "node {} keeps its values and waits for its master: {error}",
+                            self.address
+                        );
+                        Backoff::new(self.ttl / 1000, self.ttl.min(Duration::from_secs(10)) / 40)
+                    });
+                    sleep(backoff.next_pause()).await;
+                }
+            }
+        }
+    }
+
+    /// Joins, reports what the node holds, and takes the first orders.
+    pub(crate) async fn enter(&mut self, call: &Call) -> Result<()> {
+        // It slept through a whole TTL, so it may have been expelled without anyone left to say so.
+        if self.was_paused {
+            self.start_afresh("it was paused for longer than its TTL").await;
+        }
+        match self.join(call).await {
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                self.start_afresh("it was out of touch while keys may have been removed").await;
+                self.join(call).await?;
+            }
+            outcome => outcome?,
+        }
+        let mut after = None;
+        loop {
+            let inventory = self.holdings.table.lock().inventory(after, SLICE);
+            let Some(last) = inventory.values.last() else { break };
+            after = Some(last.version);
+            self.ask::<Done>(call, inventory).await?;
+        }
+        self.poll(call).await?;
+        self.is_member = true;
+        Ok(())
+    }
+
+    async fn join(&mut self, call: &Call) -> Result<()> {
+        let id = self.holdings.table.lock().id();
+        let request = Join {
+            node: NodeInfo { id, address: self.address.clone(), beside_master: self.beside_master },
+            capacity: self.holdings.pool.capacity_bytes(),
+            last_epoch: self.epoch,
+            expelled: self.expelled.iter().copied().collect(),
+        };
+        let Joined { epoch, floor, ttl_ms } = self.ask(call, request).await?;
+        if epoch != self.epoch {
+            (self.epoch, self.obeyed, self.expulsions) = (epoch, 0, 0);
+        }
+        self.ttl = Duration::from_millis(ttl_ms.min(u32::MAX.into()));
+        self.holdings.table.lock().raise_floor(Version { epoch, sequence: floor });
+        Ok(())
+    }
+
+    async fn poll(&mut self, call: &Call) -> Result<()> {
+        let (node, capacity) = (self.holdings.table.lock().id(), self.holdings.pool.capacity_bytes());
+        let request =
+            Poll { node, epoch: self.epoch, capacity, obeyed: self.obeyed, expulsions: self.expulsions };
+        let orders: Orders = self.ask(call, request).await?;
+        for drops in orders.drops.chunks(SLICE) {
+            let mut table = self.holdings.table.lock();
+            drops.iter().for_each(|version| table.drop_version(*version));
+        }
+        self.holdings.table.lock().raise_floor(Version { epoch: self.epoch, sequence: orders.floor });
+        (self.obeyed, self.expulsions) = (orders.position, orders.expulsions);
+        // Orders that waited in the socket through the pause prove nothing.
+        self.was_paused &= now() >= *self.holdings.serving_until.lock();
+        for id in orders.expelled {
+            self.expelled.retain(|known| *known != id);
+            self.expelled.push_back(id);
+        }
+        self.expelled.drain(..self.expelled.len().saturating_sub(limits::EXPULSIONS as usize));
+        Ok(())
+    }
+
+    /// Every answer shows that the node is a member for a TTL from when it asked.
+    async fn ask<Reply>(&mut self, call: &Call, request: impl Into<Message>) -> Result<Reply>
+    where
+        Reply: TryFrom<Message, Error = Message>,
+    {
+        let asked = self.note_awake();
+        let outcome = self.master.ask(&call.renewed(self.ttl / 2), Terms::default(), request).await;
+        self.note_awake();
+        if outcome.is_ok() {
+            *self.holdings.serving_until.lock() = asked + self.ttl;
+        }
+        outcome
+    }
+
+    fn note_awake(&mut self) -> Instant {
+        let before = std::mem::replace(&mut self.last_awake, now());
+        self.was_paused |= self.last_awake - before > self.ttl;
+        self.last_awake
+    }
+
+    async fn start_afresh(&mut self, reason: &str) {
+        tracing::warn!("node {} drops its values and joins again: {reason}", self.address);
+        let empty = Table::new(NodeId::random(), self.holdings.pool.clone());
+        let mut old = std::mem::replace(&mut *self.holdings.table.lock(), empty);
+        while old.drop_some(SLICE) {
+            yield_now().await;
+        }
+        (self.epoch, self.was_paused, self.last_awake) = (0, false, now());
+    }
+}

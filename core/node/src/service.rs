@@ -1,0 +1,129 @@
+//! Serving clients' reads and writes.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use kvferry_link::{Connection, Service, unserved};
+use kvferry_memory::Pool;
+use kvferry_shard::{now, timeout};
+use kvferry_wire::{Access, Error, ErrorKind, Message, NodeId, Part, Result, Role, Status, Statuses};
+use parking_lot::{Mutex, MutexGuard};
+
+use crate::table::{Admission, Table};
+
+/// The master has made room for every write, but its orders to evict may still be on their way. This is
+/// well below the second after which a client takes the node for frozen.
+const ROOM_TIMEOUT: Duration = Duration::from_millis(500);
+
+/// What a node's shards share. Each takes the lock once or twice a batch, and never during I/O.
+pub(crate) struct Holdings {
+    pub(crate) pool: Arc<Pool>,
+    pub(crate) table: Mutex<Table>,
+    /// After this the master may have expelled the node, and removed keys without telling it.
+    pub(crate) serving_until: Mutex<Instant>,
+}
+
+impl Holdings {
+    pub(crate) fn new(pool: Arc<Pool>) -> Self {
+        let table = Mutex::new(Table::new(NodeId::random(), pool.clone()));
+        Self { pool, table, serving_until: Mutex::new(now()) }
+    }
+
+    fn table_for(&self, request: &Access) -> Result<MutexGuard<'_, Table>> {
+        let refuse = |why| Err(Error::new(ErrorKind::Unreachable, why));
+        let table = self.table.lock();
+        if table.id() != request.node {
+            return refuse(
+                "another node has its address now; it has restarted, or two nodes announce the same",
+            );
+        }
+        if now() >= *self.serving_until.lock() {
+            return refuse("it has lost touch with the master and is not serving");
+        }
+        Ok(table)
+    }
+
+    async fn read(&self, request: &Access, connection: &mut Connection) -> Result<()> {
+        let objects: Vec<_> = {
+            let table = self.table_for(request)?;
+            request.keys.iter().zip(&request.values).map(|(key, value)| table.read(key, *value)).collect()
+        };
+        let mut sources = Vec::with_capacity(request.parts.len());
+        for part in &request.parts {
+            if let Some(object) = &objects[part.value as usize] {
+                object.memory.select(bytes_of(part), &mut sources);
+            }
+        }
+        let statuses =
+            objects.iter().map(|object| object.as_ref().map_or(Status::Missing, |_| Status::Ok)).collect();
+        connection.send(&Statuses { statuses }.into(), &sources).await
+    }
+
+    async fn write(&self, request: &Access, connection: &mut Connection) -> Result<()> {
+        let admissions = self.admit(request).await?;
+        let mut sinks = Vec::with_capacity(request.parts.len());
+        for part in &request.parts {
+            match &admissions[part.value as usize] {
+                Admission::Write(object) => object.memory.select(bytes_of(part), &mut sinks),
+                Admission::Skip(_) => {
+                    connection.receive_payload(&std::mem::take(&mut sinks)).await?;
+                    connection.discard(part.length).await?;
+                }
+            }
+        }
+        connection.receive_payload(&sinks).await?;
+        let statuses = self.seal(request, admissions)?;
+        connection.send(&Statuses { statuses }.into(), &[]).await
+    }
+
+    async fn admit(&self, request: &Access) -> Result<Vec<Admission>> {
+        let is_waiting = |admission: &Admission| matches!(admission, Admission::Skip(Status::NoSpace));
+        let mut admissions: Vec<_> =
+            request.values.iter().map(|_| Admission::Skip(Status::NoSpace)).collect();
+        let give_up = now() + ROOM_TIMEOUT;
+        loop {
+            let release = self.pool.next_release();
+            {
+                let mut table = self.table_for(request)?;
+                for (index, admission) in admissions.iter_mut().enumerate().filter(|(_, a)| is_waiting(a)) {
+                    *admission = table.admit(request.keys.get(index), request.values[index], request.pin);
+                }
+            }
+            if !admissions.iter().any(is_waiting) || now() >= give_up {
+                return Ok(admissions);
+            }
+            timeout(give_up - now(), release).await;
+        }
+    }
+
+    fn seal(&self, request: &Access, admissions: Vec<Admission>) -> Result<Vec<Status>> {
+        let status = |admission: &Admission| {
+            if let Admission::Skip(status) = admission { *status } else { Status::Ok }
+        };
+        let mut statuses: Vec<_> = admissions.iter().map(status).collect();
+        let mut table = self.table_for(request)?;
+        for part in &request.parts {
+            let index = part.value as usize;
+            if let Admission::Write(object) = &admissions[index] {
+                statuses[index] = table.received(request.values[index].version, object, part);
+            }
+        }
+        Ok(statuses)
+    }
+}
+
+fn bytes_of(part: &Part) -> std::ops::Range<u64> {
+    part.offset..part.offset + part.length
+}
+
+impl Service for Holdings {
+    const ROLE: Role = Role::Node;
+
+    async fn serve(&self, request: Message, connection: &mut Connection) -> Result<()> {
+        match &request {
+            Message::Access(access) if access.write => self.write(access, connection).await,
+            Message::Access(access) => self.read(access, connection).await,
+            other => Err(unserved(other, Self::ROLE)),
+        }
+    }
+}

@@ -1,0 +1,220 @@
+//! What a node holds. It owns no socket and reads no clock.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound;
+use std::sync::Arc;
+
+use kvferry_memory::{Allocation, Pool};
+use kvferry_wire::{Inventory, Keys, NodeId, Part, Pin, Status, Value, Version};
+use smallvec::SmallVec;
+
+/// Transfers share it with the table, so its memory is reused only when the last of them has stopped.
+pub(crate) struct Object {
+    key: Box<[u8]>,
+    pin: Pin,
+    pub(crate) memory: Allocation,
+}
+
+impl Object {
+    fn is(&self, key: &[u8], value: Value) -> bool {
+        *self.key == *key && self.memory.size() == value.size
+    }
+}
+
+/// A value whose parts are arriving, perhaps on several connections.
+struct Arriving {
+    object: Arc<Object>,
+    /// The start and end of each part that has, in order.
+    received: SmallVec<[(u64, u64); 2]>,
+}
+
+pub(crate) enum Admission {
+    Write(Arc<Object>),
+    /// Its bytes are not wanted. `Ok` means that the value is whole already.
+    Skip(Status),
+}
+
+pub(crate) struct Table {
+    id: NodeId,
+    pool: Arc<Pool>,
+    /// A tree, which unlike a hash table never stops to grow.
+    sealed: BTreeMap<Version, Arc<Object>>,
+    arriving: BTreeMap<Version, Arriving>,
+    /// The least version that may be written. Its epoch is the only one that may.
+    floor: Version,
+    /// Versions from the floor up that were dropped, perhaps before their first byte came.
+    revoked: BTreeSet<Version>,
+}
+
+impl Table {
+    pub(crate) fn new(id: NodeId, pool: Arc<Pool>) -> Self {
+        let (sealed, arriving, floor, revoked) = Default::default();
+        Self { id, pool, sealed, arriving, floor, revoked }
+    }
+
+    pub(crate) fn id(&self) -> NodeId {
+        self.id
+    }
+
+    pub(crate) fn read(&self, key: &[u8], value: Value) -> Option<Arc<Object>> {
+        self.sealed.get(&value.version).filter(|object| object.is(key, value)).cloned()
+    }
+
+    pub(crate) fn admit(&mut self, key: &[u8], value: Value, pin: Pin) -> Admission {
+        let version = value.version;
+        let unless_other = |object: &Object, admission| match object.is(key, value) {
+            true => admission,
+            false => Admission::Skip(Status::Revoked),
+        };
+        if let Some(object) = self.sealed.get(&version) {
+            return unless_other(object, Admission::Skip(Status::Ok));
+        }
+        if let Some(Arriving { object, .. }) = self.arriving.get(&version) {
+            return unless_other(object, Admission::Write(object.clone()));
+        }
+        if version.epoch != self.floor.epoch || version < self.floor || self.revoked.contains(&version) {
+            return Admission::Skip(Status::Revoked);
+        }
+        let Some(memory) = self.pool.allocate(value.size) else { return Admission::Skip(Status::NoSpace) };
+        let object = Arc::new(Object { key: key.into(), pin, memory });
+        self.arriving.insert(version, Arriving { object: object.clone(), received: SmallVec::new() });
+        Admission::Write(object)
+    }
+
+    /// Notes that a part is in `object`, and seals the value if that was the last.
+    pub(crate) fn received(&mut self, version: Version, object: &Arc<Object>, part: &Part) -> Status {
+        let is_same = |other: &Arc<Object>| Arc::ptr_eq(other, object);
+        let Some(arriving) = self.arriving.get_mut(&version).filter(|arriving| is_same(&arriving.object))
+        else {
+            return if self.sealed.get(&version).is_some_and(is_same) { Status::Ok } else { Status::Revoked };
+        };
+        let parts = &mut arriving.received;
+        parts.insert(
+            parts.partition_point(|other| other.0 < part.offset),
+            (part.offset, part.offset + part.length),
+        );
+        parts.dedup_by(|next, last| {
+            let touches = next.0 <= last.1;
+            last.1 = if touches { last.1.max(next.1) } else { last.1 };
+            touches
+        });
+        if parts[..] == [(0, object.memory.size())] {
+            self.arriving.remove(&version);
+            self.sealed.insert(version, object.clone());
+        }
+        Status::Ok
+    }
+
+    pub(crate) fn drop_version(&mut self, version: Version) {
+        self.sealed.remove(&version);
+        self.arriving.remove(&version);
+        if version.epoch == self.floor.epoch && version >= self.floor {
+            self.revoked.insert(version);
+        }
+    }
+
+    /// Every claim below `floor` has ended. With a new epoch, so has every claim of the old master.
+    pub(crate) fn raise_floor(&mut self, floor: Version) {
+        if floor.epoch != self.floor.epoch {
+            (self.arriving, self.revoked) = Default::default();
+        } else if floor > self.floor {
+            self.arriving = self.arriving.split_off(&floor);
+            self.revoked = self.revoked.split_off(&floor);
+        } else {
+            return;
+        }
+        self.floor = floor;
+    }
+
+    /// The next `most` sealed values.
+    pub(crate) fn inventory(&self, after: Option<Version>, most: usize) -> Inventory {
+        let mut inventory =
+            Inventory { node: self.id, keys: Keys::default(), values: Vec::new(), pins: Vec::new() };
+        let start = after.map_or(Bound::Unbounded, Bound::Excluded);
+        for (&version, object) in self.sealed.range((start, Bound::Unbounded)).take(most) {
+            inventory.keys.push(&[], &object.key);
+            inventory.values.push(Value { version, size: object.memory.size() });
+            inventory.pins.push(object.pin);
+        }
+        inventory
+    }
+
+    /// Drops up to `most` values. False once there are none.
+    pub(crate) fn drop_some(&mut self, most: usize) -> bool {
+        (0..most).all(|_| self.sealed.pop_first().is_some())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const FLOOR: Version = Version { epoch: 7, sequence: 10 };
+
+    fn table() -> Table {
+        let mut table = Table::new(NodeId(1), Pool::new(1024).unwrap());
+        table.raise_floor(FLOOR);
+        table
+    }
+
+    fn value(sequence: u64, size: u64) -> Value {
+        Value { version: Version { sequence, ..FLOOR }, size }
+    }
+
+    fn write(table: &mut Table, value: Value, offset: u64, length: u64) -> Status {
+        match table.admit(b"key", value, Pin::None) {
+            Admission::Write(object) => {
+                table.received(value.version, &object, &Part { value: 0, offset, length })
+            }
+            Admission::Skip(status) => status,
+        }
+    }
+
+    #[test]
+    fn a_value_is_sealed_only_when_every_byte_has_arrived() {
+        let (mut table, value) = (table(), value(10, 300));
+        for (offset, length) in [(200, 100), (0, 100), (0, 100), (101, 99)] {
+            assert_eq!(write(&mut table, value, offset, length), Status::Ok);
+            assert!(table.read(b"key", value).is_none());
+            assert!(table.inventory(None, 9).values.is_empty());
+        }
+        write(&mut table, value, 100, 1);
+        assert!(table.read(b"key", value).is_some());
+        assert!(table.read(b"other key", value).is_none());
+        assert_eq!(table.inventory(None, 9).values, [value]);
+    }
+
+    #[test]
+    fn revoked_claims_are_refused() {
+        let mut table = table();
+        table.drop_version(value(11, 1).version);
+        let other_master = Value { version: Version { epoch: 8, sequence: 99 }, size: 1 };
+        for refused in [value(9, 1), value(11, 1), other_master] {
+            assert_eq!(write(&mut table, refused, 0, 1), Status::Revoked);
+        }
+        assert_eq!(write(&mut table, value(12, 1), 0, 1), Status::Ok);
+    }
+
+    #[test]
+    fn a_value_dropped_while_it_arrives_is_never_sealed() {
+        let (mut table, value) = (table(), value(10, 64));
+        let Admission::Write(object) = table.admit(b"key", value, Pin::None) else { panic!("refused") };
+        table.drop_version(value.version);
+        assert_eq!(
+            table.received(value.version, &object, &Part { value: 0, offset: 0, length: 64 }),
+            Status::Revoked
+        );
+        assert!(table.read(b"key", value).is_none());
+    }
+
+    #[test]
+    fn memory_is_not_reused_while_a_reader_holds_it() {
+        let (mut table, first) = (table(), value(10, 1024));
+        write(&mut table, first, 0, 1024);
+        let reader = table.read(b"key", first);
+        table.drop_version(first.version);
+        assert_eq!(write(&mut table, value(11, 1), 0, 1), Status::NoSpace);
+        drop(reader);
+        assert_eq!(write(&mut table, value(11, 1), 0, 1), Status::Ok);
+    }
+}

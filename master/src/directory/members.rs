@@ -1,0 +1,167 @@
+//! The nodes, and the orders on their way to each.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use foldhash::HashMap;
+use kvferry_wire::{NodeId, NodeInfo, Version};
+use slab::Slab;
+
+use super::{Millis, Ticket};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Standing {
+    /// It is still sending its inventory.
+    Joining,
+    Ready,
+    /// It has left or been expelled. It keeps its slot until its copies are forgotten.
+    Departed,
+}
+
+/// A node's request for orders, held until there are some.
+pub(super) struct HeldPoll {
+    pub(super) ticket: Ticket,
+    pub(super) since: Millis,
+    pub(super) expulsions: u64,
+}
+
+pub(super) struct Member {
+    pub(super) info: NodeInfo,
+    pub(super) standing: Standing,
+    pub(super) capacity_bytes: u64,
+    pub(super) claimed_bytes: u64,
+    pub(super) last_heard: Millis,
+    /// The sequence of the first claim that may be written to it.
+    pub(super) floor: u64,
+    pub(super) poll: Option<HeldPoll>,
+    pub(super) drops: Drops,
+}
+
+/// The versions that a node has been told to drop and has not yet confirmed.
+#[derive(Default)]
+pub(super) struct Drops {
+    /// Each with the hash of its key.
+    queue: VecDeque<(Version, u64)>,
+    obeyed: u64,
+    /// The position of the last drop for each hash.
+    by_key: BTreeMap<u64, u64>,
+}
+
+impl Drops {
+    /// How many have been confirmed.
+    pub(super) fn obeyed(&self) -> u64 {
+        self.obeyed
+    }
+
+    /// How many have been ordered.
+    pub(super) fn position(&self) -> u64 {
+        self.obeyed + self.queue.len() as u64
+    }
+
+    pub(super) fn unconfirmed(&self) -> impl ExactSizeIterator<Item = Version> {
+        self.queue.iter().map(|(version, _)| *version)
+    }
+
+    pub(super) fn last_for(&self, hash: u64) -> Option<u64> {
+        self.by_key.get(&hash).copied()
+    }
+
+    pub(super) fn confirm(&mut self, position: u64) {
+        while self.obeyed < position
+            && let Some((_, hash)) = self.queue.pop_front()
+        {
+            self.obeyed += 1;
+            if self.last_for(hash) == Some(self.obeyed) {
+                self.by_key.remove(&hash);
+            }
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Members {
+    slots: Slab<Member>,
+    /// Only those that have not departed.
+    by_id: HashMap<NodeId, usize>,
+    /// Those whose held poll may be due an answer.
+    hurried: BTreeSet<usize>,
+    departed: Vec<usize>,
+}
+
+impl Members {
+    pub(super) fn admit(&mut self, member: Member) -> usize {
+        let (id, slot) = (member.info.id, self.slots.insert(member));
+        self.by_id.insert(id, slot);
+        slot
+    }
+
+    pub(super) fn slot_of(&self, id: NodeId) -> Option<usize> {
+        self.by_id.get(&id).copied()
+    }
+
+    pub(super) fn is_present(&self, slot: usize) -> bool {
+        self[slot].standing != Standing::Departed
+    }
+
+    pub(super) fn present(&self) -> impl Iterator<Item = (usize, &Member)> {
+        self.slots.iter().filter(|(slot, _)| self.is_present(*slot))
+    }
+
+    pub(super) fn any_joining(&self) -> bool {
+        self.present().any(|(_, member)| member.standing == Standing::Joining)
+    }
+
+    pub(super) fn order_drop(&mut self, slot: usize, version: Version, hash: u64) {
+        if self.is_present(slot) {
+            let drops = &mut self.slots[slot].drops;
+            drops.queue.push_back((version, hash));
+            drops.by_key.insert(hash, drops.position());
+            self.hurry(slot);
+        }
+    }
+
+    pub(super) fn hurry(&mut self, slot: usize) {
+        self.hurried.insert(slot);
+    }
+
+    pub(super) fn hurry_all(&mut self) {
+        self.hurried.extend(self.by_id.values());
+    }
+
+    pub(super) fn next_hurried(&mut self) -> Option<usize> {
+        self.hurried.pop_first()
+    }
+
+    pub(super) fn excuse_silence(&mut self, gap: Millis) {
+        self.slots.iter_mut().for_each(|(_, member)| member.last_heard += gap);
+    }
+
+    pub(super) fn depart(&mut self, slot: usize) {
+        self.slots[slot].standing = Standing::Departed;
+        self.by_id.remove(&self.slots[slot].info.id);
+        self.hurried.remove(&slot);
+        self.departed.push(slot);
+    }
+
+    pub(super) fn next_departed(&self) -> Option<usize> {
+        self.departed.last().copied()
+    }
+
+    /// Frees the slot that [`next_departed`](Self::next_departed) gave.
+    pub(super) fn forget_departed(&mut self) {
+        self.slots.remove(self.departed.pop().expect("one has departed"));
+    }
+}
+
+impl std::ops::Index<usize> for Members {
+    type Output = Member;
+
+    fn index(&self, slot: usize) -> &Member {
+        &self.slots[slot]
+    }
+}
+
+impl std::ops::IndexMut<usize> for Members {
+    fn index_mut(&mut self, slot: usize) -> &mut Member {
+        &mut self.slots[slot]
+    }
+}

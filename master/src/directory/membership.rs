@@ -1,0 +1,177 @@
+//! Nodes joining, reporting, taking orders and departing.
+
+use kvferry_memory::ByteSize;
+use kvferry_wire::{
+    Done, Error, ErrorKind, Inventory, Join, Joined, Message, NodeId, Orders, Poll, Result, Value, limits,
+};
+
+use super::catalog::Key;
+use super::members::{Drops, HeldPoll, Member, Standing};
+use super::{Directory, Millis, SLICE, Ticket};
+
+impl Directory {
+    pub(super) fn join(&mut self, request: Join) -> Result<Message> {
+        for id in request.expelled {
+            self.expel(id, "an earlier master expelled it");
+        }
+        let (id, next) = (request.node.id, self.claims.next());
+        let slot = match self.members.slot_of(id) {
+            Some(slot) => slot,
+            None if request.last_epoch == next.epoch => return Err(no_member()),
+            None if request.last_epoch != 0 && !self.recovery.welcomes(id) => return Err(no_member()),
+            None => {
+                tracing::info!("node {:?} joins with {}", request.node.address, ByteSize(request.capacity));
+                self.members.admit(Member {
+                    info: request.node,
+                    standing: Standing::Joining,
+                    capacity_bytes: request.capacity,
+                    claimed_bytes: 0,
+                    last_heard: self.now,
+                    floor: next.sequence,
+                    poll: None,
+                    drops: Drops::default(),
+                })
+            }
+        };
+        self.members[slot].last_heard = self.now;
+        Ok(Joined { epoch: next.epoch, floor: self.members[slot].floor, ttl_ms: self.policy.ttl_ms() }.into())
+    }
+
+    pub(super) fn take_inventory(&mut self, inventory: &Inventory) -> Result<Message> {
+        let slot = self.hear_from(inventory.node)?;
+        // After the first poll, this can only be a delayed repeat.
+        if self.members[slot].standing == Standing::Joining {
+            for ((key, value), pin) in inventory.keys.iter().zip(&inventory.values).zip(&inventory.pins) {
+                self.adopt(slot, self.catalog.key(key), *value, self.pin_end(*pin));
+            }
+        }
+        Ok(Done { count: 0 }.into())
+    }
+
+    fn adopt(&mut self, slot: usize, key: Key<'_>, value: Value, pinned_until: Millis) {
+        let epoch = self.claims.next().epoch;
+        // This master's own versions are the newest even if the clock has been set back.
+        let age = |value: Value| (value.version.epoch == epoch, value.version);
+        let listed = self.catalog.find(key);
+        let known = listed.map(|entry| self.catalog.entry(entry).value);
+        let holders = || listed.into_iter().flat_map(|entry| self.catalog.holders(entry));
+        if known == Some(value) && holders().any(|holder| holder == slot) {
+            return;
+        }
+        let is_unwanted = self.recovery.was_removed(key)
+            || known.is_some_and(|known| age(known) > age(value))
+            || self.members[slot].drops.last_for(key.hash).is_some()
+            || holders().count() as u64 == limits::REPLICAS;
+        if is_unwanted {
+            return self.members.order_drop(slot, value.version, key.hash);
+        }
+        let entry = listed.filter(|_| known == Some(value)).unwrap_or_else(|| {
+            listed.into_iter().for_each(|older| self.discard(older));
+            self.catalog.insert(key.bytes.into(), key.hash, value, pinned_until)
+        });
+        self.catalog.add_copy(entry, slot, self.now);
+    }
+
+    pub(super) fn poll(&mut self, ticket: Ticket, request: &Poll) -> Result<()> {
+        if request.epoch != self.claims.next().epoch {
+            return Err(no_member());
+        }
+        let slot = self.hear_from(request.node)?;
+        self.answer_poll(slot);
+        let member = &mut self.members[slot];
+        member.capacity_bytes = request.capacity;
+        member.drops.confirm(request.obeyed);
+        member.poll = Some(HeldPoll { ticket, since: self.now, expulsions: request.expulsions });
+        // The first is answered at once, which tells the node that it is in service.
+        if std::mem::replace(&mut member.standing, Standing::Ready) == Standing::Joining {
+            self.answer_poll(slot);
+        }
+        self.members.hurry(slot);
+        Ok(())
+    }
+
+    pub(super) fn answer_polls(&mut self) {
+        while let Some(slot) = self.members.next_hurried() {
+            let member = &self.members[slot];
+            let is_due = |poll: &HeldPoll| {
+                member.drops.unconfirmed().len() > 0
+                    || poll.expulsions < self.recovery.expulsions()
+                    || self.now >= poll.since + self.policy.beat_ms() / 2
+            };
+            if member.poll.as_ref().is_some_and(is_due) {
+                self.answer_poll(slot);
+            }
+        }
+    }
+
+    fn answer_poll(&mut self, slot: usize) {
+        let member = &mut self.members[slot];
+        let Some(poll) = member.poll.take() else { return };
+        let drops: Vec<_> = member.drops.unconfirmed().take(4 * SLICE).collect();
+        let orders = Orders {
+            position: member.drops.obeyed() + drops.len() as u64,
+            drops,
+            floor: self.claims.floor(),
+            expelled: self.recovery.expelled_since(poll.expulsions),
+            expulsions: self.recovery.expulsions(),
+        };
+        self.replies.push_back((poll.ticket, orders.into()));
+    }
+
+    pub(super) fn leave(&mut self, id: NodeId) -> Message {
+        if let Some(slot) = self.members.slot_of(id) {
+            tracing::info!("node {:?} leaves", self.members[slot].info.address);
+            self.depart(slot);
+        }
+        Done { count: 0 }.into()
+    }
+
+    /// Whether it has missed several heartbeats. It gets no new values then.
+    pub(super) fn is_late(&self, slot: usize) -> bool {
+        self.now > self.members[slot].last_heard + 3 * self.policy.beat_ms()
+    }
+
+    pub(super) fn expel_the_silent(&mut self) {
+        let silent =
+            self.members.present().filter(|(_, member)| self.now > member.last_heard + self.policy.ttl_ms());
+        for id in silent.map(|(_, member)| member.info.id).collect::<Vec<_>>() {
+            self.expel(id, "it has been silent for its whole TTL, so it is dead, frozen or cut off");
+        }
+    }
+
+    /// Forgets a slice of the copies on departed nodes.
+    pub(super) fn clear_departed(&mut self) {
+        let Some(slot) = self.members.next_departed() else { return };
+        if !(0..SLICE).all(|_| self.catalog.forget_a_copy_on(slot)) {
+            self.members.forget_departed();
+        }
+    }
+
+    fn expel(&mut self, id: NodeId, reason: &str) {
+        self.recovery.note_expelled(id);
+        self.members.hurry_all();
+        if let Some(slot) = self.members.slot_of(id) {
+            tracing::warn!(
+                "node {:?} is expelled with its values: {reason}",
+                self.members[slot].info.address
+            );
+            self.depart(slot);
+        }
+    }
+
+    fn depart(&mut self, slot: usize) {
+        self.members.depart(slot);
+        let poll = self.members[slot].poll.take();
+        self.replies.extend(poll.map(|poll| (poll.ticket, Message::from(&no_member()))));
+    }
+
+    fn hear_from(&mut self, id: NodeId) -> Result<usize> {
+        let slot = self.members.slot_of(id).ok_or_else(no_member)?;
+        self.members[slot].last_heard = self.now;
+        Ok(slot)
+    }
+}
+
+fn no_member() -> Error {
+    Error::new(ErrorKind::NotFound, "the node is not a member")
+}

@@ -1,0 +1,91 @@
+//! The order in which one node's copies are evicted. Every step takes constant time.
+
+use slab::Slab;
+
+pub(super) const NONE: u32 = u32::MAX;
+
+/// One node's copy of one entry.
+pub(super) struct Copy {
+    pub(super) entry: u32,
+    /// The next copy of the same entry.
+    pub(super) sibling: u32,
+    /// The member's slot.
+    pub(super) node: u32,
+    lane: Lane,
+    older: u32,
+    newer: u32,
+}
+
+impl Copy {
+    pub(super) fn new(entry: u32, sibling: u32, node: u32) -> Self {
+        Self { entry, sibling, node, lane: Lane::Plain, older: NONE, newer: NONE }
+    }
+
+    pub(super) fn newer(&self) -> u32 {
+        self.newer
+    }
+}
+
+/// Each lane is in order of last use. All leases are equally long, so a leased lane is also in order of
+/// expiry: if its oldest copy is still leased, all are, and eviction never has to skip over any.
+#[derive(Clone, Copy)]
+pub(super) enum Lane {
+    Plain,
+    Leased,
+    SoftPinned,
+    SoftPinnedLeased,
+    HardPinned,
+}
+
+#[derive(Clone, Copy)]
+struct Ends {
+    oldest: u32,
+    newest: u32,
+}
+
+pub(super) struct Queues {
+    lanes: [Ends; 5],
+    pub(super) used_bytes: u64,
+}
+
+impl Default for Queues {
+    fn default() -> Self {
+        Self { lanes: [Ends { oldest: NONE, newest: NONE }; 5], used_bytes: 0 }
+    }
+}
+
+impl Queues {
+    pub(super) fn push(&mut self, copies: &mut Slab<Copy>, index: u32, lane: Lane) {
+        let ends = &mut self.lanes[lane as usize];
+        let copy = &mut copies[index as usize];
+        (copy.lane, copy.older, copy.newer) = (lane, ends.newest, NONE);
+        match ends.newest {
+            NONE => ends.oldest = index,
+            newest => copies[newest as usize].newer = index,
+        }
+        ends.newest = index;
+    }
+
+    pub(super) fn unlink(&mut self, copies: &mut Slab<Copy>, index: u32) {
+        let Copy { lane, older, newer, .. } = copies[index as usize];
+        let ends = &mut self.lanes[lane as usize];
+        match older {
+            NONE => ends.oldest = newer,
+            older => copies[older as usize].newer = newer,
+        }
+        match newer {
+            NONE => ends.newest = older,
+            newer => copies[newer as usize].older = older,
+        }
+    }
+
+    /// The oldest copy of each lane that may be evicted from.
+    pub(super) fn evictable_heads(&self) -> [u32; 4] {
+        [Lane::Plain, Lane::Leased, Lane::SoftPinned, Lane::SoftPinnedLeased]
+            .map(|lane| self.lanes[lane as usize].oldest)
+    }
+
+    pub(super) fn any(&self) -> Option<u32> {
+        self.lanes.iter().map(|ends| ends.oldest).find(|oldest| *oldest != NONE)
+    }
+}

@@ -1,0 +1,3 @@
+fn main() -> std::process::ExitCode {
+    kvferry_master::cli::main(std::env::args_os()).into()
+}
