@@ -1,0 +1,131 @@
+//! The end that runs the sweep.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use kvferry_client::{Client, ClientConfig};
+use kvferry_engine::Engine;
+use kvferry_link::{Address, Network};
+use kvferry_wire::limits;
+
+use crate::control::{Control, Prepared, Request};
+use crate::measure::{Measurement, measure};
+use crate::report::{Rate, Report, Row};
+use crate::workload::{Layout, POOL_SPANS, Shape, Workload, committed};
+use crate::{Direction, Suite, Sweep, plain};
+
+struct Initiator<'a> {
+    sweep: &'a Sweep,
+    target: &'a Address,
+    network: Network,
+    control: Control,
+    workload: Workload,
+    span_bytes: u64,
+}
+
+pub(crate) fn run(target: &Address, sweep: &Sweep) -> Result<()> {
+    let shapes = shapes(sweep)?;
+    let span_bytes =
+        shapes.iter().map(|shape| shape.least_span()).fold(sweep.span.0.max(limits::MIB), u64::max);
+    let (source, back) = (Arc::new(committed(span_bytes)?), Arc::new(committed(span_bytes)?));
+    let (network, mut control) = (crate::network()?, Control::connect(target)?);
+    let prepared: Prepared = control.ask(&Request::Prepare { span_bytes })?;
+    let on_target = |port| Address { port, ..target.clone() };
+    let (master, connect_timeout) = (on_target(prepared.master_port), Duration::from_secs(3));
+    let workload = Workload {
+        engine: Engine::start(&network, Address::parse("127.0.0.1", 0)?)?,
+        client: Client::connect(&network, ClientConfig { master, tenant: String::new(), connect_timeout })?,
+        peer: on_target(prepared.engine_port),
+        remote_address: prepared.address,
+        source,
+        back,
+    };
+    let cases = shapes.len() * sweep.suite.len() * sweep.operation.len();
+    let mut report = Report::new(sweep.json, cases, &network, target, prepared.driver);
+    let mut initiator = Initiator { sweep, target, network, control, workload, span_bytes };
+    if sweep.suite.contains(&Suite::Store) {
+        initiator.fill_pool()?;
+    }
+    for shape in shapes {
+        initiator.run_shape(shape, &mut report)?;
+    }
+    report.finish()
+}
+
+fn shapes(sweep: &Sweep) -> Result<Vec<Shape>> {
+    let mut shapes = Vec::new();
+    for block in &sweep.block {
+        ensure!(block.0 > 0, "a block cannot be empty");
+        for batch in &sweep.batch {
+            limits::within(batch.get().into(), limits::BATCH_KEYS, "blocks in a batch")?;
+            let shape = |threads| Shape { block_bytes: block.0, batch: batch.get() as usize, threads };
+            shapes.extend(sweep.threads.iter().map(|threads| shape(threads.get().into())));
+        }
+    }
+    Ok(shapes)
+}
+
+impl Initiator<'_> {
+    /// The cases then time a running cache, with its evictions, and not the pool's first page faults.
+    fn fill_pool(&self) -> Result<()> {
+        let layout =
+            Layout::new(Shape { block_bytes: self.span_bytes / 8, batch: 1, threads: 1 }, self.span_bytes);
+        (0..8 * POOL_SPANS).try_for_each(|call| self.workload.write(Suite::Store, &layout, 0, call))
+    }
+
+    fn run_shape(&mut self, shape: Shape, report: &mut Report) -> Result<()> {
+        let directions = &self.sweep.operation;
+        let baselines = directions
+            .iter()
+            .map(|direction| self.baseline(shape, *direction))
+            .collect::<Result<Vec<_>>>()?;
+        for &suite in &self.sweep.suite {
+            let (written, read) = self.write_and_read(suite, shape)?;
+            for (&direction, &plain) in directions.iter().zip(&baselines) {
+                let measured = if direction == Direction::Write { &written } else { &read };
+                report.add(Row::new(suite, direction, shape, measured, plain));
+            }
+        }
+        Ok(())
+    }
+
+    /// It gets as many connections as kvferry would stripe over, and they need not wait for each other.
+    fn baseline(&mut self, shape: Shape, direction: Direction) -> Result<Rate> {
+        let stripes = self.network.stripes(shape.call_bytes()).count();
+        let (call_bytes, streams) = (shape.call_bytes() as usize / stripes, stripes * shape.threads);
+        let (block_bytes, span_bytes) =
+            (call_bytes.min(shape.block_bytes as usize), self.span_bytes / streams as u64);
+        let stream = plain::Stream { direction, block_bytes, call_bytes, span_bytes };
+        let callers = (0..streams).map(|_| stream.connect(self.target)).collect::<Result<_>>()?;
+        Ok(Rate::new(&measure(&mut self.control, self.sweep.duration, callers)?, call_bytes as u64))
+    }
+
+    /// Both always run, since each is the other's check. One that was not asked for is kept short.
+    fn write_and_read(&mut self, suite: Suite, shape: Shape) -> Result<(Measurement, Measurement)> {
+        self.workload.scramble();
+        let (sweep, workload, layout) = (self.sweep, &self.workload, &Layout::new(shape, self.span_bytes));
+        let duration = |direction| sweep.duration / if sweep.operation.contains(&direction) { 1 } else { 4 };
+        let writers =
+            (0..shape.threads).map(|thread| move |call| workload.write(suite, layout, thread, call));
+        let written = measure(&mut self.control, duration(Direction::Write), writers.collect())?;
+
+        // Each thread's last round of writes is what the target still holds.
+        let kept: Vec<_> =
+            written.calls.iter().map(|calls| calls.saturating_sub(layout.rows)..*calls).collect();
+        let readers = kept.iter().enumerate().map(|(thread, kept)| {
+            move |call| workload.read(suite, layout, thread, kept.start + call % (kept.end - kept.start))
+        });
+        let read = measure(&mut self.control, duration(Direction::Read), readers.collect())?;
+
+        for (thread, kept) in kept.into_iter().enumerate() {
+            for call in kept.clone() {
+                if call - kept.start >= read.calls[thread] {
+                    self.workload.read(suite, layout, thread, call)?;
+                }
+                self.workload.verify(layout, thread, call)?;
+            }
+        }
+        Ok((written, read))
+    }
+}

@@ -1,0 +1,141 @@
+//! `transfer_bench`: how fast kvferry moves bytes between two processes, beside plain sockets.
+//!
+//! The [`target`] holds memory: an engine, a master with one node, and the far end of the [`plain`] baseline.
+//! The [`initiator`] learns their ports over a [`control`] connection, times each case of a sweep, checks the
+//! bytes, and prints a [`report`].
+
+mod control;
+mod initiator;
+mod measure;
+mod plain;
+mod report;
+mod target;
+mod workload;
+
+use std::ffi::OsString;
+use std::io::{BufRead, BufReader};
+use std::num::NonZero;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use clap::{Parser, Subcommand, ValueEnum};
+use kvferry_link::{Address, Network};
+use kvferry_memory::ByteSize;
+use kvferry_shard::{ShardConfig, log};
+
+const DEFAULT_PORT: u16 = 50060;
+const MOST_SHARDS: usize = 8;
+
+const EXAMPLES: &str = "\
+Examples:
+  transfer_bench
+  transfer_bench --suite engine --block 2KiB,64KiB --batch 1024 --threads 1,4 --json
+  transfer_bench target                # on one host
+  transfer_bench initiator other-host  # on another";
+
+/// Measures kvferry beside plain sockets, and verifies the bytes. Alone, it runs both ends on loopback.
+#[derive(Parser)]
+#[command(name = "transfer_bench", version, after_help = EXAMPLES, args_conflicts_with_subcommands = true)]
+struct Arguments {
+    #[command(subcommand)]
+    end: Option<End>,
+    #[command(flatten)]
+    sweep: Sweep,
+}
+
+#[derive(Subcommand)]
+enum End {
+    /// Holds the memory that an initiator reads and writes
+    #[command(after_help = "Example:\n  transfer_bench target --listen :50060")]
+    Target {
+        /// host, host:port or :port; kvferry's own ports are picked freely
+        #[arg(long, default_value = ":50060", value_parser = |text: &str| Address::parse(text, DEFAULT_PORT))]
+        listen: Address,
+        /// Stop when standard input closes
+        #[arg(long, hide = true)]
+        attached: bool,
+    },
+    /// Runs the sweep against a target
+    #[command(after_help = "Example:\n  transfer_bench initiator other-host --block 1MiB --threads 1,8")]
+    Initiator {
+        /// The target, as host or host:port
+        #[arg(value_parser = |text: &str| Address::parse_peer(text, DEFAULT_PORT))]
+        target: Address,
+        #[command(flatten)]
+        sweep: Sweep,
+    },
+}
+
+/// Every combination of its lists is one case.
+#[derive(clap::Args)]
+struct Sweep {
+    /// What to measure
+    #[arg(long, value_delimiter = ',', default_value = "engine,store")]
+    suite: Vec<Suite>,
+    /// Which way the bytes go; for the store, put and get
+    #[arg(long, value_delimiter = ',', default_value = "write,read")]
+    operation: Vec<Direction>,
+    /// The size of each piece or value
+    #[arg(long, value_delimiter = ',', default_value = "4KiB,64KiB,1MiB")]
+    block: Vec<ByteSize>,
+    /// Blocks in each call
+    #[arg(long, value_delimiter = ',', default_value = "1,64")]
+    batch: Vec<NonZero<u32>>,
+    /// Threads that make calls
+    #[arg(long, value_delimiter = ',', default_value = "1")]
+    threads: Vec<NonZero<u8>>,
+    /// How long to time each case
+    #[arg(long, default_value = "500ms", value_parser = humantime::parse_duration)]
+    duration: Duration,
+    /// The least memory that each end cycles through; keep it well above the CPU's caches
+    #[arg(long, default_value = "256MiB")]
+    span: ByteSize,
+    /// Print JSON instead of a table
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Suite {
+    Engine,
+    Store,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Direction {
+    Write,
+    Read,
+}
+
+/// Gives the exit status. `launcher` is the command line that starts this program again.
+pub fn main(arguments: impl IntoIterator<Item = OsString>, launcher: &[OsString]) -> u8 {
+    let arguments = Arguments::parse_from(arguments);
+    log::init(tracing::Level::WARN);
+    let outcome = match arguments.end {
+        Some(End::Target { listen, attached }) => target::run(&listen, attached),
+        Some(End::Initiator { target, sweep }) => initiator::run(&target, &sweep),
+        None => run_both_ends(&arguments.sweep, launcher),
+    };
+    outcome.inspect_err(|error| eprintln!("transfer_bench: {error:#}")).is_err().into()
+}
+
+fn run_both_ends(sweep: &Sweep, launcher: &[OsString]) -> Result<()> {
+    let mut command = Command::new(&launcher[0]);
+    command.args(&launcher[1..]).args(["target", "--listen", "127.0.0.1:0", "--attached"]);
+    let mut target =
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().context("cannot start the target")?;
+    let line = BufReader::new(target.stdout.take().expect("it is piped"))
+        .lines()
+        .next()
+        .context("the target failed")??;
+    let outcome = initiator::run(&Address::parse_peer(line.trim_start_matches(target::READY), 0)?, sweep);
+    target.wait()?;
+    outcome
+}
+
+fn network() -> Result<Network> {
+    Ok(kvferry_tcp::network(&ShardConfig::from_env(MOST_SHARDS)?)?)
+}

@@ -1,0 +1,75 @@
+//! The end that holds memory.
+
+use std::io::Read;
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use kvferry_engine::Engine;
+use kvferry_link::{Address, Network};
+use kvferry_master::{Master, Policy};
+use kvferry_memory::{Region, RemoteAccess};
+use kvferry_node::{Node, NodeConfig};
+
+use crate::control::{Control, Prepared, Request};
+use crate::measure::cpu_seconds;
+use crate::workload::{POOL_SPANS, committed};
+
+/// What it prints before its address.
+pub(crate) const READY: &str = "target listening on ";
+
+pub(crate) fn run(listen: &Address, attached: bool) -> Result<()> {
+    let network = crate::network()?;
+    let listener =
+        TcpListener::bind(listen.to_bind_exactly()?).with_context(|| format!("cannot listen on {listen}"))?;
+    println!("{READY}{}", Address::from(listener.local_addr()?));
+    if attached {
+        thread::spawn(|| std::process::exit(std::io::stdin().read_to_end(&mut Vec::new()).is_err().into()));
+    }
+    loop {
+        let (network, (stream, peer)) = (network.clone(), listener.accept()?);
+        thread::spawn(move || serve(&network, stream).inspect_err(|error| eprintln!("{peer}: {error:#}")));
+    }
+}
+
+fn serve(network: &Network, stream: TcpStream) -> Result<()> {
+    // This is the address that the initiator is known to reach.
+    let here = SocketAddr::new(stream.local_addr()?.ip().to_canonical(), 0);
+    let (mut control, mut held) = (Control::new(stream)?, Vec::new());
+    while let Some(request) = control.receive()? {
+        match request {
+            Request::Prepare { span_bytes } => {
+                held.clear();
+                let prepared = prepare(network, here, span_bytes).map(|(prepared, parts)| {
+                    held.push(parts);
+                    prepared
+                });
+                control.send(&prepared.map_err(|error| format!("{error:#}")))?;
+            }
+            Request::CpuSeconds => control.send(&Ok::<_, ()>(cpu_seconds()))?,
+            Request::Plain(stream) => return stream.serve(control),
+        }
+    }
+    Ok(())
+}
+
+fn prepare(
+    network: &Network,
+    here: SocketAddr,
+    span_bytes: u64,
+) -> Result<(Prepared, (Engine, Node, Master))> {
+    let (engine, memory) = (Engine::start(network, here.into())?, committed(span_bytes)?);
+    let address = memory.address();
+    engine.register(vec![Region::of(Arc::new(memory), RemoteAccess::ReadWrite)])?;
+    let master = Master::start(network, here, Policy::default())?;
+    let (capacity_bytes, connect_timeout) = (POOL_SPANS * span_bytes, Duration::from_secs(3));
+    let config =
+        NodeConfig { master: master.address().into(), address: here.into(), capacity_bytes, connect_timeout };
+    let node = Node::start(network, config)?;
+    let (engine_port, master_port) = (engine.address().port, master.address().port());
+    let prepared =
+        Prepared { engine_port, master_port, address, driver: network.shards.driver().to_string() };
+    Ok((prepared, (engine, node, master)))
+}

@@ -1,0 +1,148 @@
+//! The calls that a case makes through kvferry, and the check of their bytes.
+
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use kvferry_client::{Client, PutOptions, Wanted};
+use kvferry_engine::Engine;
+use kvferry_link::Address;
+use kvferry_memory::{Buffers, ByteSize, Mapping};
+use kvferry_wire::{Intent, Keys, Range, limits};
+
+use crate::Suite;
+
+/// The target's pool, in spans. The values that a case reads back take half a span, so they are still there.
+pub(crate) const POOL_SPANS: u64 = 2;
+const LARGEST_SPAN: u64 = 64 * limits::GIB;
+
+/// Memory whose page faults have been taken.
+pub(crate) fn committed(bytes: u64) -> Result<Mapping> {
+    ensure!(
+        bytes <= LARGEST_SPAN,
+        "the sweep needs {}, but the limit is {}",
+        ByteSize(bytes),
+        ByteSize(LARGEST_SPAN)
+    );
+    let mut memory = Mapping::new(bytes)?;
+    memory.as_mut_slice().fill(1);
+    Ok(memory)
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Shape {
+    pub(crate) block_bytes: u64,
+    pub(crate) batch: usize,
+    pub(crate) threads: usize,
+}
+
+impl Shape {
+    pub(crate) fn call_bytes(self) -> u64 {
+        self.block_bytes.saturating_mul(self.batch as u64)
+    }
+
+    /// Only every other block is used, so that no two are adjacent, as in a paged KV cache.
+    pub(crate) fn least_span(self) -> u64 {
+        self.call_bytes().saturating_mul(2 * self.threads as u64)
+    }
+}
+
+/// Which blocks of a span each call of each thread uses.
+pub(crate) struct Layout {
+    shape: Shape,
+    /// After this many calls a thread uses the same blocks again.
+    pub(crate) rows: u64,
+    local: Vec<u64>,
+    remote: Vec<u64>,
+    /// Differs for each case, so that what an earlier one left behind cannot pass the check.
+    nonce: u64,
+}
+
+impl Layout {
+    pub(crate) fn new(shape: Shape, span_bytes: u64) -> Self {
+        let rows =
+            (span_bytes / shape.least_span()).min((1 << 20) / (shape.batch * shape.threads) as u64).max(1);
+        let shuffled = || {
+            let count = rows * (shape.batch * shape.threads) as u64;
+            let mut offsets: Vec<_> = (0..count).map(|block| 2 * block * shape.block_bytes).collect();
+            fastrand::shuffle(&mut offsets);
+            offsets
+        };
+        Self { shape, rows, local: shuffled(), remote: shuffled(), nonce: fastrand::u64(..) }
+    }
+
+    fn blocks<'a>(
+        &self,
+        offsets: &'a [u64],
+        thread: usize,
+        call: u64,
+    ) -> impl ExactSizeIterator<Item = Range> + Clone + use<'a> {
+        let (row, length) =
+            (thread * self.rows as usize + (call % self.rows) as usize, self.shape.block_bytes);
+        offsets[row * self.shape.batch..][..self.shape.batch]
+            .iter()
+            .map(move |&address| Range { address, length })
+    }
+
+    fn keys(&self, thread: usize, call: u64) -> Keys {
+        (0..self.shape.batch).map(|block| format!("{:016x}@{thread}@{call}@{block}", self.nonce)).collect()
+    }
+}
+
+pub(crate) struct Workload {
+    pub(crate) engine: Engine,
+    pub(crate) client: Client,
+    pub(crate) peer: Address,
+    pub(crate) remote_address: u64,
+    pub(crate) source: Arc<Mapping>,
+    pub(crate) back: Arc<Mapping>,
+}
+
+impl Workload {
+    pub(crate) fn write(&self, suite: Suite, layout: &Layout, thread: usize, call: u64) -> Result<()> {
+        let buffers = Buffers::of(&self.source, layout.blocks(&layout.local, thread, call))?;
+        if suite == Suite::Engine {
+            return Ok(self.engine.write(&self.peer, buffers, self.remote(layout, thread, call)).wait()?);
+        }
+        let sizes = vec![layout.shape.block_bytes; layout.shape.batch];
+        let results =
+            self.client.put(layout.keys(thread, call), sizes, buffers, PutOptions::default()).wait()?;
+        Ok(results.into_iter().collect::<Result<(), _>>()?)
+    }
+
+    /// Reads back what the write of the same number wrote.
+    pub(crate) fn read(&self, suite: Suite, layout: &Layout, thread: usize, call: u64) -> Result<()> {
+        let buffers = Buffers::of(&self.back, layout.blocks(&layout.local, thread, call))?;
+        if suite == Suite::Engine {
+            return Ok(self.engine.read(&self.peer, buffers, self.remote(layout, thread, call)).wait()?);
+        }
+        let wanted = vec![Wanted::Whole { capacity: layout.shape.block_bytes }; layout.shape.batch];
+        for loaded in self.client.get(layout.keys(thread, call), wanted, buffers, Intent::Use, None).wait()? {
+            ensure!(loaded?.is_some(), "a value that was just put is missing");
+        }
+        Ok(())
+    }
+
+    /// New bytes to write, and none read back yet.
+    pub(crate) fn scramble(&mut self) {
+        fastrand::Rng::new().fill(unshared(&mut self.source));
+        unshared(&mut self.back).fill(0);
+    }
+
+    pub(crate) fn verify(&mut self, layout: &Layout, thread: usize, call: u64) -> Result<()> {
+        let (source, back) = (unshared(&mut self.source), unshared(&mut self.back));
+        for block in layout.blocks(&layout.local, thread, call) {
+            let bytes = block.address as usize..(block.address + block.length) as usize;
+            ensure!(source[bytes.clone()] == back[bytes], "WRONG BYTES: a block came back changed");
+        }
+        Ok(())
+    }
+
+    fn remote(&self, layout: &Layout, thread: usize, call: u64) -> Vec<Range> {
+        let blocks = layout.blocks(&layout.remote, thread, call);
+        blocks.map(|block| Range { address: self.remote_address + block.address, ..block }).collect()
+    }
+}
+
+fn unshared(memory: &mut Arc<Mapping>) -> &mut [u8] {
+    Arc::get_mut(memory).expect("no call is under way").as_mut_slice()
+}

@@ -1,0 +1,1 @@
+"""Mooncake's Python API, served by kvferry."""

@@ -1,0 +1,63 @@
+"""The arguments of `MooncakeDistributedStore.setup`, in both of its forms."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from kvferry import InvalidArgumentError, _native
+from mooncake import _settings
+
+#: Engines start beside their master, and often before it.
+_CONNECT_SECONDS = 4.0
+
+
+@dataclass
+class Setup:
+    local_hostname: str
+    metadata_server: str  # Unused: the master knows where everything is.
+    global_segment_size: int
+    local_buffer_size: int  # Unused: bytes go straight to and from the caller's memory.
+    protocol: str
+    rdma_devices: str
+    master_server_addr: str
+    engine: object = None
+    enable_ssd_offload: bool = False
+    ssd_offload_path: str = ""
+    tenant_id: str = "default"
+    enable_client_http_server: bool = False
+    client_http_port: int = 9300
+
+    @classmethod
+    def from_mapping(cls, config: Mapping[str, object]) -> "Setup":
+        def text(*names: str, default: str = "") -> str:
+            return next((str(config[name]) for name in names if config.get(name) is not None), default)
+
+        return cls(
+            local_hostname=text("local_hostname"),
+            metadata_server=text("metadata_server"),
+            global_segment_size=_native.parse_size(text("global_segment_size", default="16 MiB")),
+            local_buffer_size=0,
+            protocol=text("protocol"),
+            rdma_devices=text("rdma_devices", "device_name"),
+            master_server_addr=text("master_server_addr", "master_server_address", default="127.0.0.1"),
+            enable_ssd_offload=text("enable_ssd_offload").lower() in ("1", "true"),
+            tenant_id=text("tenant_id", default="default"),
+        )
+
+    def connect(self) -> tuple[_native.Client, _native.Node | None]:
+        if 0 < self.global_segment_size < 1024:
+            raise InvalidArgumentError(f"a segment of {self.global_segment_size} bytes is too small to lend")
+        _settings.note_protocol(self.protocol)
+        if self.enable_ssd_offload:
+            _settings.warn_once("enable_ssd_offload is ignored: kvferry keeps values in memory only")
+        if self.enable_client_http_server:
+            _settings.warn_once("enable_client_http_server is ignored: kvferry's clients serve no HTTP")
+        # A shared engine has already bound the port in the name.
+        host, _ = _native.parse_address(self.local_hostname)
+        address = self.local_hostname if self.engine is None else host
+        tenant = "" if self.tenant_id == "default" else self.tenant_id
+        client = _native.Client(self.master_server_addr, tenant, _CONNECT_SECONDS)
+        if self.global_segment_size == 0:
+            return client, None
+        return client, _native.Node(
+            self.master_server_addr, address, self.global_segment_size, _CONNECT_SECONDS
+        )

@@ -1,0 +1,49 @@
+"""Moves and pools the KV cache of LLM servers.
+
+`Store` shares values between processes and hosts. `Engine` reads and writes a peer's memory.
+"""
+
+from kvferry import _native
+from kvferry._engine import Engine, Transfer
+from kvferry._errors import (
+    AddressInUseError,
+    BufferTooSmallError,
+    CancelledError,
+    ClosedError,
+    DeadlineError,
+    Error,
+    InvalidArgumentError,
+    LeasedError,
+    NoSpaceError,
+    NotFoundError,
+    OutOfRangeError,
+    OverlapError,
+    ProtocolError,
+    UnreachableError,
+)
+from kvferry._native import Location, Pointer
+from kvferry._store import Store
+
+__version__: str = _native.VERSION
+
+__all__ = [
+    "AddressInUseError",
+    "BufferTooSmallError",
+    "CancelledError",
+    "ClosedError",
+    "DeadlineError",
+    "Engine",
+    "Error",
+    "InvalidArgumentError",
+    "LeasedError",
+    "Location",
+    "NoSpaceError",
+    "NotFoundError",
+    "OutOfRangeError",
+    "OverlapError",
+    "Pointer",
+    "ProtocolError",
+    "Store",
+    "Transfer",
+    "UnreachableError",
+]

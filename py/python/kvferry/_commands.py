@@ -1,0 +1,27 @@
+"""The console scripts. Each runs its command in this very process, so that a signal to it arrives."""
+
+import signal
+import sys
+from collections.abc import Sequence
+
+from kvferry import _native
+
+
+def master(arguments: Sequence[str] | None = None) -> int:
+    _release_ctrl_c()
+    return _native.run_master(sys.argv if arguments is None else arguments)
+
+
+def kvferry() -> int:
+    _release_ctrl_c()
+    return _native.run_kvferry(sys.argv, [sys.executable, sys.argv[0]])
+
+
+def transfer_bench() -> int:
+    _release_ctrl_c()
+    return _native.run_transfer_bench(sys.argv, [sys.executable, sys.argv[0]])
+
+
+def _release_ctrl_c() -> None:
+    # Python's handler would only run after the command has returned.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)

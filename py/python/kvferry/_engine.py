@@ -1,0 +1,106 @@
+import threading
+
+from kvferry import _native
+from kvferry._endpoint import Endpoint
+from kvferry._errors import Error
+from kvferry._native import Memory
+from kvferry._steps import Steps, awaitable, blocking, step
+from kvferry._types import Buffer, Buffers, Positions
+
+
+class Transfer:
+    """A read or write under way. Keep it until it is done: dropping it cancels it."""
+
+    def __init__(self, pending: "_native.Pending[None]") -> None:
+        self._pending = pending
+        self._lock = threading.Lock()
+        self._waited = False
+        self._error: Error | None = None
+
+    def done(self) -> bool:
+        """Whether it has ended, well or badly."""
+        return self._pending.done()
+
+    def cancel(self) -> None:
+        """Stops it. On return its buffers are yours again."""
+        self._pending.cancel()
+
+    def wait(self) -> None:
+        """Blocks until it has ended, and raises if it failed."""
+        with self._lock:
+            if not self._waited:
+                try:
+                    self._pending.wait()
+                except Error as error:
+                    self._error = error
+                self._waited = True
+        if self._error is not None:
+            raise self._error
+
+
+class Engine(Endpoint):
+    """Reads and writes the registered memory of other engines, and serves its own to them.
+
+    `address` is `host`, `host:port` or `:port`. With an IP address the engine listens there only, and
+    otherwise on every interface. `timeout` is the default for each call, in seconds.
+
+    It is safe to use from many threads. `read` and `write` also have asyncio forms that end in `_async`.
+    """
+
+    def __init__(self, address: str = "", *, timeout: float = 30.0) -> None:
+        super().__init__(timeout)
+        self._engine = _native.Engine(address)
+
+    @property
+    def address(self) -> str:
+        """The `host:port` that peers call this engine."""
+        return self._engine.address
+
+    def register(self, buffer: Buffer, *, writable: bool = True) -> int:
+        """Opens a buffer to peers, and returns the address that they use for its first byte.
+
+        The engine keeps the buffer alive. One that is read-only stays so for peers.
+        """
+        if isinstance(buffer, list | tuple):
+            raise TypeError("register takes one buffer")
+        memory = Memory.of([buffer])
+        self._engine.register(memory, True, writable)
+        return memory.pieces()[0][0]
+
+    def unregister(self, address: int) -> None:
+        """Takes back the buffer that `register` gave this address for. On return no peer can touch it."""
+        self._engine.unregister([address])
+
+    def _write(
+        self, peer: str, source: Buffers, remote: Positions, *, timeout: float | None = None
+    ) -> Steps[None]:
+        """Copies buffers into a peer's memory. On return the bytes are there.
+
+        `remote` has an address for each buffer, or is one address for all of them end to end.
+        """
+        return step(self._engine.write(peer, Memory.of([source]), remote), self._limit(timeout))
+
+    def _read(
+        self, peer: str, into: Buffers, remote: Positions, *, timeout: float | None = None
+    ) -> Steps[None]:
+        """Fills buffers from a peer's memory. `remote` is as for `write`."""
+        return step(self._engine.read(peer, Memory.of([into]), remote), self._limit(timeout))
+
+    write, write_async = blocking(_write), awaitable(_write)
+    read, read_async = blocking(_read), awaitable(_read)
+
+    def start_write(
+        self, peer: str, source: Buffers, remote: Positions, *, timeout: float | None = None
+    ) -> Transfer:
+        """Begins a `write` and returns at once."""
+        return Transfer(self._engine.write(peer, Memory.of([source]), remote).start(self._limit(timeout)))
+
+    def start_read(
+        self, peer: str, into: Buffers, remote: Positions, *, timeout: float | None = None
+    ) -> Transfer:
+        """Begins a `read` and returns at once."""
+        return Transfer(self._engine.read(peer, Memory.of([into]), remote).start(self._limit(timeout)))
+
+    def close(self) -> None:
+        """Ends the calls under way, frees the port and lets go of the registered buffers."""
+        self._engine.close()

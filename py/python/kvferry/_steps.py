@@ -1,0 +1,96 @@
+"""A call is written once, as a generator of native operations, and then run blocking or in asyncio."""
+
+import asyncio
+import functools
+import itertools
+import weakref
+from collections.abc import Callable, Coroutine, Generator
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeAlias, TypeVar
+
+from kvferry._native import Inbox
+
+if TYPE_CHECKING:
+    from kvferry._native import Operation
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+#: Yields an operation with its timeout, and is sent that operation's result.
+Steps: TypeAlias = Generator[tuple["Operation[Any]", float], Any, T]
+
+
+def step(operation: "Operation[T]", timeout: float) -> Steps[T]:
+    result: T = yield operation, timeout
+    return result
+
+
+def run(steps: Steps[T]) -> T:
+    result = None
+    try:
+        while True:
+            operation, timeout = steps.send(result)
+            result = operation.wait(timeout)
+    except StopIteration as end:
+        value: T = end.value
+        return value
+
+
+async def run_async(steps: Steps[T]) -> T:
+    result = None
+    try:
+        while True:
+            operation, timeout = steps.send(result)
+            result = await _watcher().wait(operation, timeout)
+    except StopIteration as end:
+        value: T = end.value
+        return value
+
+
+def blocking(call: Callable[P, Steps[T]]) -> Callable[P, T]:
+    def method(*args: P.args, **kwargs: P.kwargs) -> T:
+        return run(call(*args, **kwargs))
+
+    return functools.wraps(call)(method)
+
+
+def awaitable(call: Callable[P, Steps[T]]) -> Callable[P, Coroutine[Any, Any, T]]:
+    async def method(*args: P.args, **kwargs: P.kwargs) -> T:
+        return await run_async(call(*args, **kwargs))
+
+    return functools.wraps(call)(method)
+
+
+class _Watcher:
+    """Wakes one event loop's tasks when their operations are done, with no thread and no polling."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._inbox = Inbox()
+        self._tokens = itertools.count()
+        self._waiting: dict[int, asyncio.Future[None]] = {}
+        loop.add_reader(self._inbox.fileno(), self._wake)
+
+    async def wait(self, operation: "Operation[T]", timeout: float) -> T:
+        token = next(self._tokens)
+        pending = operation.start(timeout, self._inbox, token)
+        self._waiting[token] = asyncio.get_running_loop().create_future()
+        try:
+            await self._waiting[token]
+        finally:
+            del self._waiting[token]
+            # A cancelled task must not go on while a shard still uses its buffers.
+            pending.cancel()
+        return pending.wait()
+
+    def _wake(self) -> None:
+        for token in self._inbox.take():
+            future = self._waiting.get(token)
+            if future is not None and not future.done():
+                future.set_result(None)
+
+
+_WATCHERS: "weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _Watcher]" = weakref.WeakKeyDictionary()
+
+
+def _watcher() -> _Watcher:
+    loop = asyncio.get_running_loop()
+    return _WATCHERS.get(loop) or _WATCHERS.setdefault(loop, _Watcher(loop))

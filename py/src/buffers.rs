@@ -1,0 +1,242 @@
+//! Python's objects and raw pointers as memory for one call.
+#![allow(unsafe_code)]
+
+use kvferry_memory::{Buffers, Region, RemoteAccess};
+use kvferry_shard::{Readable, Writable};
+use kvferry_wire::{Error, Range, Result, limits};
+use pyo3::exceptions::{PyOverflowError, PyTypeError};
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyInt, PyList, PyTuple};
+
+use crate::errors::OrRaise;
+use crate::interpreter::{View, unfilled_bytes};
+
+/// Host memory by its address. You must keep it allocated while kvferry uses it.
+#[pyclass(frozen, get_all, module = "kvferry")]
+pub(crate) struct Pointer {
+    address: u64,
+    size: u64,
+}
+
+#[pymethods]
+impl Pointer {
+    #[new]
+    fn new(address: &Bound<'_, PyAny>, size: &Bound<'_, PyAny>) -> PyResult<Self> {
+        Ok(Self { address: unsigned(address)?, size: unsigned(size)? })
+    }
+
+    fn __repr__(&self) -> String {
+        format!("Pointer({:#x}, {})", self.address, self.size)
+    }
+}
+
+/// A list of items, each made of pieces, and whatever keeps those allocated.
+#[pyclass(frozen)]
+#[derive(Default)]
+pub(crate) struct Memory {
+    pieces: Vec<Range>,
+    /// Where each item's pieces end.
+    ends: Vec<usize>,
+    has_read_only: bool,
+    views: Vec<View>,
+    objects: Vec<Py<PyAny>>,
+}
+
+#[pymethods]
+impl Memory {
+    /// Each item is a buffer, a tensor or a `Pointer`, or a list or tuple of those.
+    #[staticmethod]
+    fn of(items: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let mut memory = Self::default();
+        for item in items.try_iter()? {
+            let item = item?;
+            if item.is_instance_of::<PyList>() || item.is_instance_of::<PyTuple>() {
+                item.try_iter()?.try_for_each(|piece| memory.push_object(&piece?))?;
+            } else {
+                memory.push_object(&item)?;
+            }
+            memory.end_item().or_raise()?;
+        }
+        Ok(memory)
+    }
+
+    /// One item for each address.
+    #[staticmethod]
+    fn at(addresses: &Bound<'_, PyAny>, sizes: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let mut memory = Self::default();
+        memory.push_pointers(addresses, sizes)?;
+        memory.ends.extend(1..=memory.pieces.len());
+        Ok(memory)
+    }
+
+    /// One item for each list of addresses.
+    #[staticmethod]
+    fn scattered(addresses: &Bound<'_, PyAny>, sizes: &Bound<'_, PyAny>) -> PyResult<Self> {
+        limits::same_length(("lists of addresses", addresses.len()?), ("of sizes", sizes.len()?))
+            .or_raise()?;
+        let mut memory = Self::default();
+        for (addresses, sizes) in addresses.try_iter()?.zip(sizes.try_iter()?) {
+            memory.push_pointers(&addresses?, &sizes?)?;
+            memory.end_item().or_raise()?;
+        }
+        Ok(memory)
+    }
+
+    /// The address and size of each piece.
+    #[pyo3(name = "pieces")]
+    fn list_pieces(&self) -> Vec<(u64, u64)> {
+        self.pieces.iter().map(|piece| (piece.address, piece.length)).collect()
+    }
+}
+
+impl Memory {
+    /// One new `bytes` for each size, to be filled by a get.
+    pub(crate) fn for_bytes(py: Python<'_>, sizes: impl Iterator<Item = u64>) -> PyResult<Self> {
+        let mut memory = Self::default();
+        for size in sizes {
+            let (bytes, range) = unfilled_bytes(py, size)?;
+            memory.objects.push(bytes.unbind());
+            memory.pieces.push(range);
+            memory.ends.push(memory.pieces.len());
+        }
+        Ok(memory)
+    }
+
+    pub(crate) fn object(&self, index: usize) -> &Py<PyAny> {
+        &self.objects[index]
+    }
+
+    pub(crate) fn pieces(&self) -> &[Range] {
+        &self.pieces
+    }
+
+    pub(crate) fn items(&self) -> impl ExactSizeIterator<Item = &[Range]> {
+        let start = |index: usize| index.checked_sub(1).map_or(0, |before| self.ends[before]);
+        (0..self.ends.len()).map(move |index| &self.pieces[start(index)..self.ends[index]])
+    }
+
+    pub(crate) fn sizes(&self) -> impl Iterator<Item = u64> {
+        self.items().map(total_size)
+    }
+
+    /// Whoever takes this keeps `self` alive until the call has ended.
+    pub(crate) fn readable(&self) -> Result<Buffers<Readable>> {
+        // SAFETY: `self` holds the objects. For raw pointers, the Python caller has made the promise.
+        unsafe { Buffers::from_raw(self.pieces.iter().copied()) }
+    }
+
+    /// Whoever takes this keeps `self` alive until the call has ended.
+    pub(crate) fn writable(&self) -> Result<Buffers<Writable>> {
+        if self.has_read_only {
+            return Err(Error::invalid(
+                "a buffer to read into is read-only; use a bytearray, an array or a tensor",
+            ));
+        }
+        // SAFETY: as for `readable`, and Rust has no reference into Python's memory.
+        unsafe { Buffers::from_raw(self.pieces.iter().copied()) }
+    }
+
+    /// One for each piece. Whoever takes them keeps `self` alive until they are unregistered.
+    pub(crate) fn regions(&self, access: RemoteAccess) -> Result<Vec<Region>> {
+        let access = if self.has_read_only { access.min(RemoteAccess::Read) } else { access };
+        // SAFETY: as for `writable`.
+        self.pieces.iter().map(|piece| unsafe { Region::from_raw(*piece, access) }).collect()
+    }
+
+    fn end_item(&mut self) -> Result<()> {
+        self.ends.push(self.pieces.len());
+        limits::within(
+            self.pieces.len().max(self.ends.len()) as u64,
+            limits::BATCH_PIECES,
+            "pieces in a batch",
+        )
+    }
+
+    fn push_pointers(&mut self, addresses: &Bound<'_, PyAny>, sizes: &Bound<'_, PyAny>) -> PyResult<()> {
+        let count = addresses.len()?;
+        limits::same_length(("addresses", count), ("sizes", sizes.len()?)).or_raise()?;
+        limits::within((self.pieces.len() + count) as u64, limits::BATCH_PIECES, "pieces in a batch")
+            .or_raise()?;
+        self.pieces.reserve(count);
+        for (address, size) in addresses.try_iter()?.zip(sizes.try_iter()?) {
+            self.pieces.push(Range { address: unsigned(&address?)?, length: unsigned(&size?)? });
+        }
+        Ok(())
+    }
+
+    fn push_object(&mut self, object: &Bound<'_, PyAny>) -> PyResult<()> {
+        if let Ok(pointer) = object.cast::<Pointer>() {
+            self.pieces.push(Range { address: pointer.get().address, length: pointer.get().size });
+            return Ok(());
+        }
+        match View::of(object) {
+            Ok(view) if !holds_references(object)? => {
+                self.pieces.push(view.range());
+                self.has_read_only |= !view.is_writable();
+                self.views.push(view);
+                Ok(())
+            }
+            Ok(_) => Err(Error::invalid("an array of Python objects has no bytes to move")).or_raise(),
+            Err(error) if error.is_instance_of::<PyTypeError>(object.py()) => self.push_tensor(object),
+            Err(error) => Err(Error::invalid(format!("a buffer must be contiguous: {error}"))).or_raise(),
+        }
+    }
+
+    fn push_tensor(&mut self, tensor: &Bound<'_, PyAny>) -> PyResult<()> {
+        let py = tensor.py();
+        if !tensor.hasattr(intern!(py, "data_ptr"))? {
+            let name = tensor.get_type().name()?;
+            let message = format!("expected bytes, an array, a tensor or a kvferry.Pointer, not {name}");
+            return Err(PyTypeError::new_err(message));
+        }
+        if !tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
+            let device = tensor.getattr("device")?;
+            return Err(Error::invalid(format!("the tensor is on {device}, and only host memory works")))
+                .or_raise();
+        }
+        if !tensor.call_method0(intern!(py, "is_contiguous"))?.is_truthy()? {
+            return Err(Error::invalid("a tensor must be contiguous; pass its pieces as a list")).or_raise();
+        }
+        let address = tensor.call_method0(intern!(py, "data_ptr"))?.extract()?;
+        self.pieces.push(Range { address, length: tensor.getattr(intern!(py, "nbytes"))?.extract()? });
+        self.objects.push(tensor.clone().unbind());
+        Ok(())
+    }
+}
+
+fn total_size(pieces: &[Range]) -> u64 {
+    pieces.iter().fold(0, |size, piece| size.saturating_add(piece.length))
+}
+
+fn holds_references(object: &Bound<'_, PyAny>) -> PyResult<bool> {
+    let py = object.py();
+    if object.is_instance_of::<PyBytes>() {
+        return Ok(false);
+    }
+    let Some(dtype) = object.getattr_opt(intern!(py, "dtype"))? else { return Ok(false) };
+    dtype.getattr_opt(intern!(py, "hasobject"))?.map_or(Ok(false), |flag| flag.is_truthy())
+}
+
+/// An address, size or offset.
+pub(crate) fn unsigned(number: &Bound<'_, PyAny>) -> PyResult<u64> {
+    number.extract().or_else(|error: PyErr| match error.is_instance_of::<PyOverflowError>(number.py()) {
+        true => Err(Error::invalid(format!("{number} is no address, size or offset"))).or_raise(),
+        false => Err(error),
+    })
+}
+
+/// Where pieces lie in a peer's memory or in a value. `starts` has a number for each piece, or is one
+/// number for all of them end to end.
+pub(crate) fn placed_at(pieces: &[Range], starts: &Bound<'_, PyAny>) -> PyResult<Vec<Range>> {
+    if starts.is_instance_of::<PyInt>() || !starts.hasattr(intern!(starts.py(), "__len__"))? {
+        return Ok(vec![Range { address: unsigned(starts)?, length: total_size(pieces) }]);
+    }
+    limits::same_length(("buffers", pieces.len()), ("remote addresses or offsets", starts.len()?))
+        .or_raise()?;
+    let mut ranges = Vec::with_capacity(pieces.len());
+    for (piece, start) in pieces.iter().zip(starts.try_iter()?) {
+        ranges.push(Range { address: unsigned(&start?)?, length: piece.length });
+    }
+    Ok(ranges)
+}

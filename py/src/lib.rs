@@ -1,0 +1,73 @@
+//! `kvferry._native`: the core as Python objects.
+//!
+//! It is private to the packages `kvferry` and `mooncake`, which give it their own manners. A method that
+//! moves or looks up data only builds an operation. Waiting for that releases the GIL, and shards never
+//! take it.
+
+mod buffers;
+mod engine;
+mod errors;
+mod interpreter;
+mod operation;
+mod runtime;
+mod store;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+mod _native {
+    use std::ffi::OsString;
+
+    use kvferry_memory::ByteSize;
+    use pyo3::prelude::*;
+
+    #[pymodule_export]
+    use crate::buffers::{Memory, Pointer};
+    #[pymodule_export]
+    use crate::engine::Engine;
+    use crate::errors::OrRaise;
+    #[pymodule_export]
+    use crate::operation::{Inbox, Operation, Pending};
+    #[pymodule_export]
+    use crate::store::{Client, Location, Master, Node};
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    #[pyfunction]
+    fn driver(py: Python<'_>) -> PyResult<String> {
+        Ok(crate::runtime::network(py)?.shards.driver().to_string())
+    }
+
+    #[pyfunction]
+    fn parse_size(text: &str) -> PyResult<u64> {
+        Ok(text.parse::<ByteSize>().or_raise()?.0)
+    }
+
+    #[pyfunction]
+    fn parse_address(text: &str) -> PyResult<(String, u16)> {
+        let address = kvferry_link::Address::parse(text, 0).or_raise()?;
+        Ok((address.host, address.port))
+    }
+
+    #[pyfunction]
+    fn warn(message: &str) {
+        crate::runtime::start_logging();
+        kvferry_shard::warn_throttled!("{}", message.replace(char::is_control, " "));
+    }
+
+    #[pyfunction]
+    fn run_master(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
+        py.detach(|| kvferry_master::cli::main(arguments))
+    }
+
+    #[pyfunction]
+    fn run_kvferry(py: Python<'_>, arguments: Vec<OsString>, launcher: Vec<OsString>) -> u8 {
+        py.detach(|| kvferry_tools::main(arguments, &launcher))
+    }
+
+    #[pyfunction]
+    fn run_transfer_bench(py: Python<'_>, arguments: Vec<OsString>, launcher: Vec<OsString>) -> u8 {
+        py.detach(|| kvferry_bench::main(arguments, &launcher))
+    }
+}

@@ -1,0 +1,168 @@
+//! Waiting for an operation from Python: on this thread, later, or in an event loop.
+
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::Arc;
+
+use kvferry_wire::{Error, Result};
+use parking_lot::Mutex;
+use pyo3::IntoPyObjectExt;
+use pyo3::prelude::*;
+use pyo3::types::PyList;
+use rustix::event::{EventfdFlags, eventfd};
+
+use crate::buffers::Memory;
+use crate::errors::{OrRaise, exception};
+use crate::interpreter::is_interrupted;
+use crate::runtime::duration;
+
+/// A result that becomes a Python object once the GIL is held. It owns no Python object before.
+type Output = Box<dyn for<'py> FnOnce(Python<'py>, Option<&Memory>) -> PyResult<Bound<'py, PyAny>> + Send>;
+
+/// Built by a store or an engine. It runs once.
+#[pyclass(frozen)]
+pub(crate) struct Operation {
+    inner: Mutex<Option<kvferry_link::Operation<Output>>>,
+    memory: Option<Py<Memory>>,
+}
+
+impl Operation {
+    /// `memory` is kept alive until the operation has ended.
+    pub(crate) fn new<T, C>(inner: kvferry_link::Operation<T>, memory: Option<Py<Memory>>, convert: C) -> Self
+    where
+        T: Send + 'static,
+        C: for<'py> FnOnce(Python<'py>, T, Option<&Memory>) -> PyResult<Bound<'py, PyAny>> + Send + 'static,
+    {
+        let inner = inner.map(|value| -> Output { Box::new(|py, memory| convert(py, value, memory)) });
+        Self { inner: Mutex::new(Some(inner)), memory }
+    }
+
+    pub(crate) fn plain<T>(inner: kvferry_link::Operation<T>, memory: Option<Py<Memory>>) -> Self
+    where
+        T: for<'py> IntoPyObject<'py> + Send + 'static,
+    {
+        Self::new(inner, memory, |py, value, _| value.into_bound_py_any(py))
+    }
+
+    /// Gives a list with each key's value, or the exception that it failed with.
+    pub(crate) fn per_key<T>(
+        inner: kvferry_link::Operation<Vec<Result<T>>>,
+        memory: Option<Py<Memory>>,
+    ) -> Self
+    where
+        T: for<'py> IntoPyObject<'py> + Send + 'static,
+    {
+        Self::new(inner, memory, |py, results, _| {
+            list_of(py, results, |_, value| value.into_bound_py_any(py))
+        })
+    }
+
+    fn take(&self, timeout: f64) -> PyResult<kvferry_link::Operation<Output>> {
+        let inner = self.inner.lock().take().ok_or_else(|| Error::invalid("the operation has already run"));
+        Ok(inner.or_raise()?.timeout(duration(timeout)?))
+    }
+}
+
+pub(crate) fn list_of<'py, T>(
+    py: Python<'py>,
+    results: Vec<Result<T>>,
+    mut convert: impl FnMut(usize, T) -> PyResult<Bound<'py, PyAny>>,
+) -> PyResult<Bound<'py, PyAny>> {
+    let mut last: Option<(Error, Bound<'py, PyAny>)> = None;
+    let mut items = Vec::with_capacity(results.len());
+    for (index, result) in results.into_iter().enumerate() {
+        items.push(match (result, &last) {
+            (Ok(value), _) => convert(index, value)?,
+            (Err(error), Some((before, made))) if error == *before => made.clone(),
+            (Err(error), _) => last.insert((error.clone(), exception(py, &error)?)).1.clone(),
+        });
+    }
+    Ok(PyList::new(py, items)?.into_any())
+}
+
+fn deliver<'py>(
+    py: Python<'py>,
+    output: Result<Output>,
+    memory: Option<&Py<Memory>>,
+) -> PyResult<Bound<'py, PyAny>> {
+    py.check_signals()?;
+    output.or_raise()?(py, memory.map(Py::get))
+}
+
+#[pymethods]
+impl Operation {
+    fn wait<'py>(&self, py: Python<'py>, timeout: f64) -> PyResult<Bound<'py, PyAny>> {
+        let inner = self.take(timeout)?;
+        deliver(py, py.detach(|| inner.wait_unless(is_interrupted)), self.memory.as_ref())
+    }
+
+    /// When it is done, `token` arrives in `inbox`.
+    #[pyo3(signature = (timeout, inbox=None, token=0))]
+    fn start(&self, py: Python<'_>, timeout: f64, inbox: Option<&Inbox>, token: u64) -> PyResult<Pending> {
+        let inbox = inbox.map(|inbox| inbox.0.clone());
+        let inner =
+            self.take(timeout)?.start(move || inbox.iter().for_each(|inbox| inbox.post(token))).or_raise()?;
+        Ok(Pending { inner, memory: Mutex::new(self.memory.as_ref().map(|memory| memory.clone_ref(py))) })
+    }
+}
+
+/// An operation under way. Dropping it cancels it, and waits until it has stopped.
+#[pyclass(frozen)]
+pub(crate) struct Pending {
+    // Fields are dropped in order, so the operation stops before its memory is let go.
+    inner: kvferry_link::Pending<Output>,
+    memory: Mutex<Option<Py<Memory>>>,
+}
+
+#[pymethods]
+impl Pending {
+    fn done(&self) -> bool {
+        self.inner.is_done()
+    }
+
+    /// Returns once it has stopped.
+    fn cancel(&self, py: Python<'_>) {
+        py.detach(|| self.inner.cancel());
+    }
+
+    fn wait<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let output = py.detach(|| self.inner.wait_unless(is_interrupted));
+        let memory = self.memory.lock().take();
+        deliver(py, output, memory.as_ref())
+    }
+}
+
+/// Where an event loop learns which of its operations are done.
+#[pyclass(frozen)]
+pub(crate) struct Inbox(Arc<Tokens>);
+
+struct Tokens {
+    done: Mutex<Vec<u64>>,
+    bell: OwnedFd,
+}
+
+impl Tokens {
+    fn post(&self, token: u64) {
+        self.done.lock().push(token);
+        // It fails only when the counter is full, and then the bell is ringing already.
+        let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+    }
+}
+
+#[pymethods]
+impl Inbox {
+    #[new]
+    fn new() -> std::io::Result<Self> {
+        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        Ok(Self(Arc::new(Tokens { done: Mutex::default(), bell })))
+    }
+
+    fn fileno(&self) -> i32 {
+        self.0.bell.as_raw_fd()
+    }
+
+    fn take(&self) -> Vec<u64> {
+        // It fails only when the bell is silent already.
+        let _ = rustix::io::read(&self.0.bell, &mut [0; 8]);
+        std::mem::take(&mut self.0.done.lock())
+    }
+}

@@ -1,0 +1,246 @@
+//! The three parts of a store. `kvferry.Store` puts them together.
+
+use kvferry_client::{ClientConfig, PutOptions, Wanted};
+use kvferry_link::Address;
+use kvferry_master::Policy;
+use kvferry_node::NodeConfig;
+use kvferry_wire::{Error, Intent, Keys, MASTER_PORT, Pin, Result, limits};
+use parking_lot::Mutex;
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PySlice, PyString};
+
+use crate::buffers::{Memory, placed_at, unsigned};
+use crate::errors::OrRaise;
+use crate::operation::{Operation, list_of};
+use crate::runtime::{duration, network};
+
+#[pyclass(frozen)]
+pub(crate) struct Master {
+    inner: Mutex<Option<kvferry_master::Master>>,
+    #[pyo3(get)]
+    address: String,
+}
+
+#[pymethods]
+impl Master {
+    #[new]
+    fn new(py: Python<'_>, host: String) -> PyResult<Self> {
+        let (network, wanted) = (network(py)?, Address { host, port: 0 });
+        let inner =
+            py.detach(|| kvferry_master::Master::start(&network, wanted.to_bind(), Policy::default()));
+        let inner = inner.or_raise()?;
+        let host = if wanted.is_unspecific() { kvferry_link::primary_ip().to_string() } else { wanted.host };
+        let address = Address { host, port: inner.address().port() }.to_string();
+        Ok(Self { inner: Mutex::new(Some(inner)), address })
+    }
+
+    fn close(&self, py: Python<'_>) {
+        let inner = self.inner.lock().take();
+        py.detach(|| drop(inner));
+    }
+}
+
+#[pyclass(frozen)]
+pub(crate) struct Node(kvferry_node::Node);
+
+#[pymethods]
+impl Node {
+    #[new]
+    fn new(
+        py: Python<'_>,
+        master: &str,
+        address: &str,
+        size: &Bound<'_, PyAny>,
+        wait: f64,
+    ) -> PyResult<Self> {
+        let config = NodeConfig {
+            master: master_address(master).or_raise()?,
+            address: Address::parse(address, 0).or_raise()?,
+            capacity_bytes: unsigned(size)?,
+            connect_timeout: duration(wait)?,
+        };
+        let network = network(py)?;
+        py.detach(|| kvferry_node::Node::start(&network, config)).map(Self).or_raise()
+    }
+
+    #[getter]
+    fn address(&self) -> String {
+        self.0.address().to_string()
+    }
+
+    fn close(&self, py: Python<'_>) {
+        py.detach(|| self.0.close());
+    }
+}
+
+/// Where a value is.
+#[pyclass(frozen, module = "kvferry")]
+pub(crate) struct Location(kvferry_client::Location);
+
+#[pymethods]
+impl Location {
+    /// The value's length in bytes.
+    #[getter]
+    fn size(&self) -> u64 {
+        self.0.size()
+    }
+
+    /// The address of each node that has a replica.
+    #[getter]
+    fn nodes(&self) -> Vec<&str> {
+        self.0.nodes().collect()
+    }
+
+    fn __repr__(&self) -> String {
+        format!("Location(size={}, nodes={:?})", self.size(), self.nodes())
+    }
+}
+
+#[pyclass(frozen)]
+pub(crate) struct Client(kvferry_client::Client);
+
+#[pymethods]
+impl Client {
+    #[new]
+    fn new(py: Python<'_>, master: &str, tenant: String, wait: f64) -> PyResult<Self> {
+        let config = ClientConfig {
+            master: master_address(master).or_raise()?,
+            tenant,
+            connect_timeout: duration(wait)?,
+        };
+        let network = network(py)?;
+        py.detach(|| kvferry_client::Client::connect(&network, config)).map(Self).or_raise()
+    }
+
+    fn put(
+        &self,
+        keys: &Bound<'_, PyAny>,
+        memory: Py<Memory>,
+        replace: bool,
+        replicas: i64,
+        pin: Option<&str>,
+        prefer: Vec<String>,
+    ) -> PyResult<Operation> {
+        let pin = match pin {
+            None => Pin::None,
+            Some("soft") => Pin::Soft,
+            Some("hard") => Pin::Hard,
+            Some(other) => {
+                return Err(Error::invalid(format!("pin is \"soft\", \"hard\" or None, not {other:?}")))
+                    .or_raise();
+            }
+        };
+        let options = PutOptions { replace, replicas: replicas.max(0) as u64, pin, prefer };
+        let (sizes, buffers) = (memory.get().sizes().collect(), memory.get().readable().or_raise()?);
+        let operation = self.0.put(to_keys(keys)?, sizes, buffers, options);
+        Ok(Operation::new(operation, Some(memory), |py, results, _| {
+            list_of(py, results, |_, ()| Ok(py.None().into_bound(py)))
+        }))
+    }
+
+    /// Without `offsets`, whole values. Otherwise each key has an offset for each of its pieces, or one
+    /// for all of them end to end.
+    fn get_into(
+        &self,
+        keys: &Bound<'_, PyAny>,
+        memory: Py<Memory>,
+        offsets: Option<Vec<Bound<'_, PyAny>>>,
+        intent: &str,
+    ) -> PyResult<Operation> {
+        let local = memory.get();
+        let wanted = match offsets {
+            None => local.sizes().map(|capacity| Wanted::Whole { capacity }).collect(),
+            Some(offsets) => {
+                limits::same_length(("buffers", local.items().len()), ("offsets", offsets.len()))
+                    .or_raise()?;
+                let ranges = local.items().zip(&offsets).map(|(pieces, starts)| placed_at(pieces, starts));
+                ranges.map(|ranges| ranges.map(Wanted::Ranges)).collect::<PyResult<_>>()?
+            }
+        };
+        let operation =
+            self.0.get(to_keys(keys)?, wanted, local.writable().or_raise()?, to_intent(intent), None);
+        Ok(Operation::per_key(operation, Some(memory)))
+    }
+
+    /// Reads located values into new `bytes`. One that has grown since gives `BufferTooSmallError`.
+    fn fetch(
+        &self,
+        py: Python<'_>,
+        keys: &Bound<'_, PyAny>,
+        locations: Vec<PyRef<'_, Location>>,
+    ) -> PyResult<Operation> {
+        let memory = Memory::for_bytes(py, locations.iter().map(|location| location.size()))?;
+        let wanted = memory.sizes().map(|capacity| Wanted::Whole { capacity }).collect();
+        let known = Some(locations.iter().map(|location| location.0.clone()).collect());
+        let operation = self.0.get(to_keys(keys)?, wanted, memory.writable().or_raise()?, Intent::Use, known);
+        Ok(Operation::new(operation, Some(Py::new(py, memory)?), |py, results, memory| {
+            list_of(py, results, |index, size| match size.zip(memory) {
+                // A slice of all of it is the object itself. A value that has shrunk is copied.
+                Some((size, memory)) => {
+                    memory.object(index).bind(py).get_item(PySlice::new(py, 0, size as isize, 1))
+                }
+                None => Ok(py.None().into_bound(py)),
+            })
+        }))
+    }
+
+    fn exists(&self, keys: &Bound<'_, PyAny>, intent: &str) -> PyResult<Operation> {
+        Ok(Operation::per_key(self.0.exists(to_keys(keys)?, to_intent(intent)), None))
+    }
+
+    fn locate(&self, keys: &Bound<'_, PyAny>, intent: &str) -> PyResult<Operation> {
+        let wrap = |found: Result<Option<_>>| found.map(|location| location.map(Location));
+        let operation = self.0.locate(to_keys(keys)?, to_intent(intent));
+        Ok(Operation::per_key(operation.map(move |all| all.into_iter().map(wrap).collect()), None))
+    }
+
+    fn remove(&self, keys: &Bound<'_, PyAny>, force: bool) -> PyResult<Operation> {
+        Ok(Operation::per_key(self.0.remove(to_keys(keys)?, force), None))
+    }
+
+    fn remove_all(&self, force: bool) -> Operation {
+        Operation::plain(self.0.remove_all(force), None)
+    }
+
+    fn close(&self, py: Python<'_>) {
+        py.detach(|| self.0.close());
+    }
+}
+
+fn master_address(text: &str) -> Result<Address> {
+    Address::parse_peer(text, MASTER_PORT).map_err(|error| error.during("master"))
+}
+
+fn to_intent(name: &str) -> Intent {
+    match name {
+        "lease" => Intent::Lease,
+        "use" => Intent::Use,
+        _ => Intent::Probe,
+    }
+}
+
+fn to_keys(list: &Bound<'_, PyAny>) -> PyResult<Keys> {
+    if list.is_instance_of::<PyString>() || list.is_instance_of::<PyBytes>() {
+        return Err(PyTypeError::new_err("expected a list of keys, not one key"));
+    }
+    limits::within(list.len()? as u64, limits::BATCH_KEYS, "keys in a batch").or_raise()?;
+    let mut keys = Keys::default();
+    for key in list.try_iter()? {
+        let key = key?;
+        let bytes = match (key.cast::<PyString>(), key.cast::<PyBytes>()) {
+            (Ok(text), _) => text.to_str()?.as_bytes(),
+            (_, Ok(bytes)) => bytes.as_bytes(),
+            _ => {
+                return Err(PyTypeError::new_err(format!(
+                    "a key is str or bytes, not {}",
+                    key.get_type().name()?
+                )));
+            }
+        };
+        let total = keys.total_bytes() + bytes.len() as u64;
+        limits::within(total, limits::BATCH_KEY_BYTES, "bytes of keys in a batch").or_raise()?;
+        keys.push(&[], bytes);
+    }
+    Ok(keys)
+}
