@@ -1,0 +1,200 @@
+use std::collections::{BTreeMap, HashMap};
+
+use kvferry_master::{Directory, Millis, Policy, Ticket};
+use kvferry_wire::*;
+
+pub const TTL: Millis = 10_000;
+pub const LEASE: Millis = 10_000;
+
+/// A stand-in that stores what it is given and obeys its orders.
+#[derive(Clone, Default)]
+pub struct Node {
+    pub capacity: u64,
+    pub values: BTreeMap<Version, (String, u64)>,
+    pub frozen: bool,
+    pub expelled: Vec<NodeId>,
+    epoch: u64,
+    obeyed: u64,
+    expulsions: u64,
+    polling: Option<Ticket>,
+}
+
+pub struct Harness {
+    directory: Directory,
+    epoch: u64,
+    pub now: Millis,
+    pub nodes: BTreeMap<u64, Node>,
+    tickets: usize,
+    replies: HashMap<Ticket, Message>,
+}
+
+pub fn keys(names: &[&str]) -> Keys {
+    names.iter().collect()
+}
+
+pub fn claim(names: &[&str], size: u64) -> Claim {
+    let (keys, sizes, prefer, avoid) = (keys(names), vec![size; names.len()], vec![], vec![]);
+    Claim { keys, sizes, replace: false, replicas: 1, pin: Pin::None, prefer, avoid, timeout_ms: 30_000 }
+}
+
+/// The nodes of each placement.
+pub fn holders(reply: &Placements) -> Vec<Vec<u64>> {
+    reply
+        .iter()
+        .map(|(_, holders)| holders.iter().map(|index| reply.nodes[*index as usize].id.0).collect())
+        .collect()
+}
+
+impl Harness {
+    /// The nodes are numbered from 1.
+    pub fn new(capacities: &[u64]) -> Self {
+        let (nodes, replies) = Default::default();
+        let mut harness = Self {
+            directory: Directory::new(1, Policy::default()),
+            epoch: 1,
+            now: 0,
+            nodes,
+            tickets: 0,
+            replies,
+        };
+        for (id, &capacity) in (1..).zip(capacities) {
+            harness.nodes.insert(id, Node { capacity, ..Node::default() });
+            assert!(harness.join(id));
+        }
+        harness
+    }
+
+    /// A new master, which no node has joined yet.
+    pub fn restart(&mut self) {
+        self.epoch += 1;
+        (self.directory, self.now) = (Directory::new(self.epoch, Policy::default()), 0);
+        self.nodes.values_mut().for_each(|node| (node.frozen, node.polling) = (true, None));
+    }
+
+    /// Whether the node was let in with its values.
+    pub fn join(&mut self, id: u64) -> bool {
+        let Node { capacity, values, expelled, epoch: last_epoch, .. } = self.nodes[&id].clone();
+        let node = NodeInfo { id: NodeId(id), address: format!("host{id}:1"), beside_master: false };
+        let ticket = self.send(Join { node, capacity, last_epoch, expelled });
+        let Some(Message::Joined(joined)) = self.reply(ticket) else { return false };
+        let inventory = Inventory {
+            node: NodeId(id),
+            keys: values.values().map(|(key, _)| key).collect(),
+            values: values.iter().map(|(&version, &(_, size))| Value { version, size }).collect(),
+            pins: vec![Pin::None; values.len()],
+        };
+        self.ask::<Done>(inventory);
+        let node = self.nodes.get_mut(&id).unwrap();
+        (node.epoch, node.obeyed, node.expulsions, node.frozen) = (joined.epoch, 0, 0, false);
+        self.settle();
+        true
+    }
+
+    pub fn send(&mut self, request: impl Into<Message>) -> Ticket {
+        let ticket = self.submit(request.into());
+        self.settle();
+        ticket
+    }
+
+    pub fn reply(&mut self, ticket: Ticket) -> Option<Message> {
+        self.replies.remove(&ticket)
+    }
+
+    pub fn ask<Reply: TryFrom<Message, Error = Message>>(&mut self, request: impl Into<Message>) -> Reply {
+        let ticket = self.send(request);
+        self.reply(ticket).expect("the reply is held").try_into().unwrap()
+    }
+
+    pub fn pass(&mut self, duration: Millis) {
+        let end = self.now + duration;
+        while self.now < end {
+            self.now = self.directory.next_wake().clamp(self.now + 1, end);
+            self.settle();
+        }
+    }
+
+    pub fn freeze(&mut self, id: u64, frozen: bool) {
+        self.nodes.get_mut(&id).unwrap().frozen = frozen;
+        self.settle();
+    }
+
+    /// Claims and writes. Gives the reply to the claim, and the commit that would end it.
+    pub fn write(&mut self, claim: Claim) -> (Placements, Commit) {
+        let reply: Placements = self.ask(claim.clone());
+        let mut commit = Commit { versions: vec![], landed: vec![] };
+        for ((placement, nodes), key) in reply.placements.iter().zip(holders(&reply)).zip(claim.keys.iter()) {
+            let Value { version, size } = placement.value;
+            for id in &nodes {
+                self.nodes
+                    .get_mut(id)
+                    .unwrap()
+                    .values
+                    .insert(version, (String::from_utf8_lossy(key).into(), size));
+            }
+            if !nodes.is_empty() {
+                commit.versions.push(version);
+                commit.landed.push(u16::MAX);
+            }
+        }
+        (reply, commit)
+    }
+
+    pub fn put(&mut self, claim: Claim) -> Placements {
+        let (reply, commit) = self.write(claim);
+        assert!(self.ask::<Statuses>(commit).statuses.iter().all(|status| *status == Status::Ok));
+        reply
+    }
+
+    pub fn locate(&mut self, names: &[&str], intent: Intent) -> Placements {
+        self.ask(Lookup { keys: keys(names), intent, locate: true })
+    }
+
+    pub fn has(&mut self, name: &str) -> bool {
+        self.ask::<Statuses>(Lookup { keys: keys(&[name]), intent: Intent::Probe, locate: false }).statuses
+            == [Status::Ok]
+    }
+
+    fn submit(&mut self, request: Message) -> Ticket {
+        self.tickets += 1;
+        self.directory.handle(self.now, Ticket(self.tickets), request);
+        Ticket(self.tickets)
+    }
+
+    /// Runs the directory and the nodes until neither has anything to do at this time.
+    fn settle(&mut self) {
+        loop {
+            self.directory.advance(self.now);
+            self.replies.extend(std::iter::from_fn(|| self.directory.poll_reply()));
+            let ids: Vec<_> = self.nodes.keys().copied().collect();
+            if ids.into_iter().filter(|id| self.step_node(*id)).count() == 0
+                && self.directory.next_wake() > self.now
+            {
+                return;
+            }
+        }
+    }
+
+    fn step_node(&mut self, id: u64) -> bool {
+        let node = self.nodes.get_mut(&id).unwrap();
+        if node.frozen || node.epoch != self.epoch {
+            return false;
+        }
+        match node.polling.map(|ticket| self.replies.remove(&ticket)) {
+            None => {}
+            Some(None) => return false,
+            Some(Some(Message::Orders(orders))) => {
+                orders.drops.iter().for_each(|version| drop(node.values.remove(version)));
+                (node.obeyed, node.expulsions) = (orders.position, orders.expulsions);
+                node.expelled.extend(orders.expelled);
+            }
+            Some(Some(_)) => {
+                node.frozen = true;
+                return false;
+            }
+        }
+        let Node { epoch, capacity, obeyed, expulsions, .. } = *node;
+        let ticket = self.submit(Poll { node: NodeId(id), epoch, capacity, obeyed, expulsions }.into());
+        self.nodes.get_mut(&id).unwrap().polling = Some(ticket);
+        true
+    }
+}

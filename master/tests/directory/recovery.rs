@@ -1,0 +1,74 @@
+//! The cache outlives the master, and what was removed never comes back.
+
+use kvferry_wire::*;
+
+use crate::harness::{Harness, TTL, claim, holders, keys};
+
+fn replicated(names: &[&str]) -> Harness {
+    let mut master = Harness::new(&[4096, 4096]);
+    master.put(Claim { replicas: 2, ..claim(names, 64) });
+    master
+}
+
+#[test]
+fn a_new_master_learns_every_replica_from_the_inventories() {
+    let mut master = replicated(&["a", "b"]);
+    let before = master.locate(&["a", "b"], Intent::Probe).placements;
+    master.restart();
+    assert!(master.join(1) && master.join(2));
+    assert_eq!(master.locate(&["a", "b"], Intent::Probe).placements, before);
+}
+
+#[test]
+fn what_is_removed_or_replaced_before_a_node_is_back_stays_so() {
+    let mut master = replicated(&["removed", "replaced", "x/cleared", "kept"]);
+    master.restart();
+    master.join(1);
+    master.ask::<Statuses>(Remove { keys: keys(&["removed"]), force: false });
+    master.ask::<Done>(RemoveAll { prefix: b"x/".to_vec(), force: false });
+    master.put(Claim { replace: true, ..claim(&["replaced"], 64) });
+    assert!(master.join(2));
+    let listed = master.locate(&["removed", "x/cleared", "replaced", "kept"], Intent::Probe);
+    assert_eq!(holders(&listed).iter().map(Vec::len).collect::<Vec<_>>(), [0, 0, 1, 2]);
+    assert_eq!(master.nodes[&2].values.len(), 1);
+}
+
+#[test]
+fn a_late_node_keeps_its_values_only_if_nothing_was_removed() {
+    for removes in [false, true] {
+        let mut master = replicated(&["key"]);
+        master.restart();
+        master.join(1);
+        if removes {
+            master.ask::<Statuses>(Remove { keys: keys(&["key"]), force: false });
+        }
+        master.pass(2 * TTL);
+        assert_eq!(master.join(2), !removes);
+        assert_eq!(master.has("key"), !removes);
+    }
+}
+
+#[test]
+fn an_expelled_node_cannot_bring_its_values_to_this_master_or_the_next() {
+    for witness_first in [true, false] {
+        let mut master = replicated(&["key"]);
+        master.freeze(2, true);
+        master.pass(TTL + 1000);
+        master.ask::<Statuses>(Remove { keys: keys(&["key"]), force: false });
+        assert!(!master.join(2));
+        master.restart();
+        for id in if witness_first { [1, 2] } else { [2, 1] } {
+            master.join(id);
+        }
+        assert!(!master.has("key"));
+    }
+}
+
+#[test]
+fn a_master_that_was_paused_does_not_blame_its_nodes() {
+    let mut master = replicated(&["key"]);
+    master.now += 5 * TTL;
+    assert!(master.has("key"));
+    master.pass(2 * TTL);
+    assert!(master.has("key"));
+}
