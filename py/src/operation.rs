@@ -18,10 +18,13 @@ use crate::runtime::duration;
 /// A result that becomes a Python object once the GIL is held. It owns no Python object before.
 type Output = Box<dyn for<'py> FnOnce(Python<'py>, Option<&Memory>) -> PyResult<Bound<'py, PyAny>> + Send>;
 
-/// Built by a store or an engine. It runs once.
+/// Built by a store or an engine. It runs once, and is empty after that: a traceback that keeps it alive
+/// must not stop the caller from resizing or closing a buffer.
 #[pyclass(frozen)]
-pub(crate) struct Operation {
-    inner: Mutex<Option<kvferry_link::Operation<Output>>>,
+pub(crate) struct Operation(Mutex<Option<Work>>);
+
+struct Work {
+    inner: kvferry_link::Operation<Output>,
     memory: Option<Py<Memory>>,
 }
 
@@ -33,7 +36,7 @@ impl Operation {
         C: for<'py> FnOnce(Python<'py>, T, Option<&Memory>) -> PyResult<Bound<'py, PyAny>> + Send + 'static,
     {
         let inner = inner.map(|value| -> Output { Box::new(|py, memory| convert(py, value, memory)) });
-        Self { inner: Mutex::new(Some(inner)), memory }
+        Self(Mutex::new(Some(Work { inner, memory })))
     }
 
     pub(crate) fn plain<T>(inner: kvferry_link::Operation<T>, memory: Option<Py<Memory>>) -> Self
@@ -56,9 +59,10 @@ impl Operation {
         })
     }
 
-    fn take(&self, timeout: f64) -> PyResult<kvferry_link::Operation<Output>> {
-        let inner = self.inner.lock().take().ok_or_else(|| Error::invalid("the operation has already run"));
-        Ok(inner.or_raise()?.timeout(duration(timeout)?))
+    fn take(&self, timeout: f64) -> PyResult<Work> {
+        let work = self.0.lock().take().ok_or_else(|| Error::invalid("the operation has already run"));
+        let Work { inner, memory } = work.or_raise()?;
+        Ok(Work { inner: inner.timeout(duration(timeout)?), memory })
     }
 }
 
@@ -91,17 +95,17 @@ fn deliver<'py>(
 #[pymethods]
 impl Operation {
     fn wait<'py>(&self, py: Python<'py>, timeout: f64) -> PyResult<Bound<'py, PyAny>> {
-        let inner = self.take(timeout)?;
-        deliver(py, py.detach(|| inner.wait_unless(is_interrupted)), self.memory.as_ref())
+        let Work { inner, memory } = self.take(timeout)?;
+        deliver(py, py.detach(|| inner.wait_unless(is_interrupted)), memory.as_ref())
     }
 
     /// When it is done, `token` arrives in `inbox`.
     #[pyo3(signature = (timeout, inbox=None, token=0))]
-    fn start(&self, py: Python<'_>, timeout: f64, inbox: Option<&Inbox>, token: u64) -> PyResult<Pending> {
+    fn start(&self, timeout: f64, inbox: Option<&Inbox>, token: u64) -> PyResult<Pending> {
         let inbox = inbox.map(|inbox| inbox.0.clone());
-        let inner =
-            self.take(timeout)?.start(move || inbox.iter().for_each(|inbox| inbox.post(token))).or_raise()?;
-        Ok(Pending { inner, memory: Mutex::new(self.memory.as_ref().map(|memory| memory.clone_ref(py))) })
+        let Work { inner, memory } = self.take(timeout)?;
+        let inner = inner.start(move || inbox.iter().for_each(|inbox| inbox.post(token))).or_raise()?;
+        Ok(Pending { inner, memory: Mutex::new(memory) })
     }
 }
 
@@ -119,9 +123,11 @@ impl Pending {
         self.inner.is_done()
     }
 
-    /// Returns once it has stopped.
+    /// Returns once it has stopped, and lets go of its memory. The values of a fetch go with that.
     fn cancel(&self, py: Python<'_>) {
         py.detach(|| self.inner.cancel());
+        let memory = self.memory.lock().take();
+        drop(memory);
     }
 
     fn wait<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {

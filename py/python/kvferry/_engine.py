@@ -18,8 +18,12 @@ class Transfer:
         self._error: Error | None = None
 
     def done(self) -> bool:
-        """Whether it has ended, well or badly."""
-        return self._pending.done()
+        """Whether it has ended, well or badly. If so, its buffers are yours again."""
+        if not self._pending.done():
+            return False
+        # There is nothing left to stop, so this only lets go of the buffers.
+        self._pending.cancel()
+        return True
 
     def cancel(self) -> None:
         """Stops it. On return its buffers are yours again."""
@@ -64,8 +68,12 @@ class Engine(Endpoint):
         if isinstance(buffer, list | tuple):
             raise TypeError("register takes one buffer")
         memory = Memory.of([buffer])
-        self._engine.register(memory, True, writable)
-        return memory.pieces()[0][0]
+        try:
+            self._engine.register(memory, True, writable)
+            return memory.pieces()[0][0]
+        finally:
+            # A traceback would keep the buffer from being resized or closed.
+            del memory
 
     def unregister(self, address: int) -> None:
         """Takes back the buffer that `register` gave this address for. On return no peer can touch it."""

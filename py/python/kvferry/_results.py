@@ -16,10 +16,15 @@ def checked(results: Sequence[T | Error]) -> list[T]:
     """Raises the first key's failure, with every key's result attached."""
     for result in results:
         if isinstance(result, Error):
-            error = type(result)(*result.args)
-            error.results = results
-            raise error
+            # A local name for it would make a cycle with its traceback, which holds the caller's buffers.
+            raise _with_results(result, results)
     return cast("list[T]", results)
+
+
+def _with_results(first: Error, results: Sequence[object]) -> Error:
+    error = type(first)(*first.args)
+    error.results = results
+    return error
 
 
 def present(key: Key, result: T | None) -> T:

@@ -75,10 +75,12 @@ class _Watcher:
         self._waiting[token] = asyncio.get_running_loop().create_future()
         try:
             await self._waiting[token]
-        finally:
-            del self._waiting[token]
+        except BaseException:
             # A cancelled task must not go on while a shard still uses its buffers.
             pending.cancel()
+            raise
+        finally:
+            del self._waiting[token]
         return pending.wait()
 
     def _wake(self) -> None:
