@@ -1,0 +1,197 @@
+"""Processes, sockets and data for the tests. All traffic stays on loopback or in a test's own namespaces."""
+
+import contextlib
+import ctypes
+import os
+import pickle
+import random
+import re
+import signal
+import socket
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import textwrap
+import time
+from pathlib import Path
+
+KIB = 1 << 10
+MIB = 1 << 20
+LOOPBACK = "127.0.0.1"
+#: Seconds that anything may take on a busy machine. It is well below the default timeout of a call.
+PATIENCE = 20
+
+# Runs each message as an expression if it is one, and else as statements.
+_INTERPRETER = """
+import pickle, sys, traceback
+scope = {}
+exec("import os, kvferry; from support import *", scope)
+while sys.stdin.buffer.peek(1):
+    source, names = pickle.load(sys.stdin.buffer)
+    scope.update(names)
+    try:
+        code = compile(source, "<test>", "eval")
+    except SyntaxError:
+        code = compile(source, "<test>", "exec")
+    try:
+        answer = eval(code, scope), None
+    except Exception as error:
+        traceback.print_exc()
+        answer = None, error
+    pickle.dump(answer, sys.stdout.buffer)
+    sys.stdout.flush()
+"""
+
+
+def noise(size, seed=0):
+    return random.Random(seed).randbytes(size)
+
+
+def address_of(buffer):
+    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+
+
+def port_of(address):
+    return int(address.rpartition(":")[2])
+
+
+def connect(address):
+    return socket.create_connection((LOOPBACK, port_of(address)), timeout=PATIENCE)
+
+
+def eventually(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
+    return result
+
+
+@contextlib.contextmanager
+def promptly():
+    """Fails if the block waited for a call's default timeout, or anything near it."""
+    started = time.monotonic()
+    yield
+    assert time.monotonic() - started < PATIENCE
+
+
+def unread_bytes(address):
+    """What has reached the connections of this port and not been read. It shows a call to a paused peer."""
+    tables = [path for path in (Path("/proc/net/tcp"), Path("/proc/net/tcp6")) if path.exists()]
+    rows = [line.split() for table in tables for line in table.read_text().splitlines()[1:]]
+    established = [row for row in rows if row[1].endswith(f":{port_of(address):04X}") and row[3] == "01"]
+    return sum(int(row[4].partition(":")[2], 16) for row in established)
+
+
+def command(name):
+    return str(Path(sysconfig.get_path("scripts"), name))
+
+
+def environment(**settings):
+    """The tests read the log, so the caller's own level must not reach the processes that they start."""
+    inherited = {name: value for name, value in os.environ.items() if name != "KVFERRY_LOG"}
+    return inherited | {"PYTHONPATH": str(Path(__file__).parent)} | settings
+
+
+def run(*words, **settings):
+    return subprocess.run(words, capture_output=True, text=True, timeout=90, env=environment(**settings))
+
+
+def script(source):
+    return [sys.executable, "-c", textwrap.dedent(source)]
+
+
+class Process:
+    """A child process whose output is kept."""
+
+    address = None
+
+    def __init__(self, words, *, piped=False, **settings):
+        self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
+        self.popen = subprocess.Popen(
+            words,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE if piped else self._log,
+            stderr=self._log,
+            env=environment(**settings),
+        )
+
+    @property
+    def log(self):
+        return os.pread(self._log.fileno(), 16 * MIB, 0).decode(errors="replace")
+
+    def expect(self, pattern):
+        eventually(lambda: re.search(pattern, self.log) or self.popen.poll() is not None)
+        match = re.search(pattern, self.log)
+        assert match, f"it ended with status {self.popen.returncode}:\n{self.log}"
+        return match
+
+    def pause(self):
+        self.popen.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self.popen.pid, os.WSTOPPED)
+
+    def resume(self):
+        self.popen.send_signal(signal.SIGCONT)
+
+    def stop(self, number=signal.SIGKILL):
+        self.popen.send_signal(number)
+        return self.popen.wait(PATIENCE)
+
+    def close(self):
+        with self.popen, self._log:
+            self.popen.kill()
+            # pytest shows it if the test has failed.
+            print(self.log, end="")
+
+
+class Python(Process):
+    """Another interpreter. Calling it runs source there, and returns the value or raises the exception."""
+
+    def __init__(self, prefix=(), **settings):
+        super().__init__([*prefix, *script(_INTERPRETER)], piped=True, **settings)
+
+    def __call__(self, source, **names):
+        self.send(source, **names)
+        return self.receive()
+
+    def send(self, source, **names):
+        pickle.dump((textwrap.dedent(source), names), self.popen.stdin)
+        self.popen.stdin.flush()
+
+    def receive(self):
+        value, error = pickle.load(self.popen.stdout)
+        if error is not None:
+            raise error
+        return value
+
+
+class Processes(contextlib.ExitStack):
+    """Starts processes, and kills those that are left at the end."""
+
+    def start(self, *words, **settings):
+        return self.enter_context(contextlib.closing(Process(words, **settings)))
+
+    def python(self, prefix=(), **settings):
+        return self.enter_context(contextlib.closing(Python(prefix, **settings)))
+
+    def master(self, *options, port=0):
+        return self.listening(command("kvferry-master"), "--host", LOOPBACK, "--port", str(port), *options)
+
+    def listening(self, *words):
+        process = self.start(*words)
+        process.address = process.expect(r"listening on (\S+)\n")[1]
+        return process
+
+    def node(self, master, lend="64MiB"):
+        node = self.start(command("kvferry"), "node", "--master", master, "--lend", lend, "--host", LOOPBACK)
+        node.address = node.expect(r"node (\S+) lends")[1]
+        return node
+
+    def target(self, size):
+        """An engine with a registered `memory` of zeros, which starts at `base`."""
+        target = self.python()
+        target("engine, memory = kvferry.Engine(LOOPBACK), bytearray(size)", size=size)
+        target.address, target.base = target("engine.address, engine.register(memory)")
+        target.size = size
+        return target

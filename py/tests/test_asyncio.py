@@ -1,0 +1,147 @@
+"""The asyncio forms."""
+
+import asyncio
+import gc
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import kvferry
+from support import KIB, LOOPBACK, eventually, noise, promptly, unread_bytes
+
+
+async def arrival(peer):
+    await asyncio.to_thread(eventually, lambda: unread_bytes(peer.address))
+
+
+def test_every_store_call(master, node):
+    async def main():
+        async with kvferry.Store(master.address) as store:
+            room = bytearray(2)
+            await store.put_async("a", b"one")
+            await store.put_batch_async(["b", "c", "d"], [b"two", [b"thr", b"ee"], b"four"])
+            assert await store.get_async("a") == b"one"
+            assert await store.get_batch_async(["c", "x"]) == [b"three", None]
+            assert (await store.get_into_async("c", room, offset=1), room) == (2, b"hr")
+            assert (await store.get_into_batch_async(["b"], [room], offsets=[0]), room) == ([2], b"tw")
+            assert await store.exists_async("a")
+            assert await store.exists_batch_async(["a", "x"]) == [True, False]
+            assert (await store.locate_async("c")).size == 5
+            assert (await store.locate_batch_async(["c"]))[0].nodes == [node.address]
+            assert await store.remove_async("a")
+            assert await store.remove_batch_async(["a", "b"]) == [False, True]
+            assert await store.clear_async() == 2
+            with pytest.raises(kvferry.NotFoundError):
+                await store.get_async("a")
+        with pytest.raises(kvferry.ClosedError):
+            await store.get_async("a")
+
+    asyncio.run(main())
+
+
+def test_many_engine_calls_at_once(target):
+    blocks = [noise(8 * KIB, n) for n in range(500)]
+    back = [bytearray(8 * KIB) for _ in blocks]
+
+    async def each(call, buffers):
+        calls = (call(target.address, it, target.base + n * 8 * KIB) for n, it in enumerate(buffers))
+        await asyncio.gather(*calls)
+
+    async def main():
+        async with kvferry.Engine(LOOPBACK) as engine:
+            await each(engine.write_async, blocks)
+            await each(engine.read_async, back)
+
+    asyncio.run(main())
+    assert back == blocks
+
+
+def test_the_loop_runs_while_a_call_waits(store, node):
+    store.put("key", b"value")
+
+    async def main():
+        node.pause()
+        get = asyncio.create_task(store.get_async("key"))
+        await arrival(node)
+        assert await store.exists_async("key")
+        assert not get.done()
+        node.resume()
+        assert await get == b"value"
+
+    asyncio.run(main())
+
+
+def test_a_cancelled_task_gives_its_buffer_back(engine, target):
+    engine.write(target.address, b"data", target.base)
+    into, later = bytearray(4), bytearray(4)
+
+    async def read():
+        try:
+            await engine.read_async(target.address, into, target.base)
+        except asyncio.CancelledError:
+            into.extend(b"!")
+            raise
+
+    async def main():
+        target.pause()
+        task = asyncio.create_task(read())
+        await arrival(target)
+        task.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await task
+        target.resume()
+        await engine.read_async(target.address, later, target.base)
+
+    with promptly():
+        asyncio.run(main())
+    assert (into, later) == (b"\0\0\0\0!", b"data")
+
+
+def test_both_kinds_of_timeout(store, master):
+    async def main():
+        master.pause()
+        with pytest.raises(kvferry.DeadlineError):
+            await store.put_async("key", b"value", timeout=0.1)
+        with pytest.raises(asyncio.TimeoutError):
+            await asyncio.wait_for(store.exists_async("key"), 0.1)
+        master.resume()
+        await store.put_async("other", b"value")
+
+    with promptly():
+        asyncio.run(main())
+    assert store.get("other") == b"value"
+
+
+def test_close_ends_a_waiting_task(engine, target):
+    async def main():
+        target.pause()
+        task = asyncio.create_task(engine.write_async(target.address, b"x", target.base))
+        await arrival(target)
+        engine.close()
+        with pytest.raises(kvferry.ClosedError):
+            await task
+
+    asyncio.run(main())
+
+
+def test_loops_in_many_threads_share_a_store(embedded):
+    async def round_trip(n):
+        await embedded.put_async(f"key-{n}", noise(KIB, n))
+        return await embedded.get_async(f"key-{n}")
+
+    with ThreadPoolExecutor(4) as pool:
+        values = list(pool.map(lambda n: asyncio.run(round_trip(n)), range(40)))
+    assert values == [noise(KIB, n) for n in range(40)]
+
+
+def test_finished_loops_leave_no_descriptors(embedded):
+    def descriptors_after(loops):
+        for _ in range(loops):
+            asyncio.run(embedded.exists_async("key"))
+        gc.collect()
+        return len(os.listdir("/proc/self/fd"))
+
+    # The first loops open a connection on each shard.
+    before = descriptors_after(20)
+    assert descriptors_after(100) < before + 20
