@@ -35,11 +35,15 @@ impl<Access> Piece<'_, Access> {
         Self { address: address as usize, length: length as usize, borrowed: PhantomData }
     }
 
+    pub fn address(&self) -> u64 {
+        self.address as u64
+    }
+
     pub fn length(&self) -> u64 {
         self.length as u64
     }
 
-    fn within(&self, offset: usize, length: usize) -> Self {
+    pub fn within(&self, offset: usize, length: usize) -> Self {
         assert!(offset + length <= self.length);
         Self { address: self.address + offset, length, borrowed: PhantomData }
     }
