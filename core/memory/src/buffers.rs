@@ -25,6 +25,7 @@ impl<Access> Buffers<Access> {
     /// them, no Rust reference to them may be in use meanwhile.
     pub unsafe fn from_raw(pieces: impl ExactSizeIterator<Item = Range> + Clone) -> Result<Self> {
         total_length(pieces.clone())?;
+        crate::notice_devices();
         let mut runs: Vec<(u64, u64)> = Vec::with_capacity(pieces.len());
         let (mut total, mut next_address) = (0, 0);
         for Range { address, length } in pieces.filter(|piece| piece.length > 0) {

@@ -6,10 +6,18 @@
 //!
 //! Each hands out pieces that borrow from a guard, so memory cannot be released or reused while a
 //! transfer still has a piece of it.
+//!
+//! Buffers and regions may be on a GPU. A [`DeviceMemory`] tells by the address, and does the copying.
 
 mod allocator;
 mod buffers;
+mod copier;
+mod device;
+mod gather;
 mod headroom;
+mod hops;
+mod host_copy;
+mod locate;
 mod mapping;
 mod pool;
 mod regions;
@@ -17,6 +25,11 @@ mod size;
 
 pub use allocator::{Allocator, Extent, Extents, footprint};
 pub use buffers::Buffers;
+pub use device::{
+    Area, DeviceMemory, Direction, DmaBuf, Gpu, Hop, Ordinal, PageLock, export_dma_buf, gpu_at,
+    install_device_memory, lock_for_device, notice_devices,
+};
+pub use gather::{gather, scatter};
 pub use mapping::Mapping;
 pub use pool::{Allocation, Pool};
 pub use regions::{Held, Region, Regions, RemoteAccess};

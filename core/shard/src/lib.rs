@@ -37,6 +37,6 @@ pub use fork::Process;
 pub use gate::{Gate, Latch, Pass};
 pub use piece::{Cursor, Piece, Readable, Sink, Source, Writable};
 pub use shards::{ShardConfig, Shards};
-pub use signals::Termination;
+pub use signals::{Termination, block_signals};
 pub use socket::{Interest, Socket};
 pub use time::{now, sleep, sleep_until, timeout};

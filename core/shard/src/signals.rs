@@ -8,7 +8,7 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 /// Keeps the kernel from picking this thread for a signal that the host waits for on one of its own.
-pub(crate) fn block_signals() {
+pub fn block_signals() {
     let mut signals = MaybeUninit::uninit();
     // SAFETY: `sigfillset` initialises the set before the other calls read it.
     unsafe {

@@ -1,0 +1,76 @@
+//! The threads that wait for a GPU, so that shards need not.
+//!
+//! A driver call can block for as long as another thread of the program holds the driver's locks.
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::sync::{Arc, mpsc};
+use std::thread;
+
+use futures_channel::oneshot;
+use kvferry_shard::block_signals;
+use kvferry_wire::{Error, Result};
+use parking_lot::Mutex;
+
+use crate::device::Ordinal;
+
+/// One submits its batch while the other's is being copied.
+const THREADS_PER_GPU: usize = 2;
+
+/// It is locked while the work runs.
+type Slot = Arc<Mutex<Option<Box<dyn FnOnce() + Send>>>>;
+
+static QUEUES: Mutex<BTreeMap<Ordinal, mpsc::Sender<Slot>>> = Mutex::new(BTreeMap::new());
+
+/// Work for one of a GPU's threads. Dropping it withdraws the work, or waits for it if it has begun.
+pub(crate) struct Errand<T> {
+    slot: Slot,
+    outcome: oneshot::Receiver<T>,
+}
+
+impl<T: Send + 'static> Errand<T> {
+    pub(crate) fn start(gpu: Ordinal, work: impl FnOnce() -> T + Send + 'static) -> Result<Self> {
+        let (report, outcome) = oneshot::channel();
+        let slot: Slot = Arc::new(Mutex::new(Some(Box::new(move || drop(report.send(work()))))));
+        let mut queues = QUEUES.lock();
+        let queue = match queues.entry(gpu) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => new.insert(start_threads(gpu)?),
+        };
+        queue.send(slot.clone()).expect("a GPU's threads panicked");
+        Ok(Self { slot, outcome })
+    }
+
+    pub(crate) async fn finish(mut self) -> T {
+        (&mut self.outcome).await.expect("a GPU's thread panicked")
+    }
+}
+
+impl<T> Drop for Errand<T> {
+    fn drop(&mut self) {
+        self.slot.lock().take();
+    }
+}
+
+fn start_threads(gpu: Ordinal) -> Result<mpsc::Sender<Slot>> {
+    let (queue, slots) = mpsc::channel();
+    let slots = Arc::new(Mutex::new(slots));
+    for _ in 0..THREADS_PER_GPU {
+        let slots = slots.clone();
+        thread::Builder::new()
+            .name(format!("kvferry-gpu{}", gpu.0))
+            .spawn(move || serve(&slots))
+            .map_err(|cause| Error::system("start a thread for GPU copies", cause))?;
+    }
+    Ok(queue)
+}
+
+fn serve(slots: &Mutex<mpsc::Receiver<Slot>>) {
+    block_signals();
+    for slot in std::iter::from_fn(|| slots.lock().recv().ok()) {
+        let mut running = slot.lock();
+        if let Some(work) = running.take() {
+            work();
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! The trait for device memory, and the one implementation that a process has.
+#![allow(unsafe_code)]
+
+use std::any::Any;
+use std::ops;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, OnceLock};
+
+use kvferry_shard::{Process, warn_throttled};
+use kvferry_wire::{Error, Range, Result};
+
+use crate::Mapping;
+
+/// A GPU by the number that its driver gives it in this process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Ordinal(pub u32);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Gpu {
+    /// As in sysfs: `0000:1b:00.0`.
+    pub bus_id: String,
+}
+
+#[derive(Debug)]
+pub struct DmaBuf {
+    pub fd: OwnedFd,
+    /// Where the exported range starts within the buffer.
+    pub offset: u64,
+}
+
+/// Addresses that are all in the same place, for as long as the one that was asked about stays allocated.
+#[derive(Clone, Debug)]
+pub struct Area {
+    pub bytes: ops::Range<u64>,
+    /// `None` for host memory, and for addresses that are not mapped.
+    pub gpu: Option<Ordinal>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    ToHost,
+    ToDevice,
+}
+
+/// One copy. Its device side lies within one [`Area`].
+#[derive(Clone, Copy, Debug)]
+pub struct Hop {
+    pub host: u64,
+    pub device: u64,
+    pub length: u64,
+}
+
+/// Memory stays page-locked until this is dropped.
+pub type PageLock = Box<dyn Any + Send + Sync>;
+
+/// A GPU driver. Any thread may call it, and finds its own current device unchanged afterwards.
+pub trait DeviceMemory: Send + Sync {
+    /// Whether the program has started the driver. It must be cheap, and must not start it. No other
+    /// method is called before this has said yes.
+    fn is_started(&self) -> bool;
+    /// The area that contains `address`.
+    fn area_at(&self, address: u64) -> Area;
+    fn describe(&self, gpu: Ordinal) -> Gpu;
+    /// Blocks until every copy has finished or can no longer run, also when it fails.
+    ///
+    /// # Safety
+    /// Both sides of each hop must be allocated, and the destination free to be written.
+    unsafe fn copy(&self, gpu: Ordinal, direction: Direction, hops: &[Hop]) -> Result<()>;
+    fn export_dma_buf(&self, gpu: Ordinal, range: Range) -> Result<DmaBuf>;
+    /// Locks it for all GPUs, by way of `gpu` or else of one that the program uses. `None` if it uses none.
+    fn lock(&self, mapping: &Arc<Mapping>, gpu: Option<Ordinal>) -> Result<Option<PageLock>>;
+}
+
+static INSTALLED: OnceLock<&'static dyn DeviceMemory> = OnceLock::new();
+/// The process that started the driver. A forked child cannot use it, nor start it again.
+static STARTED_IN: OnceLock<Process> = OnceLock::new();
+
+/// The first one stays.
+pub fn install_device_memory(driver: &'static dyn DeviceMemory) {
+    let _ = INSTALLED.set(driver);
+}
+
+/// Looks whether the program has started its GPU driver by now. Call it when memory is handed to kvferry:
+/// a device pointer cannot be older than its driver, so transfers then need not look.
+pub fn notice_devices() {
+    if STARTED_IN.get().is_none() && INSTALLED.get().is_some_and(|driver| driver.is_started()) {
+        let _ = STARTED_IN.set(Process::current());
+    }
+}
+
+pub(crate) fn driver() -> Option<&'static dyn DeviceMemory> {
+    STARTED_IN.get().filter(|process| process.is_current()).and_then(|_| INSTALLED.get().copied())
+}
+
+fn owner_of(address: u64) -> Option<(&'static dyn DeviceMemory, Ordinal)> {
+    notice_devices();
+    let driver = driver()?;
+    Some((driver, driver.area_at(address).gpu?))
+}
+
+/// `None` for host memory.
+pub fn gpu_at(address: u64) -> Option<Gpu> {
+    owner_of(address).map(|(driver, gpu)| driver.describe(gpu))
+}
+
+/// Exports the whole pages around a range of GPU memory. Even if that fails, the range has been prepared
+/// for a NIC's direct access, so registering it by its address may be tried next.
+pub fn export_dma_buf(range: Range) -> Result<DmaBuf> {
+    let (driver, gpu) = owner_of(range.address)
+        .ok_or_else(|| Error::invalid(format!("{:#x} is not in GPU memory", range.address)))?;
+    driver.export_dma_buf(gpu, range)
+}
+
+/// Page-locks a mapping for fast copies to and from GPUs, if the program uses one. Dropping unlocks it.
+pub fn lock_for_device(mapping: &Arc<Mapping>) -> Option<PageLock> {
+    notice_devices();
+    lock_through(driver()?, mapping, None)
+}
+
+pub(crate) fn lock_through(
+    driver: &dyn DeviceMemory,
+    mapping: &Arc<Mapping>,
+    gpu: Option<Ordinal>,
+) -> Option<PageLock> {
+    driver.lock(mapping, gpu).unwrap_or_else(|error| {
+        warn_throttled!("GPU copies use pageable memory, which is slower: {error}");
+        None
+    })
+}
