@@ -9,7 +9,8 @@ use kvferry_wire::{Error, ErrorKind, Intent, Keys, Range, Result, Status, limits
 
 use crate::batch::{Batch, starts};
 use crate::lookup::{Location, locate};
-use crate::transfer::{Payload, Span, Transfer, is_the_nodes_fault};
+use crate::stripe::{Payload, Span};
+use crate::transfer::{Transfer, is_the_nodes_fault};
 use crate::{Outcomes, Session};
 
 /// What a get wants of one key.

@@ -10,14 +10,15 @@ mod get;
 mod health;
 mod lookup;
 mod put;
+mod stripe;
 mod transfer;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 pub use get::Wanted;
-use kvferry_link::{Address, Call, Network, Operation, Peer, Peers, Scope, Terms};
-use kvferry_memory::Buffers;
+use kvferry_link::{Address, Call, Network, Operation, Peer, Peers, Registry, Scope, Terms};
+use kvferry_memory::{Buffers, Region};
 use kvferry_shard::{Readable, Writable};
 use kvferry_wire::{Done, Intent, Keys, Message, NodeInfo, RemoveAll, Result, Role, limits};
 pub use lookup::Location;
@@ -52,6 +53,7 @@ struct Session {
     masters: Arc<Peers>,
     nodes: Arc<Peers>,
     health: Arc<Health>,
+    registry: Registry,
 }
 
 impl Client {
@@ -66,6 +68,7 @@ impl Client {
             masters,
             nodes: Peers::new(network.clone(), Role::Node, &scope),
             health: Arc::default(),
+            registry: Registry::new(network, &scope),
             scope,
         }));
         let wait = config.connect_timeout;
@@ -74,6 +77,15 @@ impl Client {
             .timeout(2 * wait)
             .wait()?;
         Ok(client)
+    }
+
+    /// Lets RDMA move the bytes of these buffers in place, which spares a copy. All of them or none.
+    pub fn register(&self, regions: Vec<Region>) -> Result<()> {
+        self.0.registry.register(regions)
+    }
+
+    pub fn unregister(&self, addresses: &[u64]) -> Result<()> {
+        self.0.registry.unregister(addresses)
     }
 
     /// Stores values. `buffers` holds them end to end. Once a key's result is `Ok`, every client can read it.
@@ -133,6 +145,7 @@ impl Client {
     /// Ends the operations under way. On return no transfer touches any buffer.
     pub fn close(&self) {
         self.0.scope.close();
+        self.0.registry.close();
         self.0.masters.disconnect();
         self.0.nodes.disconnect();
     }

@@ -13,7 +13,8 @@ use kvferry_wire::{
 
 use crate::batch::{Batch, check_answers, starts};
 use crate::lookup::{Location, locations};
-use crate::transfer::{Payload, Span, Transfer, is_the_nodes_fault};
+use crate::stripe::{Payload, Span};
+use crate::transfer::{Transfer, is_the_nodes_fault};
 use crate::{Outcomes, Session};
 
 /// How often a node may turn out to have no room, though the master thought so, before that is reported.

@@ -1,30 +1,18 @@
 //! Moving a batch's bytes to or from its nodes, for puts and gets alike.
 
-use std::ops::Range;
 use std::sync::Arc;
 
-use kvferry_link::{Call, Connection, Peer, Terms};
-use kvferry_memory::Buffers;
-use kvferry_shard::{Readable, Writable};
-use kvferry_wire::{Access, ErrorKind, Keys, NodeInfo, Part, Pin, Result, Status, Statuses, Value};
+use futures_util::future::join_all;
+use kvferry_link::{self as link, Call, Peer};
+use kvferry_wire::limits::KIB;
+use kvferry_wire::{ErrorKind, NodeInfo, Result, Status, Value};
 
 use crate::Session;
-use crate::batch::{Batch, check_answers};
-use crate::health::PATIENCE;
+use crate::batch::Batch;
+use crate::stripe::{Payload, Span, Stripe};
 
-/// The caller's side of the bytes.
-pub(crate) enum Payload {
-    Put(Buffers<Readable>, Pin),
-    Get(Buffers<Writable>),
-}
-
-/// Some bytes of a value, and where they are in the caller's buffers.
-#[derive(Clone, Copy)]
-pub(crate) struct Span {
-    pub(crate) offset: u64,
-    pub(crate) length: u64,
-    pub(crate) local: u64,
-}
+/// Fewer bytes arrive sooner inside the request or reply than by a further round trip of the devices.
+const LEAST_DIRECT_BYTES: u64 = 16 * KIB;
 
 /// One key's value on one node.
 struct Leg {
@@ -40,6 +28,21 @@ struct Route {
     /// Each with the index of its leg.
     spans: Vec<(usize, Span)>,
     bytes: u64,
+}
+
+impl Route {
+    async fn path(
+        &self,
+        session: &Session,
+        call: &Call,
+    ) -> Result<(Arc<Peer>, Option<Arc<dyn link::Route>>)> {
+        let peer = session.node(&self.node)?;
+        let direct = match &session.registry.direct {
+            Some(direct) if self.bytes >= LEAST_DIRECT_BYTES => direct.route(call, &peer).await?,
+            _ => None,
+        };
+        Ok((peer, direct))
+    }
 }
 
 /// One step of a batch: all of its legs, moved side by side.
@@ -80,13 +83,29 @@ impl Transfer {
         payload: &Arc<Payload>,
     ) -> Result<Vec<Result<Status>>> {
         let (mut stripes, mut carried) = (Vec::new(), Vec::new());
-        for route in self.routes.iter().filter(|route| route.bytes > 0) {
-            let peer = session.node(&route.node)?;
+        let routes = self.routes.iter().filter(|route| route.bytes > 0);
+        let paths = join_all(routes.clone().map(|route| route.path(session, call))).await;
+        let mut copied_bytes = 0;
+        for (route, path) in routes.zip(paths) {
+            let (peer, direct) = path?;
+            let lengths: Vec<_> = match &direct {
+                Some(direct) => {
+                    let pieces = payload.pieces(route.spans.iter().map(|(_, span)| span.local_bytes()));
+                    let limit = direct.loan_limit(pieces.local());
+                    copied_bytes += if limit < route.bytes { route.bytes } else { 0 };
+                    (0..route.bytes).step_by(limit as usize).map(|at| limit.min(route.bytes - at)).collect()
+                }
+                None => {
+                    copied_bytes += route.bytes;
+                    session.network.stripes(route.bytes).map(|bytes| bytes.end - bytes.start).collect()
+                }
+            };
             let mut spans = route.spans.iter().copied();
             let mut rest = None;
-            for bytes in session.network.stripes(route.bytes) {
-                let mut stripe = Stripe::new(call, &peer, route, payload);
-                let legs = stripe.fill(bytes.end - bytes.start, &mut rest, &mut spans);
+            for length in lengths {
+                let mut stripe =
+                    Stripe::new(call, &peer, direct.clone(), route.node.id, route.has_choice, payload);
+                let legs = stripe.fill(length, &mut rest, &mut spans);
                 for leg in legs.iter().map(|leg| &self.legs[*leg]) {
                     batch.push_qualified(leg.key, &mut stripe.request.keys);
                     stripe.request.values.push(leg.value);
@@ -95,8 +114,8 @@ impl Transfer {
                 carried.push((route.node.id, peer.clone(), legs));
             }
         }
-        let bytes = self.routes.iter().map(|route| route.bytes).sum();
-        let replies = session.network.spread(bytes, stripes.into_iter().map(|stripe| || stripe.run())).await;
+        let replies =
+            session.network.spread(copied_bytes, stripes.into_iter().map(|stripe| || stripe.run())).await;
 
         let mut outcomes = vec![Ok(Status::Ok); self.legs.len()];
         for ((node, peer, legs), reply) in carried.into_iter().zip(replies) {
@@ -119,75 +138,4 @@ impl Transfer {
 /// Whether another node might do better.
 pub(crate) fn is_the_nodes_fault(kind: ErrorKind) -> bool {
     matches!(kind, ErrorKind::Timeout | ErrorKind::Unreachable | ErrorKind::Protocol)
-}
-
-/// One message to one node.
-struct Stripe {
-    call: Call,
-    peer: Arc<Peer>,
-    has_choice: bool,
-    payload: Arc<Payload>,
-    request: Access,
-    /// For each part, its bytes in the caller's buffers.
-    local: Vec<Range<u64>>,
-}
-
-impl Stripe {
-    fn new(call: &Call, peer: &Arc<Peer>, route: &Route, payload: &Arc<Payload>) -> Self {
-        let (write, pin) =
-            if let Payload::Put(_, pin) = **payload { (true, pin) } else { (false, Pin::None) };
-        let (values, parts, local) = Default::default();
-        let request = Access { node: route.node.id, write, pin, keys: Keys::default(), values, parts };
-        let (call, peer, payload) = (call.clone(), peer.clone(), payload.clone());
-        Self { call, peer, has_choice: route.has_choice, payload, request, local }
-    }
-
-    /// Takes `bytes` of the spans, and gives the legs that they belong to. `rest` carries what is left of a
-    /// span that was cut over to the next stripe.
-    fn fill(
-        &mut self,
-        mut bytes: u64,
-        rest: &mut Option<(usize, Span)>,
-        spans: &mut impl Iterator<Item = (usize, Span)>,
-    ) -> Vec<usize> {
-        let mut legs = Vec::new();
-        while bytes > 0 {
-            let (leg, span) = rest.take().or_else(|| spans.next()).expect("the stripes add up to the spans");
-            let length = span.length.min(bytes);
-            if legs.last() != Some(&leg) {
-                legs.push(leg);
-            }
-            self.request.parts.push(Part { value: legs.len() as u32 - 1, offset: span.offset, length });
-            self.local.push(span.local..span.local + length);
-            bytes -= length;
-            if length < span.length {
-                let (offset, local) = (span.offset + length, span.local + length);
-                *rest = Some((leg, Span { offset, length: span.length - length, local }));
-            }
-        }
-        legs
-    }
-
-    async fn run(self) -> Result<Vec<Status>> {
-        let Self { call, peer, has_choice, payload, request, local } = self;
-        let (count, parts) = (request.values.len(), request.parts.clone());
-        let (request, mut sources) = (request.into(), Vec::new());
-        if let Payload::Put(buffers, _) = &*payload {
-            local.iter().for_each(|bytes| buffers.select(bytes.clone(), &mut sources));
-        }
-        let talk = async |connection: &mut Connection| {
-            let Statuses { statuses } = connection.ask(&request, &sources).await?;
-            check_answers(count, statuses.len())?;
-            if let Payload::Get(buffers) = &*payload {
-                let mut sinks = Vec::with_capacity(local.len());
-                let present =
-                    parts.iter().zip(&local).filter(|(part, _)| statuses[part.value as usize] == Status::Ok);
-                present.for_each(|(_, bytes)| buffers.select(bytes.clone(), &mut sinks));
-                connection.receive_payload(&sinks).await?;
-            }
-            Ok(statuses)
-        };
-        peer.exchange(&call, Terms { patience: has_choice.then_some(PATIENCE), ..Terms::default() }, talk)
-            .await
-    }
 }

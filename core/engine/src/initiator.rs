@@ -4,9 +4,9 @@ use std::ops;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use kvferry_link::{Call, Connection, Network, Peer, Terms};
+use kvferry_link::{self as link, Call, Connection, Direct, Network, Peer, Terms};
 use kvferry_memory::Buffers;
-use kvferry_shard::{Readable, Writable};
+use kvferry_shard::{Readable, Sink, Source, Writable};
 use kvferry_wire::{Done, Error, Incarnation, Range, Result, Transfer, total_length};
 
 /// A target that refuses connections has lost its memory, so there is little to wait for.
@@ -41,23 +41,52 @@ impl Batch {
         Ok(Arc::new(Self { call, peer, local, remote, bytes, target: OnceLock::new() }))
     }
 
-    pub(crate) async fn run(self: Arc<Self>, network: &Network) -> Result<()> {
-        if self.bytes == 0 {
+    pub(crate) async fn run(
+        self: Arc<Self>,
+        network: &Network,
+        direct: Option<Arc<dyn Direct>>,
+    ) -> Result<()> {
+        let done = match direct.filter(|_| self.bytes > 0) {
+            Some(direct) => self.move_directly(&*direct).await?,
+            None => 0,
+        };
+        if done == self.bytes {
             return Ok(());
         }
-        let jobs = network.stripes(self.bytes).map(|stripe| {
+        let jobs = network.stripes(self.bytes - done).map(|stripe| {
             let batch = self.clone();
-            async move || batch.move_stripe(stripe).await
+            async move || batch.move_stripe(done + stripe.start..done + stripe.end).await
         });
-        network.spread(self.bytes, jobs).await.into_iter().collect()
+        network.spread(self.bytes - done, jobs).await.into_iter().collect()
+    }
+
+    /// Gives how many bytes from the start it has moved.
+    async fn move_directly(&self, direct: &dyn Direct) -> Result<u64> {
+        let Some(route) = direct.route(&self.call, &self.peer).await? else {
+            return direct.fence(&self.call, &self.peer).await.map(|()| 0);
+        };
+        self.peer.settle(&self.call).await?;
+        let (sources, sinks) = self.pieces(0..self.bytes);
+        let local = if sinks.is_empty() { link::Local::From(&sources) } else { link::Local::Into(&sinks) };
+        let done = route.copy(&self.call, local, &self.remote, &self.target).await?;
+        if done < self.bytes {
+            direct.fence(&self.call, &self.peer).await?;
+        }
+        Ok(done)
+    }
+
+    /// One of the two is empty.
+    fn pieces(&self, bytes: ops::Range<u64>) -> (Vec<Source<'_>>, Vec<Sink<'_>>) {
+        let (mut sources, mut sinks) = (Vec::new(), Vec::new());
+        match &self.local {
+            Local::From(buffers) => buffers.select(bytes, &mut sources),
+            Local::Into(buffers) => buffers.select(bytes, &mut sinks),
+        }
+        (sources, sinks)
     }
 
     async fn move_stripe(&self, stripe: ops::Range<u64>) -> Result<()> {
-        let (mut sources, mut sinks) = (Vec::new(), Vec::new());
-        match &self.local {
-            Local::From(buffers) => buffers.select(stripe.clone(), &mut sources),
-            Local::Into(buffers) => buffers.select(stripe.clone(), &mut sinks),
-        }
+        let (sources, sinks) = self.pieces(stripe.clone());
         let write = matches!(self.local, Local::From(_));
         let request =
             Transfer { write, ranges: self.remote.clone(), start: stripe.start, end: stripe.end }.into();

@@ -15,9 +15,9 @@ mod target;
 
 use std::sync::Arc;
 
-use kvferry_link::{Address, Network, Operation, Peers, Scope, Server, primary_ip};
+use kvferry_link::{Address, Network, Operation, Peers, Registry, Scope, Server, primary_ip};
 use kvferry_memory::{Buffers, Region};
-use kvferry_shard::{Readable, Writable, block_on};
+use kvferry_shard::{Readable, Writable};
 use kvferry_wire::{Range, Result, Role};
 
 use crate::initiator::{Batch, Local};
@@ -35,11 +35,11 @@ pub struct Engine {
 impl Engine {
     /// With an IP address it listens there only, and otherwise on every interface.
     pub fn start(network: &Network, address: Address) -> Result<Self> {
-        let target = Arc::<Target>::default();
+        let scope = Scope::new("engine", network.shards.clone());
+        let target = Arc::new(Target(Registry::new(network, &scope)));
         let server = Server::start(network, address.to_bind(), 0..network.shards.count(), target.clone())?;
         let host = if address.is_unspecific() { primary_ip().to_string() } else { address.host };
         let address = Address { host, port: server.address().port() };
-        let scope = Scope::new("engine", network.shards.clone());
         let peers = Peers::new(network.clone(), Role::Engine, &scope);
         Ok(Self { address, network: network.clone(), scope, peers, target, server })
     }
@@ -51,14 +51,12 @@ impl Engine {
 
     /// Opens all of the regions to peers, or none of them.
     pub fn register(&self, regions: Vec<Region>) -> Result<()> {
-        let _open = self.scope.enter()?;
-        self.target.regions.register(regions)
+        self.target.0.register(regions)
     }
 
     /// Takes back the regions that start at these addresses. On return no peer can touch them any more.
     pub fn unregister(&self, addresses: &[u64]) -> Result<()> {
-        let _open = self.scope.enter()?;
-        block_on(self.target.regions.unregister(addresses))?
+        self.target.0.unregister(addresses)
     }
 
     /// Copies `local` to the `remote` ranges. Each side is taken as its pieces laid end to end.
@@ -75,13 +73,15 @@ impl Engine {
     pub fn close(&self) {
         self.scope.close();
         self.server.close();
+        self.target.0.close();
         self.peers.disconnect();
     }
 
     fn transfer(&self, peer: &Address, local: Local, remote: Vec<Range>) -> Operation<()> {
         let (network, peers, peer) = (self.network.clone(), self.peers.clone(), peer.clone());
+        let direct = self.target.0.direct.clone();
         self.scope.operation(async move |call| {
-            Batch::new(call, peers.get(&peer), local, remote)?.run(&network).await
+            Batch::new(call, peers.get(&peer), local, remote)?.run(&network, direct).await
         })
     }
 }

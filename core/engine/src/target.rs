@@ -1,22 +1,21 @@
 //! The end whose memory is read and written.
 
 use futures_lite::future::or;
-use kvferry_link::{Connection, Service, unserved};
-use kvferry_memory::{Regions, RemoteAccess};
+use kvferry_link::{Connection, Registry, Service, serve_other};
+use kvferry_memory::RemoteAccess;
 use kvferry_wire::{Done, Error, ErrorKind, Message, Result, Role};
 
-#[derive(Default)]
-pub(crate) struct Target {
-    pub(crate) regions: Regions,
-}
+pub(crate) struct Target(pub(crate) Registry);
 
 impl Service for Target {
     const ROLE: Role = Role::Engine;
 
     async fn serve(&self, request: Message, connection: &mut Connection) -> Result<()> {
-        let Message::Transfer(transfer) = request else { return Err(unserved(&request, Self::ROLE)) };
+        let Message::Transfer(transfer) = request else {
+            return serve_other::<Self>(self.0.direct.as_ref(), request, connection).await;
+        };
         let needed = if transfer.write { RemoteAccess::ReadWrite } else { RemoteAccess::Read };
-        let held = self.regions.hold(&transfer.ranges, needed)?;
+        let held = self.0.regions.hold(&transfer.ranges, needed)?;
         let (stripe, done) =
             (transfer.start..transfer.end, Done { count: transfer.end - transfer.start }.into());
         let serve = async {

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 
-use futures_channel::oneshot;
+use kvferry_shard::unblock;
 use kvferry_wire::{Error, ErrorKind, Result, limits};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -61,11 +61,8 @@ impl Address {
         if let Some(ip) = self.ip() {
             return Ok(vec![SocketAddr::new(ip, self.port)]);
         }
-        let ((sender, receiver), name) = (oneshot::channel(), (self.host.clone(), self.port));
-        let thread = std::thread::Builder::new().name("kvferry-resolve".into());
-        let look_up = move || drop(sender.send(name.to_socket_addrs()));
-        thread.spawn(look_up).map_err(|cause| Error::system("start a thread", cause))?;
-        let found = receiver.await.expect("the thread always answers");
+        let name = (self.host.clone(), self.port);
+        let found = unblock(move || name.to_socket_addrs()).await?;
         found.map(Iterator::collect).map_err(|cause| {
             Error::new(ErrorKind::Unreachable, format!("cannot resolve the name {:?}: {cause}", self.host))
         })

@@ -110,7 +110,11 @@ impl Connection {
         Reply: TryFrom<Message, Error = Message>,
     {
         self.send(request, payload).await?;
-        Reply::try_from(self.receive().await?).map_err(|other| match other {
+        let mut reply = self.receive().await?;
+        while matches!(reply, Message::Progress(_)) {
+            reply = self.receive().await?;
+        }
+        Reply::try_from(reply).map_err(|other| match other {
             Message::Failure(failure) => Error::new(failure.kind, printable(&failure.message)),
             other => Error::protocol(format!("it answered {} with {}", request.name(), other.name())),
         })

@@ -8,14 +8,17 @@
 //! - An [`Operation`] is what a user asks for. It runs on the user's thread or on a shard, as a [`Call`]
 //!   with a deadline. When it ends, all of its I/O has stopped.
 //! - [`Network::spread`] runs the stripes of a large batch side by side on the shards.
+//! - Where both ends have a [`Fabric`], its devices move the payloads in place of the connections.
 
 mod address;
 mod call;
 mod connection;
+mod direct;
 mod handshake;
 mod operation;
 mod peer;
 mod peers;
+mod registry;
 mod retry;
 mod server;
 mod stripes;
@@ -24,9 +27,11 @@ mod transport;
 pub use address::{Address, primary_ip};
 pub use call::Call;
 pub use connection::Connection;
+pub use direct::{Direct, Fabric, Lent, Loan, Local, PROGRESS_INTERVAL, Route};
 pub use operation::{Operation, Pending, Scope};
 pub use peer::{Peer, Terms};
 pub use peers::Peers;
+pub use registry::Registry;
 pub use retry::Backoff;
-pub use server::{Server, Service, unserved};
+pub use server::{Server, Service, serve_other, unserved};
 pub use transport::{Listener, Network, Stream, Transport};

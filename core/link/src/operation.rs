@@ -42,6 +42,10 @@ impl Scope {
         self.shards.process()
     }
 
+    pub fn shards(&self) -> &Shards {
+        &self.shards
+    }
+
     pub fn call(&self, timeout: Duration) -> Result<Call> {
         Ok(Call::new(self.enter()?, timeout.min(LONGEST_TIMEOUT)))
     }

@@ -118,6 +118,20 @@ impl Peer {
         outcome.map_err(|error| error.during(format_args!("{} {}", self.role, self.address)))
     }
 
+    /// Makes sure that no write that was given up on a connection can land on what comes by another path.
+    pub async fn settle(&self, call: &Call) -> Result<()> {
+        if self.any_abandoned.load(SeqCst) {
+            self.exchange(call, Terms::default(), async |_| Ok(())).await?;
+        }
+        Ok(())
+    }
+
+    /// Whether it has closed an idle connection since the last time that this was asked, as when it ends.
+    pub fn has_hung_up(&self) -> bool {
+        let is_closed = |link: &mut Link| !link.connection.stream().is_open();
+        self.lanes.iter().filter_map(|lane| lane.idle.lock().pop_if(is_closed)).count() > 0
+    }
+
     /// Closes the connections last used before `cutoff`. True if there is nothing left to remember.
     pub(crate) fn close_idle(&self, cutoff: Instant) -> bool {
         let mut left = 0;

@@ -10,7 +10,7 @@ use kvferry_shard::{Gate, Sink, sleep, timeout, warn_throttled};
 use kvferry_wire::{Done, Error, ErrorKind, FrameError, Hello, Incarnation, Message, Result, Role};
 use parking_lot::Mutex;
 
-use crate::{Address, Connection, Listener, Network, Scope, Stream, handshake};
+use crate::{Address, Connection, Direct, Listener, Network, Scope, Stream, handshake};
 
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
 /// A peer that stalls in the middle of a request holds memory that others wait for. It will dial again.
@@ -29,6 +29,19 @@ pub trait Service: Send + Sync + 'static {
 
     /// Reads the request's payload and sends its reply. After an error, the server reports it to the peer.
     fn serve(&self, request: Message, connection: &mut Connection) -> impl Future<Output = Result<()>>;
+}
+
+/// Serves a request that is not the service's own: one about the direct path, or else none that is known here.
+pub async fn serve_other<S: Service>(
+    direct: Option<&Arc<dyn Direct>>,
+    request: Message,
+    connection: &mut Connection,
+) -> Result<()> {
+    let reply = match direct {
+        Some(direct) => direct.serve(request).await,
+        None => Err(request),
+    };
+    connection.send(&reply.map_err(|request| unserved(&request, S::ROLE))??, &[]).await
 }
 
 /// The error for a request that is not this service's.

@@ -8,6 +8,8 @@ use futures_util::future::LocalBoxFuture;
 use kvferry_shard::{Shards, Sink, Source};
 use kvferry_wire::Result;
 
+use crate::{Direct, Fabric, Scope};
+
 /// A way to make reliable, ordered streams between endpoints.
 pub trait Transport: Send + Sync {
     fn name(&self) -> &'static str;
@@ -42,4 +44,11 @@ pub trait Stream: Send {
 pub struct Network {
     pub shards: Shards,
     pub transport: Arc<dyn Transport>,
+    pub fabric: Option<Arc<dyn Fabric>>,
+}
+
+impl Network {
+    pub fn attach(&self, scope: &Scope) -> Option<Arc<dyn Direct>> {
+        self.fabric.as_ref().map(|fabric| fabric.attach(scope))
+    }
 }

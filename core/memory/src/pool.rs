@@ -3,13 +3,13 @@
 use std::ops::Range;
 use std::path::Path;
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, Weak, mpsc};
 
 use event_listener::Event;
 use kvferry_shard::Piece;
 use kvferry_wire::limits::MIB;
-use kvferry_wire::{Error, Result};
+use kvferry_wire::{self as wire, Error, Result};
 use parking_lot::Mutex;
 
 use crate::allocator::usable;
@@ -19,6 +19,8 @@ use crate::{Allocator, ByteSize, Extent, Extents, Mapping, footprint, headroom};
 const CHUNK_BYTES: u64 = 2 * MIB;
 /// The pool stays ahead of its use by as much as it has in use, up to this.
 const MOST_AHEAD_BYTES: u64 = 256 * MIB;
+/// The most that is prepared for devices in one go.
+const PREPARE_BYTES: u64 = 64 * MIB;
 
 /// It starts as address space only, and grows with its use while the machine has memory to spare.
 pub struct Pool {
@@ -27,6 +29,8 @@ pub struct Pool {
     freed: Event,
     to_commit: mpsc::Sender<Range<u64>>,
     committed_bytes: AtomicU64,
+    prepared_bytes: AtomicU64,
+    prepared: Event,
     spare_bytes: fn() -> u64,
 }
 
@@ -38,11 +42,16 @@ struct State {
 }
 
 impl Pool {
-    pub fn new(bytes: u64) -> Result<Arc<Self>> {
-        Self::within(bytes, || headroom::spare_bytes(Path::new("/")))
+    /// `prepare` is given each new part of the pool once that is committed, on a thread of its own.
+    pub fn new(bytes: u64, prepare: impl FnMut(wire::Range) + Send + 'static) -> Result<Arc<Self>> {
+        Self::within(bytes, prepare, || headroom::spare_bytes(Path::new("/")))
     }
 
-    fn within(bytes: u64, spare_bytes: fn() -> u64) -> Result<Arc<Self>> {
+    fn within(
+        bytes: u64,
+        prepare: impl FnMut(wire::Range) + Send + 'static,
+        spare_bytes: fn() -> u64,
+    ) -> Result<Arc<Self>> {
         let capacity_bytes = usable(bytes);
         if capacity_bytes == 0 {
             return Err(Error::invalid(format!("{bytes} bytes are too few to lend")));
@@ -54,12 +63,14 @@ impl Pool {
             freed: Event::new(),
             to_commit,
             committed_bytes: AtomicU64::new(0),
+            prepared_bytes: AtomicU64::new(0),
+            prepared: Event::new(),
             spare_bytes,
         });
         let weak = Arc::downgrade(&pool);
         let committer = std::thread::Builder::new().name("kvferry-commit".into());
         committer
-            .spawn(move || commit(&weak, ranges))
+            .spawn(move || commit(&weak, ranges, prepare))
             .map_err(|cause| Error::system("start a thread", cause))?;
         Ok(pool)
     }
@@ -112,13 +123,19 @@ impl Pool {
 }
 
 /// Takes the page faults off the shards.
-fn commit(pool: &Weak<Pool>, ranges: mpsc::Receiver<Range<u64>>) {
+fn commit(pool: &Weak<Pool>, ranges: mpsc::Receiver<Range<u64>>, mut prepare: impl FnMut(wire::Range)) {
     for range in ranges {
         for start in range.clone().step_by(CHUNK_BYTES as usize) {
             let Some(pool) = pool.upgrade() else { return };
             let end = range.end.min(start + CHUNK_BYTES);
             pool.mapping.commit(start..end);
             pool.committed_bytes.store(end, Relaxed);
+            let prepared = pool.prepared_bytes.load(SeqCst);
+            if end == range.end || end - prepared >= PREPARE_BYTES {
+                prepare(wire::Range { address: pool.mapping.address() + prepared, length: end - prepared });
+                pool.prepared_bytes.store(end, SeqCst);
+                pool.prepared.notify(usize::MAX);
+            }
         }
     }
 }
@@ -133,6 +150,18 @@ pub struct Allocation {
 impl Allocation {
     pub fn size(&self) -> u64 {
         self.size
+    }
+
+    /// Returns once the pool's `prepare` has had all of it.
+    pub async fn prepared(&self) {
+        let end = self.extents.iter().map(|extent| extent.offset + extent.length).max().unwrap_or(0);
+        let is_prepared = || self.pool.prepared_bytes.load(SeqCst) >= end;
+        while !is_prepared() {
+            let more = self.pool.prepared.listen();
+            if !is_prepared() {
+                more.await;
+            }
+        }
     }
 
     /// Appends the pieces that make up `bytes` of the value.
@@ -164,7 +193,7 @@ mod tests {
 
     #[test]
     fn the_whole_capacity_can_be_used_and_used_again() {
-        let pool = Pool::within(9 * MIB + 100, || u64::MAX).unwrap();
+        let pool = Pool::within(9 * MIB + 100, drop, || u64::MAX).unwrap();
         let values: Vec<_> = std::iter::from_fn(|| pool.allocate(MIB)).collect();
         assert_eq!(values.len(), 9);
         drop(values);
@@ -174,7 +203,7 @@ mod tests {
 
     #[test]
     fn a_machine_short_of_memory_lowers_the_capacity() {
-        let pool = Pool::within(1024 * MIB, || 5 * MIB).unwrap();
+        let pool = Pool::within(1024 * MIB, drop, || 5 * MIB).unwrap();
         assert!(pool.allocate(8 * MIB).is_none());
         assert_eq!(pool.capacity_bytes(), 4 * MIB);
         assert!(pool.allocate(4 * MIB).is_some());

@@ -53,6 +53,14 @@ impl Region {
     pub fn address(&self) -> u64 {
         self.bytes.start
     }
+
+    pub fn range(&self) -> Range {
+        Range { address: self.bytes.start, length: self.bytes.end - self.bytes.start }
+    }
+
+    pub fn access(&self) -> RemoteAccess {
+        self.access
+    }
 }
 
 /// The regions of one engine. They never overlap.
@@ -77,8 +85,8 @@ impl Regions {
         Ok(())
     }
 
-    /// Unregisters all of them or none. It returns once no transfer can touch them any more.
-    pub async fn unregister(&self, addresses: &[u64]) -> Result<()> {
+    /// Unregisters all of them or none. It gives them back once no transfer can touch them any more.
+    pub async fn unregister(&self, addresses: &[u64]) -> Result<Vec<Region>> {
         let gates = self.gates_of(addresses)?;
         gates.iter().for_each(|gate| gate.close());
         let drained = async || {
@@ -90,14 +98,14 @@ impl Regions {
             gates.iter().for_each(|gate| gate.abort());
             drained().await;
         }
-        let mut table = self.0.write();
+        let (mut table, mut removed) = (self.0.write(), Vec::new());
         for (address, gate) in addresses.iter().zip(&gates) {
             // Another thread may have unregistered it too, and registered the address again.
             if table.get(address).is_some_and(|region| Arc::ptr_eq(&region.gate, gate)) {
-                table.remove(address);
+                removed.extend(table.remove(address));
             }
         }
-        Ok(())
+        Ok(removed)
     }
 
     fn gates_of(&self, addresses: &[u64]) -> Result<Vec<Arc<Gate>>> {

@@ -7,16 +7,17 @@
 
 mod announce;
 mod membership;
+mod offers;
 mod service;
 mod table;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use kvferry_link::{Address, Network, Peers, Scope, Server, Terms};
-use kvferry_memory::{ByteSize, Pool};
+use kvferry_link::{Address, Direct, Network, Peers, Scope, Server, Terms};
+use kvferry_memory::{ByteSize, Pool, RemoteAccess};
 use kvferry_shard::block_on;
-use kvferry_wire::{Done, Leave, Result, Role};
+use kvferry_wire::{Done, ErrorKind, Leave, Range, Result, Role};
 use parking_lot::Mutex;
 
 use crate::membership::Membership;
@@ -56,7 +57,9 @@ impl Node {
     }
 
     fn join(network: &Network, config: NodeConfig, scope: Scope) -> Result<Self> {
-        let holdings = Arc::new(Holdings::new(Pool::new(config.capacity_bytes)?));
+        let direct = network.attach(&scope);
+        let holdings =
+            Arc::new(Holdings::new(Pool::new(config.capacity_bytes, pinner(direct.clone()))?, direct));
         let peers = Peers::new(network.clone(), Role::Master, &scope);
         let master = peers.get(&config.master);
         let call = scope.call(2 * config.connect_timeout)?;
@@ -91,6 +94,7 @@ impl Node {
         // It must have stopped serving before it says so: removals will no longer wait for it.
         self.server.close();
         self.scope.close();
+        holdings.direct.iter().for_each(|direct| direct.close());
         let (master, node) = (self.peers.get(&self.master), holdings.table.lock().id());
         let leave = async move |call| master.ask::<Done>(&call, Terms::default(), Leave { node }).await;
         let farewell =
@@ -99,6 +103,20 @@ impl Node {
             tracing::debug!("node {} left without a goodbye: {error}", self.address);
         }
         self.peers.disconnect();
+    }
+}
+
+/// The pool is never open to peers: the node drives every transfer itself.
+fn pinner(mut direct: Option<Arc<dyn Direct>>) -> impl FnMut(Range) + Send + 'static {
+    move |range| {
+        let Some(Err(error)) = direct.as_ref().map(|direct| direct.pin(&[(range, RemoteAccess::None)]))
+        else {
+            return;
+        };
+        if error.kind() != ErrorKind::Closed {
+            tracing::warn!("the rest of this node's memory is served over TCP: {error}");
+        }
+        direct = None;
     }
 }
 

@@ -3,30 +3,34 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use kvferry_link::{Connection, Service, unserved};
+use kvferry_link::{Connection, Direct, Service, serve_other};
 use kvferry_memory::Pool;
 use kvferry_shard::{now, timeout};
 use kvferry_wire::{Access, Error, ErrorKind, Message, NodeId, Part, Result, Role, Status, Statuses};
 use parking_lot::{Mutex, MutexGuard};
 
-use crate::table::{Admission, Table};
+use crate::table::{Admission, Object, Table};
 
 /// The master has made room for every write, but its orders to evict may still be on their way. This is
 /// well below the second after which a client takes the node for frozen.
 const ROOM_TIMEOUT: Duration = Duration::from_millis(500);
 
+/// For each value of a request, its memory if its bytes are to be moved.
+pub(crate) type Objects = Vec<Option<Arc<Object>>>;
+
 /// What a node's shards share. Each takes the lock once or twice a batch, and never during I/O.
 pub(crate) struct Holdings {
     pub(crate) pool: Arc<Pool>,
+    pub(crate) direct: Option<Arc<dyn Direct>>,
     pub(crate) table: Mutex<Table>,
     /// After this the master may have expelled the node, and removed keys without telling it.
     pub(crate) serving_until: Mutex<Instant>,
 }
 
 impl Holdings {
-    pub(crate) fn new(pool: Arc<Pool>) -> Self {
+    pub(crate) fn new(pool: Arc<Pool>, direct: Option<Arc<dyn Direct>>) -> Self {
         let table = Mutex::new(Table::new(NodeId::random(), pool.clone()));
-        Self { pool, table, serving_until: Mutex::new(now()) }
+        Self { pool, direct, table, serving_until: Mutex::new(now()) }
     }
 
     fn table_for(&self, request: &Access) -> Result<MutexGuard<'_, Table>> {
@@ -43,19 +47,23 @@ impl Holdings {
         Ok(table)
     }
 
+    pub(crate) fn find(&self, request: &Access) -> Result<(Objects, Vec<Status>)> {
+        let table = self.table_for(request)?;
+        let objects: Vec<_> =
+            request.keys.iter().zip(&request.values).map(|(key, value)| table.read(key, *value)).collect();
+        let statuses =
+            objects.iter().map(|object| object.as_ref().map_or(Status::Missing, |_| Status::Ok)).collect();
+        Ok((objects, statuses))
+    }
+
     async fn read(&self, request: &Access, connection: &mut Connection) -> Result<()> {
-        let objects: Vec<_> = {
-            let table = self.table_for(request)?;
-            request.keys.iter().zip(&request.values).map(|(key, value)| table.read(key, *value)).collect()
-        };
+        let (objects, statuses) = self.find(request)?;
         let mut sources = Vec::with_capacity(request.parts.len());
         for part in &request.parts {
             if let Some(object) = &objects[part.value as usize] {
                 object.memory.select(bytes_of(part), &mut sources);
             }
         }
-        let statuses =
-            objects.iter().map(|object| object.as_ref().map_or(Status::Missing, |_| Status::Ok)).collect();
         connection.send(&Statuses { statuses }.into(), &sources).await
     }
 
@@ -76,7 +84,7 @@ impl Holdings {
         connection.send(&Statuses { statuses }.into(), &[]).await
     }
 
-    async fn admit(&self, request: &Access) -> Result<Vec<Admission>> {
+    pub(crate) async fn admit(&self, request: &Access) -> Result<Vec<Admission>> {
         let is_waiting = |admission: &Admission| matches!(admission, Admission::Skip(Status::NoSpace));
         let mut admissions: Vec<_> =
             request.values.iter().map(|_| Admission::Skip(Status::NoSpace)).collect();
@@ -96,7 +104,7 @@ impl Holdings {
         }
     }
 
-    fn seal(&self, request: &Access, admissions: Vec<Admission>) -> Result<Vec<Status>> {
+    pub(crate) fn seal(&self, request: &Access, admissions: Vec<Admission>) -> Result<Vec<Status>> {
         let status = |admission: &Admission| {
             if let Admission::Skip(status) = admission { *status } else { Status::Ok }
         };
@@ -112,7 +120,7 @@ impl Holdings {
     }
 }
 
-fn bytes_of(part: &Part) -> std::ops::Range<u64> {
+pub(crate) fn bytes_of(part: &Part) -> std::ops::Range<u64> {
     part.offset..part.offset + part.length
 }
 
@@ -120,10 +128,13 @@ impl Service for Holdings {
     const ROLE: Role = Role::Node;
 
     async fn serve(&self, request: Message, connection: &mut Connection) -> Result<()> {
-        match &request {
-            Message::Access(access) if access.write => self.write(access, connection).await,
-            Message::Access(access) => self.read(access, connection).await,
-            other => Err(unserved(other, Self::ROLE)),
+        let Message::Access(access) = request else {
+            return serve_other::<Self>(self.direct.as_ref(), request, connection).await;
+        };
+        match &access.offer {
+            Some(offer) => self.serve_offer(&access, offer, connection).await,
+            None if access.write => self.write(&access, connection).await,
+            None => self.read(&access, connection).await,
         }
     }
 }

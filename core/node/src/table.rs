@@ -152,7 +152,7 @@ mod tests {
     const FLOOR: Version = Version { epoch: 7, sequence: 10 };
 
     fn table() -> Table {
-        let mut table = Table::new(NodeId(1), Pool::new(1024).unwrap());
+        let mut table = Table::new(NodeId(1), Pool::new(1024, drop).unwrap());
         table.raise_floor(FLOOR);
         table
     }

@@ -62,13 +62,13 @@ extern "C" fn forget_parent() {
 }
 
 /// Owns a descriptor that a forked child does not inherit.
-pub(crate) struct Descriptor<T: AsRawFd> {
+pub struct Descriptor<T: AsRawFd> {
     owner: ManuallyDrop<T>,
     process: Process,
 }
 
 impl<T: AsRawFd> Descriptor<T> {
-    pub(crate) fn new(owner: T) -> Self {
+    pub fn new(owner: T) -> Self {
         let (process, fd) = (Process::current(), owner.as_raw_fd() as usize);
         if let Some(word) = OURS.get(fd / 64) {
             WORDS_USED.fetch_max(fd / 64 + 1, Relaxed);

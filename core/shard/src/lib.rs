@@ -30,13 +30,15 @@ mod signals;
 mod socket;
 mod task;
 mod time;
+mod unblock;
 
 pub use blocking::block_on;
 pub use driver::Driver;
-pub use fork::Process;
+pub use fork::{Descriptor, Process};
 pub use gate::{Gate, Latch, Pass};
 pub use piece::{Cursor, Piece, Readable, Sink, Source, Writable};
 pub use shards::{ShardConfig, Shards};
 pub use signals::{Termination, block_signals};
 pub use socket::{Interest, Socket};
 pub use time::{now, sleep, sleep_until, timeout};
+pub use unblock::unblock;

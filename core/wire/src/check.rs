@@ -54,7 +54,28 @@ fn access_payload(access: &Access) -> Result<u64> {
     if !access.parts.iter().all(inside) {
         return Err(Error::invalid("a part lies outside its value"));
     }
-    Ok(if access.write { total } else { 0 })
+    let Some(offer) = &access.offer else { return Ok(if access.write { total } else { 0 }) };
+    if total_length(offer.ranges.iter().copied())? != total {
+        return Err(Error::invalid("the offered memory is not as long as the parts"));
+    }
+    within(offer.rails.len() as u64, limits::RDMA_PORTS, "rails")?;
+    check_windows(&offer.windows).map(|()| 0)
+}
+
+fn check_windows(windows: &[Window]) -> Result<()> {
+    windows.iter().try_for_each(|window| {
+        end_of(window.address, window.length)?;
+        same_length(("keys", window.keys.len()), ("distances", window.distances.len()))
+    })
+}
+
+fn check_end(end: &RailEnd) -> Result<()> {
+    let is_plain = end.name.len() <= 80 && !end.name.contains(char::is_control);
+    let has_mtu = end.mtu.is_power_of_two() && (256..=4096).contains(&end.mtu);
+    if is_plain && has_mtu && end.prefix_bits <= 128 && u64::from(end.port) < limits::RDMA_PORTS {
+        return Ok(());
+    }
+    Err(Error::invalid("an RDMA port is badly described"))
 }
 
 fn check_values(keys: &Keys, values: &[Value]) -> Result<()> {
@@ -79,6 +100,13 @@ fn check_lists(message: &Message) -> Result<()> {
             same_length(("keys", inventory.keys.len()), ("pins", inventory.pins.len()))?;
             check_values(&inventory.keys, &inventory.values)
         }
+        Message::Ports(ports) => {
+            within(ports.ends.len() as u64, limits::RDMA_PORTS * limits::PORT_GIDS, "GIDs")?;
+            ports.ends.iter().try_for_each(check_end)
+        }
+        Message::Splice(splice) => check_end(&splice.dialler).and(check_end(&splice.listener)),
+        Message::Resolve(resolve) => total_length(resolve.ranges.iter().copied()).map(drop),
+        Message::Grants(grants) => check_windows(&grants.windows),
         Message::Join(join) => within(join.expelled.len() as u64, limits::EXPULSIONS, "expulsions"),
         _ => Ok(()),
     }

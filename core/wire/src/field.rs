@@ -1,5 +1,7 @@
 //! How each type of a message's field is stored in a FlatBuffer.
 
+use std::net::Ipv6Addr;
+
 use flatbuffers::{FlatBufferBuilder, ForwardsUOffset, Vector, WIPOffset};
 
 use crate::wire_generated as fb;
@@ -59,6 +61,7 @@ fixed!(ErrorKind => u16, |value| value as u16, |read| ErrorKind::from_code(read)
 enumeration!(Status { Ok, Missing, Exists, Busy, NoSpace, Revoked, Leased });
 enumeration!(Pin { None, Soft, Hard });
 enumeration!(Intent { Probe, Use, Lease });
+enumeration!(GidKind { InfiniBand, RoceV1, RoceV2 });
 fixed!(Version => fb::Version,
     |version| fb::Version::new(version.epoch, version.sequence),
     |read| Version { epoch: read.epoch(), sequence: read.sequence() });
@@ -118,7 +121,7 @@ macro_rules! inline_lists {
     )+};
 }
 
-scalars!(bool, u8, u16, u64, Incarnation, NodeId, ErrorKind, Pin, Intent);
+scalars!(bool, u8, u16, u32, u64, Incarnation, NodeId, ErrorKind, Pin, Intent, GidKind);
 inline_lists!(u8, u16, u32, u64, NodeId, Status, Pin, Version, Value, Range, Part, Placement);
 
 impl Field for String {
@@ -131,6 +134,20 @@ impl Field for String {
 
     fn load(read: Self::Read<'_>) -> Result<Self> {
         Ok(read.unwrap_or_default().to_owned())
+    }
+}
+
+impl Field for Ipv6Addr {
+    type Stored<'a> = <Vec<u8> as Field>::Stored<'a>;
+    type Read<'a> = <Vec<u8> as Field>::Read<'a>;
+
+    fn store<'a>(&self, builder: &mut FlatBufferBuilder<'a>) -> Self::Stored<'a> {
+        Some(builder.create_vector(&self.octets()))
+    }
+
+    fn load(read: Self::Read<'_>) -> Result<Self> {
+        let octets = <[u8; 16]>::try_from(read.unwrap_or_default().bytes());
+        octets.map(Self::from).map_err(|_| Error::invalid("a GID does not have 16 bytes"))
     }
 }
 
@@ -189,3 +206,5 @@ macro_rules! indirect_list {
 
 indirect_list!(String => &'a str);
 indirect_list!(NodeInfo => fb::NodeInfo<'a>);
+indirect_list!(RailEnd => fb::RailEnd<'a>);
+indirect_list!(Window => fb::Window<'a>);

@@ -15,6 +15,7 @@ mod frame;
 mod keys;
 pub mod limits;
 mod message;
+mod rdma;
 mod types;
 #[allow(unsafe_code, warnings, clippy::all, clippy::undocumented_unsafe_blocks)]
 #[rustfmt::skip]
@@ -25,6 +26,7 @@ pub use error::{Error, ErrorKind, Result};
 pub use frame::{Frame, FrameDecoder, FrameError, encode};
 pub use keys::Keys;
 pub use message::*;
+pub use rdma::*;
 pub use types::*;
 
 /// The protocol versions that this build speaks.

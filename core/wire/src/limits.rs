@@ -28,6 +28,10 @@ pub const REPLICAS: u64 = 16;
 pub const PREFERRED_NODES: u64 = 64;
 /// Expulsions that masters and nodes remember for each other.
 pub const EXPULSIONS: u64 = 1024;
+/// RDMA ports that one endpoint uses.
+pub const RDMA_PORTS: u64 = 32;
+/// GIDs of one port that are tried.
+pub const PORT_GIDS: u64 = 16;
 /// A DNS name and a port.
 pub const ADDRESS_BYTES: u64 = 264;
 /// The largest batch takes 64 MiB for its keys and 31 MiB for its descriptors.

@@ -152,7 +152,48 @@ messages! {
         keys: Keys,
         values: Vec<Value>,
         parts: Vec<Part>,
+        /// In place of a payload: the node moves the bytes by RDMA, and answers with [`Moved`].
+        offer: Option<Offer>,
     }
+
+    /// Comes before a reply that takes long, to show that the peer is at work.
+    Progress(ProgressArgs, body_as_progress) {}
+
+    Moved(MovedArgs, body_as_moved) {
+        statuses: Vec<Status>,
+        /// Offered rails that the node has lost. Their packets may still arrive, until the client closes them.
+        closed: Vec<u32>,
+        /// The bytes were not all moved, and should come as a payload instead.
+        declined: bool,
+    }
+
+    /// Answered by [`Ports`]. It also says that the rails between the two are still wanted.
+    Meet(MeetArgs, body_as_meet) { from: Incarnation }
+
+    Ports(PortsArgs, body_as_ports) { from: Incarnation, ends: Vec<RailEnd> }
+
+    /// Asks for the other end of a rail. Answered by [`Spliced`].
+    Splice(SpliceArgs, body_as_splice) {
+        from: Incarnation,
+        rail: u32,
+        dialler: RailEnd,
+        listener: RailEnd,
+        queue: QueueEnd,
+        /// Rails to close first, as for [`Sever`].
+        closed: Vec<u32>,
+    }
+
+    /// No queue means that one of the two ports already has a rail between these endpoints.
+    Spliced(SplicedArgs, body_as_spliced) { queue: Option<QueueEnd> }
+
+    /// Answered by [`Done`] once nothing that was sent on these rails can change any memory.
+    Sever(SeverArgs, body_as_sever) { from: Incarnation, rails: Vec<u32> }
+
+    /// Asks for the keys to registered memory. Answered by [`Grants`], which leave out what has none.
+    Resolve(ResolveArgs, body_as_resolve) { ranges: Vec<Range> }
+
+    /// They hold until a later generation is announced.
+    Grants(GrantsArgs, body_as_grants) { generation: u64, windows: Vec<Window> }
 
     /// Answered by [`Joined`], or refused as `NotFound` if the node must first drop its values.
     Join(JoinArgs, body_as_join) {
@@ -215,5 +256,12 @@ impl Placements {
         self.placements.iter().map(move |placement| {
             (placement, rest.split_off(..usize::from(placement.holders)).expect("holders were counted"))
         })
+    }
+}
+
+impl Access {
+    /// Where each part is, with the parts laid end to end.
+    pub fn part_bytes(&self) -> impl Iterator<Item = std::ops::Range<u64>> {
+        self.parts.iter().scan(0, |at, part| Some(std::mem::replace(at, *at + part.length)..*at))
     }
 }

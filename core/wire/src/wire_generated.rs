@@ -284,12 +284,100 @@ impl<'a> ::flatbuffers::Verifiable for Intent {
 
 impl ::flatbuffers::SimpleToVerifyInSlice for Intent {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MIN_BODY: u8 = 0;
+pub const ENUM_MIN_GID_KIND: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 20;
+pub const ENUM_MAX_GID_KIND: u8 = 2;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 21] = [
+pub const ENUM_VALUES_GID_KIND: [GidKind; 3] = [
+  GidKind::InfiniBand,
+  GidKind::RoceV1,
+  GidKind::RoceV2,
+];
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+#[repr(transparent)]
+pub struct GidKind(pub u8);
+#[allow(non_upper_case_globals)]
+impl GidKind {
+  pub const InfiniBand: Self = Self(0);
+  pub const RoceV1: Self = Self(1);
+  pub const RoceV2: Self = Self(2);
+
+  pub const ENUM_MIN: u8 = 0;
+  pub const ENUM_MAX: u8 = 2;
+  pub const ENUM_VALUES: &'static [Self] = &[
+    Self::InfiniBand,
+    Self::RoceV1,
+    Self::RoceV2,
+  ];
+  /// Returns the variant's name or "" if unknown.
+  pub fn variant_name(self) -> Option<&'static str> {
+    match self {
+      Self::InfiniBand => Some("InfiniBand"),
+      Self::RoceV1 => Some("RoceV1"),
+      Self::RoceV2 => Some("RoceV2"),
+      _ => None,
+    }
+  }
+}
+impl ::core::fmt::Debug for GidKind {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    if let Some(name) = self.variant_name() {
+      f.write_str(name)
+    } else {
+      f.write_fmt(format_args!("<UNKNOWN {:?}>", self.0))
+    }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for GidKind {
+  type Inner = Self;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    let b = unsafe { ::flatbuffers::read_scalar_at::<u8>(buf, loc) };
+    Self(b)
+  }
+}
+
+impl ::flatbuffers::Push for GidKind {
+    type Output = GidKind;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
+    }
+}
+
+impl ::flatbuffers::EndianScalar for GidKind {
+  type Scalar = u8;
+  #[inline]
+  fn to_little_endian(self) -> u8 {
+    self.0.to_le()
+  }
+  #[inline]
+  #[allow(clippy::wrong_self_convention)]
+  fn from_little_endian(v: u8) -> Self {
+    let b = u8::from_le(v);
+    Self(b)
+  }
+}
+
+impl<'a> ::flatbuffers::Verifiable for GidKind {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    u8::run_verifier(v, pos)
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for GidKind {}
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MIN_BODY: u8 = 0;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MAX_BODY: u8 = 29;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+#[allow(non_camel_case_types)]
+pub const ENUM_VALUES_BODY: [Body; 30] = [
   Body::NONE,
   Body::Hello,
   Body::Failure,
@@ -311,6 +399,15 @@ pub const ENUM_VALUES_BODY: [Body; 21] = [
   Body::Poll,
   Body::Orders,
   Body::Leave,
+  Body::Progress,
+  Body::Moved,
+  Body::Meet,
+  Body::Ports,
+  Body::Splice,
+  Body::Spliced,
+  Body::Sever,
+  Body::Resolve,
+  Body::Grants,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -339,9 +436,18 @@ impl Body {
   pub const Poll: Self = Self(18);
   pub const Orders: Self = Self(19);
   pub const Leave: Self = Self(20);
+  pub const Progress: Self = Self(21);
+  pub const Moved: Self = Self(22);
+  pub const Meet: Self = Self(23);
+  pub const Ports: Self = Self(24);
+  pub const Splice: Self = Self(25);
+  pub const Spliced: Self = Self(26);
+  pub const Sever: Self = Self(27);
+  pub const Resolve: Self = Self(28);
+  pub const Grants: Self = Self(29);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 20;
+  pub const ENUM_MAX: u8 = 29;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -364,6 +470,15 @@ impl Body {
     Self::Poll,
     Self::Orders,
     Self::Leave,
+    Self::Progress,
+    Self::Moved,
+    Self::Meet,
+    Self::Ports,
+    Self::Splice,
+    Self::Spliced,
+    Self::Sever,
+    Self::Resolve,
+    Self::Grants,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -389,6 +504,15 @@ impl Body {
       Self::Poll => Some("Poll"),
       Self::Orders => Some("Orders"),
       Self::Leave => Some("Leave"),
+      Self::Progress => Some("Progress"),
+      Self::Moved => Some("Moved"),
+      Self::Meet => Some("Meet"),
+      Self::Ports => Some("Ports"),
+      Self::Splice => Some("Splice"),
+      Self::Spliced => Some("Spliced"),
+      Self::Sever => Some("Sever"),
+      Self::Resolve => Some("Resolve"),
+      Self::Grants => Some("Grants"),
       _ => None,
     }
   }
@@ -1350,6 +1474,764 @@ impl ::core::fmt::Debug for NodeInfo<'_> {
       ds.field("id", &self.id());
       ds.field("address", &self.address());
       ds.field("beside_master", &self.beside_master());
+      ds.finish()
+  }
+}
+pub enum RailEndOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct RailEnd<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for RailEnd<'a> {
+  type Inner = RailEnd<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> RailEnd<'a> {
+  pub const VT_PORT: ::flatbuffers::VOffsetT = 4;
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 6;
+  pub const VT_KIND: ::flatbuffers::VOffsetT = 8;
+  pub const VT_GID: ::flatbuffers::VOffsetT = 10;
+  pub const VT_GID_INDEX: ::flatbuffers::VOffsetT = 12;
+  pub const VT_PREFIX_BITS: ::flatbuffers::VOffsetT = 14;
+  pub const VT_LID: ::flatbuffers::VOffsetT = 16;
+  pub const VT_MTU: ::flatbuffers::VOffsetT = 18;
+  pub const VT_READS: ::flatbuffers::VOffsetT = 20;
+  pub const VT_MEGABITS: ::flatbuffers::VOffsetT = 22;
+  pub const VT_RULED_OUT: ::flatbuffers::VOffsetT = 24;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    RailEnd { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args RailEndArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<RailEnd<'bldr>> {
+    let mut builder = RailEndBuilder::new(_fbb);
+    builder.add_megabits(args.megabits);
+    if let Some(x) = args.gid { builder.add_gid(x); }
+    if let Some(x) = args.name { builder.add_name(x); }
+    builder.add_mtu(args.mtu);
+    builder.add_lid(args.lid);
+    builder.add_ruled_out(args.ruled_out);
+    builder.add_reads(args.reads);
+    builder.add_prefix_bits(args.prefix_bits);
+    builder.add_gid_index(args.gid_index);
+    builder.add_kind(args.kind);
+    builder.add_port(args.port);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn port(&self) -> u8 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u8>(RailEnd::VT_PORT, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn name(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(RailEnd::VT_NAME, None)}
+  }
+  #[inline]
+  pub fn kind(&self) -> GidKind {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<GidKind>(RailEnd::VT_KIND, Some(GidKind::InfiniBand)).unwrap()}
+  }
+  #[inline]
+  pub fn gid(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(RailEnd::VT_GID, None)}
+  }
+  #[inline]
+  pub fn gid_index(&self) -> u8 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u8>(RailEnd::VT_GID_INDEX, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn prefix_bits(&self) -> u8 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u8>(RailEnd::VT_PREFIX_BITS, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn lid(&self) -> u16 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u16>(RailEnd::VT_LID, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn mtu(&self) -> u16 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u16>(RailEnd::VT_MTU, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn reads(&self) -> u8 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u8>(RailEnd::VT_READS, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn megabits(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(RailEnd::VT_MEGABITS, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn ruled_out(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(RailEnd::VT_RULED_OUT, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for RailEnd<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u8>("port", Self::VT_PORT, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, false)?
+     .visit_field::<GidKind>("kind", Self::VT_KIND, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("gid", Self::VT_GID, false)?
+     .visit_field::<u8>("gid_index", Self::VT_GID_INDEX, false)?
+     .visit_field::<u8>("prefix_bits", Self::VT_PREFIX_BITS, false)?
+     .visit_field::<u16>("lid", Self::VT_LID, false)?
+     .visit_field::<u16>("mtu", Self::VT_MTU, false)?
+     .visit_field::<u8>("reads", Self::VT_READS, false)?
+     .visit_field::<u32>("megabits", Self::VT_MEGABITS, false)?
+     .visit_field::<bool>("ruled_out", Self::VT_RULED_OUT, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct RailEndArgs<'a> {
+    pub port: u8,
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub kind: GidKind,
+    pub gid: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub gid_index: u8,
+    pub prefix_bits: u8,
+    pub lid: u16,
+    pub mtu: u16,
+    pub reads: u8,
+    pub megabits: u32,
+    pub ruled_out: bool,
+}
+impl<'a> Default for RailEndArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    RailEndArgs {
+      port: 0,
+      name: None,
+      kind: GidKind::InfiniBand,
+      gid: None,
+      gid_index: 0,
+      prefix_bits: 0,
+      lid: 0,
+      mtu: 0,
+      reads: 0,
+      megabits: 0,
+      ruled_out: false,
+    }
+  }
+}
+
+pub struct RailEndBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RailEndBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_port(&mut self, port: u8) {
+    self.fbb_.push_slot::<u8>(RailEnd::VT_PORT, port, 0);
+  }
+  #[inline]
+  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(RailEnd::VT_NAME, name);
+  }
+  #[inline]
+  pub fn add_kind(&mut self, kind: GidKind) {
+    self.fbb_.push_slot::<GidKind>(RailEnd::VT_KIND, kind, GidKind::InfiniBand);
+  }
+  #[inline]
+  pub fn add_gid(&mut self, gid: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(RailEnd::VT_GID, gid);
+  }
+  #[inline]
+  pub fn add_gid_index(&mut self, gid_index: u8) {
+    self.fbb_.push_slot::<u8>(RailEnd::VT_GID_INDEX, gid_index, 0);
+  }
+  #[inline]
+  pub fn add_prefix_bits(&mut self, prefix_bits: u8) {
+    self.fbb_.push_slot::<u8>(RailEnd::VT_PREFIX_BITS, prefix_bits, 0);
+  }
+  #[inline]
+  pub fn add_lid(&mut self, lid: u16) {
+    self.fbb_.push_slot::<u16>(RailEnd::VT_LID, lid, 0);
+  }
+  #[inline]
+  pub fn add_mtu(&mut self, mtu: u16) {
+    self.fbb_.push_slot::<u16>(RailEnd::VT_MTU, mtu, 0);
+  }
+  #[inline]
+  pub fn add_reads(&mut self, reads: u8) {
+    self.fbb_.push_slot::<u8>(RailEnd::VT_READS, reads, 0);
+  }
+  #[inline]
+  pub fn add_megabits(&mut self, megabits: u32) {
+    self.fbb_.push_slot::<u32>(RailEnd::VT_MEGABITS, megabits, 0);
+  }
+  #[inline]
+  pub fn add_ruled_out(&mut self, ruled_out: bool) {
+    self.fbb_.push_slot::<bool>(RailEnd::VT_RULED_OUT, ruled_out, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RailEndBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    RailEndBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<RailEnd<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for RailEnd<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("RailEnd");
+      ds.field("port", &self.port());
+      ds.field("name", &self.name());
+      ds.field("kind", &self.kind());
+      ds.field("gid", &self.gid());
+      ds.field("gid_index", &self.gid_index());
+      ds.field("prefix_bits", &self.prefix_bits());
+      ds.field("lid", &self.lid());
+      ds.field("mtu", &self.mtu());
+      ds.field("reads", &self.reads());
+      ds.field("megabits", &self.megabits());
+      ds.field("ruled_out", &self.ruled_out());
+      ds.finish()
+  }
+}
+pub enum QueueEndOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct QueueEnd<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for QueueEnd<'a> {
+  type Inner = QueueEnd<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> QueueEnd<'a> {
+  pub const VT_NUMBER: ::flatbuffers::VOffsetT = 4;
+  pub const VT_FIRST_PACKET: ::flatbuffers::VOffsetT = 6;
+  pub const VT_SCRATCH: ::flatbuffers::VOffsetT = 8;
+  pub const VT_SCRATCH_KEY: ::flatbuffers::VOffsetT = 10;
+  pub const VT_GENERATION: ::flatbuffers::VOffsetT = 12;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    QueueEnd { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args QueueEndArgs
+  ) -> ::flatbuffers::WIPOffset<QueueEnd<'bldr>> {
+    let mut builder = QueueEndBuilder::new(_fbb);
+    builder.add_generation(args.generation);
+    builder.add_scratch(args.scratch);
+    builder.add_scratch_key(args.scratch_key);
+    builder.add_first_packet(args.first_packet);
+    builder.add_number(args.number);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn number(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(QueueEnd::VT_NUMBER, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn first_packet(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(QueueEnd::VT_FIRST_PACKET, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn scratch(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(QueueEnd::VT_SCRATCH, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn scratch_key(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(QueueEnd::VT_SCRATCH_KEY, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn generation(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(QueueEnd::VT_GENERATION, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for QueueEnd<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u32>("number", Self::VT_NUMBER, false)?
+     .visit_field::<u32>("first_packet", Self::VT_FIRST_PACKET, false)?
+     .visit_field::<u64>("scratch", Self::VT_SCRATCH, false)?
+     .visit_field::<u32>("scratch_key", Self::VT_SCRATCH_KEY, false)?
+     .visit_field::<u64>("generation", Self::VT_GENERATION, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct QueueEndArgs {
+    pub number: u32,
+    pub first_packet: u32,
+    pub scratch: u64,
+    pub scratch_key: u32,
+    pub generation: u64,
+}
+impl<'a> Default for QueueEndArgs {
+  #[inline]
+  fn default() -> Self {
+    QueueEndArgs {
+      number: 0,
+      first_packet: 0,
+      scratch: 0,
+      scratch_key: 0,
+      generation: 0,
+    }
+  }
+}
+
+pub struct QueueEndBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> QueueEndBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_number(&mut self, number: u32) {
+    self.fbb_.push_slot::<u32>(QueueEnd::VT_NUMBER, number, 0);
+  }
+  #[inline]
+  pub fn add_first_packet(&mut self, first_packet: u32) {
+    self.fbb_.push_slot::<u32>(QueueEnd::VT_FIRST_PACKET, first_packet, 0);
+  }
+  #[inline]
+  pub fn add_scratch(&mut self, scratch: u64) {
+    self.fbb_.push_slot::<u64>(QueueEnd::VT_SCRATCH, scratch, 0);
+  }
+  #[inline]
+  pub fn add_scratch_key(&mut self, scratch_key: u32) {
+    self.fbb_.push_slot::<u32>(QueueEnd::VT_SCRATCH_KEY, scratch_key, 0);
+  }
+  #[inline]
+  pub fn add_generation(&mut self, generation: u64) {
+    self.fbb_.push_slot::<u64>(QueueEnd::VT_GENERATION, generation, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> QueueEndBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    QueueEndBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<QueueEnd<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for QueueEnd<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("QueueEnd");
+      ds.field("number", &self.number());
+      ds.field("first_packet", &self.first_packet());
+      ds.field("scratch", &self.scratch());
+      ds.field("scratch_key", &self.scratch_key());
+      ds.field("generation", &self.generation());
+      ds.finish()
+  }
+}
+pub enum WindowOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Window<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Window<'a> {
+  type Inner = Window<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Window<'a> {
+  pub const VT_ADDRESS: ::flatbuffers::VOffsetT = 4;
+  pub const VT_LENGTH: ::flatbuffers::VOffsetT = 6;
+  pub const VT_WRITABLE: ::flatbuffers::VOffsetT = 8;
+  pub const VT_GPU: ::flatbuffers::VOffsetT = 10;
+  pub const VT_KEYS: ::flatbuffers::VOffsetT = 12;
+  pub const VT_DISTANCES: ::flatbuffers::VOffsetT = 14;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Window { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args WindowArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Window<'bldr>> {
+    let mut builder = WindowBuilder::new(_fbb);
+    builder.add_length(args.length);
+    builder.add_address(args.address);
+    if let Some(x) = args.distances { builder.add_distances(x); }
+    if let Some(x) = args.keys { builder.add_keys(x); }
+    builder.add_gpu(args.gpu);
+    builder.add_writable(args.writable);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn address(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Window::VT_ADDRESS, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn length(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Window::VT_LENGTH, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn writable(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Window::VT_WRITABLE, Some(false)).unwrap()}
+  }
+  #[inline]
+  pub fn gpu(&self) -> u8 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u8>(Window::VT_GPU, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn keys(&self) -> Option<::flatbuffers::Vector<'a, u32>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u32>>>(Window::VT_KEYS, None)}
+  }
+  #[inline]
+  pub fn distances(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Window::VT_DISTANCES, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Window<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("address", Self::VT_ADDRESS, false)?
+     .visit_field::<u64>("length", Self::VT_LENGTH, false)?
+     .visit_field::<bool>("writable", Self::VT_WRITABLE, false)?
+     .visit_field::<u8>("gpu", Self::VT_GPU, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u32>>>("keys", Self::VT_KEYS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("distances", Self::VT_DISTANCES, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct WindowArgs<'a> {
+    pub address: u64,
+    pub length: u64,
+    pub writable: bool,
+    pub gpu: u8,
+    pub keys: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u32>>>,
+    pub distances: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+}
+impl<'a> Default for WindowArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    WindowArgs {
+      address: 0,
+      length: 0,
+      writable: false,
+      gpu: 0,
+      keys: None,
+      distances: None,
+    }
+  }
+}
+
+pub struct WindowBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> WindowBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_address(&mut self, address: u64) {
+    self.fbb_.push_slot::<u64>(Window::VT_ADDRESS, address, 0);
+  }
+  #[inline]
+  pub fn add_length(&mut self, length: u64) {
+    self.fbb_.push_slot::<u64>(Window::VT_LENGTH, length, 0);
+  }
+  #[inline]
+  pub fn add_writable(&mut self, writable: bool) {
+    self.fbb_.push_slot::<bool>(Window::VT_WRITABLE, writable, false);
+  }
+  #[inline]
+  pub fn add_gpu(&mut self, gpu: u8) {
+    self.fbb_.push_slot::<u8>(Window::VT_GPU, gpu, 0);
+  }
+  #[inline]
+  pub fn add_keys(&mut self, keys: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u32>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Window::VT_KEYS, keys);
+  }
+  #[inline]
+  pub fn add_distances(&mut self, distances: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Window::VT_DISTANCES, distances);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> WindowBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    WindowBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Window<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Window<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Window");
+      ds.field("address", &self.address());
+      ds.field("length", &self.length());
+      ds.field("writable", &self.writable());
+      ds.field("gpu", &self.gpu());
+      ds.field("keys", &self.keys());
+      ds.field("distances", &self.distances());
+      ds.finish()
+  }
+}
+pub enum OfferOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Offer<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Offer<'a> {
+  type Inner = Offer<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Offer<'a> {
+  pub const VT_FROM: ::flatbuffers::VOffsetT = 4;
+  pub const VT_RAILS: ::flatbuffers::VOffsetT = 6;
+  pub const VT_WINDOWS: ::flatbuffers::VOffsetT = 8;
+  pub const VT_RANGES: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Offer { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args OfferArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Offer<'bldr>> {
+    let mut builder = OfferBuilder::new(_fbb);
+    builder.add_from(args.from);
+    if let Some(x) = args.ranges { builder.add_ranges(x); }
+    if let Some(x) = args.windows { builder.add_windows(x); }
+    if let Some(x) = args.rails { builder.add_rails(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn from(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Offer::VT_FROM, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn rails(&self) -> Option<::flatbuffers::Vector<'a, u32>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u32>>>(Offer::VT_RAILS, None)}
+  }
+  #[inline]
+  pub fn windows(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Window<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Window>>>>(Offer::VT_WINDOWS, None)}
+  }
+  #[inline]
+  pub fn ranges(&self) -> Option<::flatbuffers::Vector<'a, Range>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, Range>>>(Offer::VT_RANGES, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Offer<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("from", Self::VT_FROM, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u32>>>("rails", Self::VT_RAILS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Window>>>>("windows", Self::VT_WINDOWS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Range>>>("ranges", Self::VT_RANGES, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct OfferArgs<'a> {
+    pub from: u64,
+    pub rails: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u32>>>,
+    pub windows: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Window<'a>>>>>,
+    pub ranges: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Range>>>,
+}
+impl<'a> Default for OfferArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    OfferArgs {
+      from: 0,
+      rails: None,
+      windows: None,
+      ranges: None,
+    }
+  }
+}
+
+pub struct OfferBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> OfferBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_from(&mut self, from: u64) {
+    self.fbb_.push_slot::<u64>(Offer::VT_FROM, from, 0);
+  }
+  #[inline]
+  pub fn add_rails(&mut self, rails: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u32>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Offer::VT_RAILS, rails);
+  }
+  #[inline]
+  pub fn add_windows(&mut self, windows: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Window<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Offer::VT_WINDOWS, windows);
+  }
+  #[inline]
+  pub fn add_ranges(&mut self, ranges: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , Range>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Offer::VT_RANGES, ranges);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> OfferBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    OfferBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Offer<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Offer<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Offer");
+      ds.field("from", &self.from());
+      ds.field("rails", &self.rails());
+      ds.field("windows", &self.windows());
+      ds.field("ranges", &self.ranges());
       ds.finish()
   }
 }
@@ -3013,6 +3895,7 @@ impl<'a> Access<'a> {
   pub const VT_KEYS: ::flatbuffers::VOffsetT = 10;
   pub const VT_VALUES: ::flatbuffers::VOffsetT = 12;
   pub const VT_PARTS: ::flatbuffers::VOffsetT = 14;
+  pub const VT_OFFER: ::flatbuffers::VOffsetT = 16;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -3025,6 +3908,7 @@ impl<'a> Access<'a> {
   ) -> ::flatbuffers::WIPOffset<Access<'bldr>> {
     let mut builder = AccessBuilder::new(_fbb);
     builder.add_node(args.node);
+    if let Some(x) = args.offer { builder.add_offer(x); }
     if let Some(x) = args.parts { builder.add_parts(x); }
     if let Some(x) = args.values { builder.add_values(x); }
     if let Some(x) = args.keys { builder.add_keys(x); }
@@ -3076,6 +3960,13 @@ impl<'a> Access<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, Part>>>(Access::VT_PARTS, None)}
   }
+  #[inline]
+  pub fn offer(&self) -> Option<Offer<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Offer>>(Access::VT_OFFER, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Access<'_> {
@@ -3090,6 +3981,7 @@ impl ::flatbuffers::Verifiable for Access<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<Keys>>("keys", Self::VT_KEYS, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Value>>>("values", Self::VT_VALUES, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Part>>>("parts", Self::VT_PARTS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Offer>>("offer", Self::VT_OFFER, false)?
      .finish();
     Ok(())
   }
@@ -3101,6 +3993,7 @@ pub struct AccessArgs<'a> {
     pub keys: Option<::flatbuffers::WIPOffset<Keys<'a>>>,
     pub values: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Value>>>,
     pub parts: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Part>>>,
+    pub offer: Option<::flatbuffers::WIPOffset<Offer<'a>>>,
 }
 impl<'a> Default for AccessArgs<'a> {
   #[inline]
@@ -3112,6 +4005,7 @@ impl<'a> Default for AccessArgs<'a> {
       keys: None,
       values: None,
       parts: None,
+      offer: None,
     }
   }
 }
@@ -3146,6 +4040,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AccessBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Access::VT_PARTS, parts);
   }
   #[inline]
+  pub fn add_offer(&mut self, offer: ::flatbuffers::WIPOffset<Offer<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Offer>>(Access::VT_OFFER, offer);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AccessBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     AccessBuilder {
@@ -3169,6 +4067,1023 @@ impl ::core::fmt::Debug for Access<'_> {
       ds.field("keys", &self.keys());
       ds.field("values", &self.values());
       ds.field("parts", &self.parts());
+      ds.field("offer", &self.offer());
+      ds.finish()
+  }
+}
+pub enum ProgressOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Progress<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Progress<'a> {
+  type Inner = Progress<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Progress<'a> {
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Progress { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    _args: &'args ProgressArgs
+  ) -> ::flatbuffers::WIPOffset<Progress<'bldr>> {
+    let mut builder = ProgressBuilder::new(_fbb);
+    builder.finish()
+  }
+
+}
+
+impl ::flatbuffers::Verifiable for Progress<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ProgressArgs {
+}
+impl<'a> Default for ProgressArgs {
+  #[inline]
+  fn default() -> Self {
+    ProgressArgs {
+    }
+  }
+}
+
+pub struct ProgressBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ProgressBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ProgressBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ProgressBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Progress<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Progress<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Progress");
+      ds.finish()
+  }
+}
+pub enum MovedOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Moved<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Moved<'a> {
+  type Inner = Moved<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Moved<'a> {
+  pub const VT_STATUSES: ::flatbuffers::VOffsetT = 4;
+  pub const VT_CLOSED: ::flatbuffers::VOffsetT = 6;
+  pub const VT_DECLINED: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Moved { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args MovedArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Moved<'bldr>> {
+    let mut builder = MovedBuilder::new(_fbb);
+    if let Some(x) = args.closed { builder.add_closed(x); }
+    if let Some(x) = args.statuses { builder.add_statuses(x); }
+    builder.add_declined(args.declined);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn statuses(&self) -> Option<::flatbuffers::Vector<'a, Status>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, Status>>>(Moved::VT_STATUSES, None)}
+  }
+  #[inline]
+  pub fn closed(&self) -> Option<::flatbuffers::Vector<'a, u32>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u32>>>(Moved::VT_CLOSED, None)}
+  }
+  #[inline]
+  pub fn declined(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Moved::VT_DECLINED, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Moved<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Status>>>("statuses", Self::VT_STATUSES, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u32>>>("closed", Self::VT_CLOSED, false)?
+     .visit_field::<bool>("declined", Self::VT_DECLINED, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct MovedArgs<'a> {
+    pub statuses: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Status>>>,
+    pub closed: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u32>>>,
+    pub declined: bool,
+}
+impl<'a> Default for MovedArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    MovedArgs {
+      statuses: None,
+      closed: None,
+      declined: false,
+    }
+  }
+}
+
+pub struct MovedBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> MovedBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_statuses(&mut self, statuses: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , Status>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Moved::VT_STATUSES, statuses);
+  }
+  #[inline]
+  pub fn add_closed(&mut self, closed: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u32>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Moved::VT_CLOSED, closed);
+  }
+  #[inline]
+  pub fn add_declined(&mut self, declined: bool) {
+    self.fbb_.push_slot::<bool>(Moved::VT_DECLINED, declined, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> MovedBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    MovedBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Moved<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Moved<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Moved");
+      ds.field("statuses", &self.statuses());
+      ds.field("closed", &self.closed());
+      ds.field("declined", &self.declined());
+      ds.finish()
+  }
+}
+pub enum MeetOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Meet<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Meet<'a> {
+  type Inner = Meet<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Meet<'a> {
+  pub const VT_FROM: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Meet { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args MeetArgs
+  ) -> ::flatbuffers::WIPOffset<Meet<'bldr>> {
+    let mut builder = MeetBuilder::new(_fbb);
+    builder.add_from(args.from);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn from(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Meet::VT_FROM, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Meet<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("from", Self::VT_FROM, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct MeetArgs {
+    pub from: u64,
+}
+impl<'a> Default for MeetArgs {
+  #[inline]
+  fn default() -> Self {
+    MeetArgs {
+      from: 0,
+    }
+  }
+}
+
+pub struct MeetBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> MeetBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_from(&mut self, from: u64) {
+    self.fbb_.push_slot::<u64>(Meet::VT_FROM, from, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> MeetBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    MeetBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Meet<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Meet<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Meet");
+      ds.field("from", &self.from());
+      ds.finish()
+  }
+}
+pub enum PortsOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Ports<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Ports<'a> {
+  type Inner = Ports<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Ports<'a> {
+  pub const VT_FROM: ::flatbuffers::VOffsetT = 4;
+  pub const VT_ENDS: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Ports { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args PortsArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Ports<'bldr>> {
+    let mut builder = PortsBuilder::new(_fbb);
+    builder.add_from(args.from);
+    if let Some(x) = args.ends { builder.add_ends(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn from(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Ports::VT_FROM, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn ends(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<RailEnd<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<RailEnd>>>>(Ports::VT_ENDS, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Ports<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("from", Self::VT_FROM, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<RailEnd>>>>("ends", Self::VT_ENDS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct PortsArgs<'a> {
+    pub from: u64,
+    pub ends: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<RailEnd<'a>>>>>,
+}
+impl<'a> Default for PortsArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    PortsArgs {
+      from: 0,
+      ends: None,
+    }
+  }
+}
+
+pub struct PortsBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PortsBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_from(&mut self, from: u64) {
+    self.fbb_.push_slot::<u64>(Ports::VT_FROM, from, 0);
+  }
+  #[inline]
+  pub fn add_ends(&mut self, ends: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<RailEnd<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Ports::VT_ENDS, ends);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PortsBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    PortsBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Ports<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Ports<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Ports");
+      ds.field("from", &self.from());
+      ds.field("ends", &self.ends());
+      ds.finish()
+  }
+}
+pub enum SpliceOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Splice<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Splice<'a> {
+  type Inner = Splice<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Splice<'a> {
+  pub const VT_FROM: ::flatbuffers::VOffsetT = 4;
+  pub const VT_RAIL: ::flatbuffers::VOffsetT = 6;
+  pub const VT_DIALLER: ::flatbuffers::VOffsetT = 8;
+  pub const VT_LISTENER: ::flatbuffers::VOffsetT = 10;
+  pub const VT_QUEUE: ::flatbuffers::VOffsetT = 12;
+  pub const VT_CLOSED: ::flatbuffers::VOffsetT = 14;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Splice { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args SpliceArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Splice<'bldr>> {
+    let mut builder = SpliceBuilder::new(_fbb);
+    builder.add_from(args.from);
+    if let Some(x) = args.closed { builder.add_closed(x); }
+    if let Some(x) = args.queue { builder.add_queue(x); }
+    if let Some(x) = args.listener { builder.add_listener(x); }
+    if let Some(x) = args.dialler { builder.add_dialler(x); }
+    builder.add_rail(args.rail);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn from(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Splice::VT_FROM, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn rail(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Splice::VT_RAIL, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn dialler(&self) -> Option<RailEnd<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<RailEnd>>(Splice::VT_DIALLER, None)}
+  }
+  #[inline]
+  pub fn listener(&self) -> Option<RailEnd<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<RailEnd>>(Splice::VT_LISTENER, None)}
+  }
+  #[inline]
+  pub fn queue(&self) -> Option<QueueEnd<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<QueueEnd>>(Splice::VT_QUEUE, None)}
+  }
+  #[inline]
+  pub fn closed(&self) -> Option<::flatbuffers::Vector<'a, u32>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u32>>>(Splice::VT_CLOSED, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Splice<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("from", Self::VT_FROM, false)?
+     .visit_field::<u32>("rail", Self::VT_RAIL, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<RailEnd>>("dialler", Self::VT_DIALLER, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<RailEnd>>("listener", Self::VT_LISTENER, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<QueueEnd>>("queue", Self::VT_QUEUE, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u32>>>("closed", Self::VT_CLOSED, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct SpliceArgs<'a> {
+    pub from: u64,
+    pub rail: u32,
+    pub dialler: Option<::flatbuffers::WIPOffset<RailEnd<'a>>>,
+    pub listener: Option<::flatbuffers::WIPOffset<RailEnd<'a>>>,
+    pub queue: Option<::flatbuffers::WIPOffset<QueueEnd<'a>>>,
+    pub closed: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u32>>>,
+}
+impl<'a> Default for SpliceArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    SpliceArgs {
+      from: 0,
+      rail: 0,
+      dialler: None,
+      listener: None,
+      queue: None,
+      closed: None,
+    }
+  }
+}
+
+pub struct SpliceBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SpliceBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_from(&mut self, from: u64) {
+    self.fbb_.push_slot::<u64>(Splice::VT_FROM, from, 0);
+  }
+  #[inline]
+  pub fn add_rail(&mut self, rail: u32) {
+    self.fbb_.push_slot::<u32>(Splice::VT_RAIL, rail, 0);
+  }
+  #[inline]
+  pub fn add_dialler(&mut self, dialler: ::flatbuffers::WIPOffset<RailEnd<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<RailEnd>>(Splice::VT_DIALLER, dialler);
+  }
+  #[inline]
+  pub fn add_listener(&mut self, listener: ::flatbuffers::WIPOffset<RailEnd<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<RailEnd>>(Splice::VT_LISTENER, listener);
+  }
+  #[inline]
+  pub fn add_queue(&mut self, queue: ::flatbuffers::WIPOffset<QueueEnd<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<QueueEnd>>(Splice::VT_QUEUE, queue);
+  }
+  #[inline]
+  pub fn add_closed(&mut self, closed: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u32>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Splice::VT_CLOSED, closed);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SpliceBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    SpliceBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Splice<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Splice<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Splice");
+      ds.field("from", &self.from());
+      ds.field("rail", &self.rail());
+      ds.field("dialler", &self.dialler());
+      ds.field("listener", &self.listener());
+      ds.field("queue", &self.queue());
+      ds.field("closed", &self.closed());
+      ds.finish()
+  }
+}
+pub enum SplicedOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Spliced<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Spliced<'a> {
+  type Inner = Spliced<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Spliced<'a> {
+  pub const VT_QUEUE: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Spliced { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args SplicedArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Spliced<'bldr>> {
+    let mut builder = SplicedBuilder::new(_fbb);
+    if let Some(x) = args.queue { builder.add_queue(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn queue(&self) -> Option<QueueEnd<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<QueueEnd>>(Spliced::VT_QUEUE, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Spliced<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<QueueEnd>>("queue", Self::VT_QUEUE, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct SplicedArgs<'a> {
+    pub queue: Option<::flatbuffers::WIPOffset<QueueEnd<'a>>>,
+}
+impl<'a> Default for SplicedArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    SplicedArgs {
+      queue: None,
+    }
+  }
+}
+
+pub struct SplicedBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SplicedBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_queue(&mut self, queue: ::flatbuffers::WIPOffset<QueueEnd<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<QueueEnd>>(Spliced::VT_QUEUE, queue);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SplicedBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    SplicedBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Spliced<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Spliced<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Spliced");
+      ds.field("queue", &self.queue());
+      ds.finish()
+  }
+}
+pub enum SeverOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Sever<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Sever<'a> {
+  type Inner = Sever<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Sever<'a> {
+  pub const VT_FROM: ::flatbuffers::VOffsetT = 4;
+  pub const VT_RAILS: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Sever { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args SeverArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Sever<'bldr>> {
+    let mut builder = SeverBuilder::new(_fbb);
+    builder.add_from(args.from);
+    if let Some(x) = args.rails { builder.add_rails(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn from(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Sever::VT_FROM, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn rails(&self) -> Option<::flatbuffers::Vector<'a, u32>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u32>>>(Sever::VT_RAILS, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Sever<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("from", Self::VT_FROM, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u32>>>("rails", Self::VT_RAILS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct SeverArgs<'a> {
+    pub from: u64,
+    pub rails: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u32>>>,
+}
+impl<'a> Default for SeverArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    SeverArgs {
+      from: 0,
+      rails: None,
+    }
+  }
+}
+
+pub struct SeverBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SeverBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_from(&mut self, from: u64) {
+    self.fbb_.push_slot::<u64>(Sever::VT_FROM, from, 0);
+  }
+  #[inline]
+  pub fn add_rails(&mut self, rails: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u32>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Sever::VT_RAILS, rails);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SeverBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    SeverBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Sever<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Sever<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Sever");
+      ds.field("from", &self.from());
+      ds.field("rails", &self.rails());
+      ds.finish()
+  }
+}
+pub enum ResolveOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Resolve<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Resolve<'a> {
+  type Inner = Resolve<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Resolve<'a> {
+  pub const VT_RANGES: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Resolve { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ResolveArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Resolve<'bldr>> {
+    let mut builder = ResolveBuilder::new(_fbb);
+    if let Some(x) = args.ranges { builder.add_ranges(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn ranges(&self) -> Option<::flatbuffers::Vector<'a, Range>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, Range>>>(Resolve::VT_RANGES, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Resolve<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Range>>>("ranges", Self::VT_RANGES, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ResolveArgs<'a> {
+    pub ranges: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Range>>>,
+}
+impl<'a> Default for ResolveArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ResolveArgs {
+      ranges: None,
+    }
+  }
+}
+
+pub struct ResolveBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ResolveBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_ranges(&mut self, ranges: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , Range>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Resolve::VT_RANGES, ranges);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ResolveBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ResolveBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Resolve<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Resolve<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Resolve");
+      ds.field("ranges", &self.ranges());
+      ds.finish()
+  }
+}
+pub enum GrantsOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Grants<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Grants<'a> {
+  type Inner = Grants<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Grants<'a> {
+  pub const VT_GENERATION: ::flatbuffers::VOffsetT = 4;
+  pub const VT_WINDOWS: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Grants { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args GrantsArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Grants<'bldr>> {
+    let mut builder = GrantsBuilder::new(_fbb);
+    builder.add_generation(args.generation);
+    if let Some(x) = args.windows { builder.add_windows(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn generation(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Grants::VT_GENERATION, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn windows(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Window<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Window>>>>(Grants::VT_WINDOWS, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Grants<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("generation", Self::VT_GENERATION, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Window>>>>("windows", Self::VT_WINDOWS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct GrantsArgs<'a> {
+    pub generation: u64,
+    pub windows: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Window<'a>>>>>,
+}
+impl<'a> Default for GrantsArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    GrantsArgs {
+      generation: 0,
+      windows: None,
+    }
+  }
+}
+
+pub struct GrantsBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> GrantsBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_generation(&mut self, generation: u64) {
+    self.fbb_.push_slot::<u64>(Grants::VT_GENERATION, generation, 0);
+  }
+  #[inline]
+  pub fn add_windows(&mut self, windows: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Window<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Grants::VT_WINDOWS, windows);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> GrantsBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    GrantsBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Grants<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Grants<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Grants");
+      ds.field("generation", &self.generation());
+      ds.field("windows", &self.windows());
       ds.finish()
   }
 }
@@ -4369,6 +6284,141 @@ impl<'a> Header<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_progress(&self) -> Option<Progress<'a>> {
+    if self.body_type() == Body::Progress {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Progress::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_moved(&self) -> Option<Moved<'a>> {
+    if self.body_type() == Body::Moved {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Moved::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_meet(&self) -> Option<Meet<'a>> {
+    if self.body_type() == Body::Meet {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Meet::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_ports(&self) -> Option<Ports<'a>> {
+    if self.body_type() == Body::Ports {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Ports::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_splice(&self) -> Option<Splice<'a>> {
+    if self.body_type() == Body::Splice {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Splice::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_spliced(&self) -> Option<Spliced<'a>> {
+    if self.body_type() == Body::Spliced {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Spliced::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_sever(&self) -> Option<Sever<'a>> {
+    if self.body_type() == Body::Sever {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Sever::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_resolve(&self) -> Option<Resolve<'a>> {
+    if self.body_type() == Body::Resolve {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Resolve::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_grants(&self) -> Option<Grants<'a>> {
+    if self.body_type() == Body::Grants {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Grants::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Header<'_> {
@@ -4399,6 +6449,15 @@ impl ::flatbuffers::Verifiable for Header<'_> {
           Body::Poll => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Poll>>("Body::Poll", pos),
           Body::Orders => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Orders>>("Body::Orders", pos),
           Body::Leave => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Leave>>("Body::Leave", pos),
+          Body::Progress => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Progress>>("Body::Progress", pos),
+          Body::Moved => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Moved>>("Body::Moved", pos),
+          Body::Meet => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Meet>>("Body::Meet", pos),
+          Body::Ports => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Ports>>("Body::Ports", pos),
+          Body::Splice => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Splice>>("Body::Splice", pos),
+          Body::Spliced => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Spliced>>("Body::Spliced", pos),
+          Body::Sever => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Sever>>("Body::Sever", pos),
+          Body::Resolve => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Resolve>>("Body::Resolve", pos),
+          Body::Grants => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Grants>>("Body::Grants", pos),
           _ => Ok(()),
         }
      })?
@@ -4588,6 +6647,69 @@ impl ::core::fmt::Debug for Header<'_> {
         },
         Body::Leave => {
           if let Some(x) = self.body_as_leave() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Progress => {
+          if let Some(x) = self.body_as_progress() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Moved => {
+          if let Some(x) = self.body_as_moved() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Meet => {
+          if let Some(x) = self.body_as_meet() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Ports => {
+          if let Some(x) = self.body_as_ports() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Splice => {
+          if let Some(x) = self.body_as_splice() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Spliced => {
+          if let Some(x) = self.body_as_spliced() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Sever => {
+          if let Some(x) = self.body_as_sever() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Resolve => {
+          if let Some(x) = self.body_as_resolve() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Grants => {
+          if let Some(x) = self.body_as_grants() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

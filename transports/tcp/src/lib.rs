@@ -31,7 +31,7 @@ pub struct Tcp;
 
 /// Starts shards that talk TCP.
 pub fn network(config: &ShardConfig) -> Result<Network> {
-    Ok(Network { shards: Shards::start(config)?, transport: Arc::new(Tcp) })
+    Ok(Network { shards: Shards::start(config)?, transport: Arc::new(Tcp), fabric: None })
 }
 
 impl Transport for Tcp {

@@ -1,0 +1,167 @@
+//! One message to one node, with its bytes as a payload or as an offer.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use kvferry_link::{Call, Connection, Local, Peer, Route, Terms};
+use kvferry_memory::Buffers;
+use kvferry_shard::{Readable, Sink, Source, Writable};
+use kvferry_wire::{Access, Keys, Message, Moved, NodeId, Part, Pin, Result, Status, Statuses};
+
+use crate::batch::check_answers;
+use crate::health::PATIENCE;
+
+/// The caller's side of the bytes.
+pub(crate) enum Payload {
+    Put(Buffers<Readable>, Pin),
+    Get(Buffers<Writable>),
+}
+
+/// Some of a payload. One of the two is empty.
+#[derive(Default)]
+pub(crate) struct Pieces<'a> {
+    sources: Vec<Source<'a>>,
+    sinks: Vec<Sink<'a>>,
+}
+
+impl Payload {
+    pub(crate) fn pieces(&self, bytes: impl Iterator<Item = Range<u64>>) -> Pieces<'_> {
+        let mut pieces = Pieces::default();
+        match self {
+            Self::Put(buffers, _) => bytes.for_each(|bytes| buffers.select(bytes, &mut pieces.sources)),
+            Self::Get(buffers) => bytes.for_each(|bytes| buffers.select(bytes, &mut pieces.sinks)),
+        }
+        pieces
+    }
+}
+
+impl Pieces<'_> {
+    pub(crate) fn local(&self) -> Local<'_> {
+        if self.sinks.is_empty() { Local::From(&self.sources) } else { Local::Into(&self.sinks) }
+    }
+}
+
+/// Some bytes of a value, and where they are in the caller's buffers.
+#[derive(Clone, Copy)]
+pub(crate) struct Span {
+    pub(crate) offset: u64,
+    pub(crate) length: u64,
+    pub(crate) local: u64,
+}
+
+impl Span {
+    pub(crate) fn local_bytes(&self) -> Range<u64> {
+        self.local..self.local + self.length
+    }
+}
+
+pub(crate) struct Stripe {
+    call: Call,
+    peer: Arc<Peer>,
+    direct: Option<Arc<dyn Route>>,
+    has_choice: bool,
+    payload: Arc<Payload>,
+    pub(crate) request: Access,
+    /// For each part, its bytes in the caller's buffers.
+    local: Vec<Range<u64>>,
+}
+
+impl Stripe {
+    pub(crate) fn new(
+        call: &Call,
+        peer: &Arc<Peer>,
+        direct: Option<Arc<dyn Route>>,
+        node: NodeId,
+        has_choice: bool,
+        payload: &Arc<Payload>,
+    ) -> Self {
+        let (write, pin) =
+            if let Payload::Put(_, pin) = **payload { (true, pin) } else { (false, Pin::None) };
+        let (values, parts, local) = Default::default();
+        let request = Access { node, write, pin, keys: Keys::default(), values, parts, offer: None };
+        let (call, peer, payload) = (call.clone(), peer.clone(), payload.clone());
+        Self { call, peer, direct, has_choice, payload, request, local }
+    }
+
+    /// Takes `bytes` of the spans, and gives the legs that they belong to. `rest` carries what is left of a
+    /// span that was cut over to the next stripe.
+    pub(crate) fn fill(
+        &mut self,
+        mut bytes: u64,
+        rest: &mut Option<(usize, Span)>,
+        spans: &mut impl Iterator<Item = (usize, Span)>,
+    ) -> Vec<usize> {
+        let mut legs = Vec::new();
+        while bytes > 0 {
+            let (leg, span) = rest.take().or_else(|| spans.next()).expect("the stripes add up to the spans");
+            let length = span.length.min(bytes);
+            if legs.last() != Some(&leg) {
+                legs.push(leg);
+            }
+            self.request.parts.push(Part { value: legs.len() as u32 - 1, offset: span.offset, length });
+            self.local.push(span.local..span.local + length);
+            bytes -= length;
+            if length < span.length {
+                let (offset, local) = (span.offset + length, span.local + length);
+                *rest = Some((leg, Span { offset, length: span.length - length, local }));
+            }
+        }
+        legs
+    }
+
+    pub(crate) async fn run(self) -> Result<Vec<Status>> {
+        let Self { call, peer, direct, has_choice, payload, request, local } = self;
+        let message = Message::Access(request);
+        let Message::Access(request) = &message else { unreachable!("it was just made") };
+        let pieces = payload.pieces(local.iter().cloned());
+        let talk = async |connection: &mut Connection| {
+            if let Some(direct) = &direct
+                && let Some(statuses) = offer(&**direct, request, pieces.local(), connection).await?
+            {
+                return Ok(statuses);
+            }
+            let Statuses { statuses } = connection.ask(&message, &pieces.sources).await?;
+            check_answers(request.values.len(), statuses.len())?;
+            if statuses.iter().all(|status| *status == Status::Ok) {
+                connection.receive_payload(&pieces.sinks).await?;
+            } else if !request.write {
+                let present = present(request, &statuses, local.iter().cloned());
+                connection.receive_payload(&payload.pieces(present).sinks).await?;
+            }
+            Ok(statuses)
+        };
+        peer.exchange(&call, Terms { patience: has_choice.then_some(PATIENCE), ..Terms::default() }, talk)
+            .await
+    }
+}
+
+/// Has the node move the bytes. `None` means that they must go as a payload after all.
+///
+/// Each attempt has a loan of its own, so a node that gets to an abandoned one later finds it shut.
+async fn offer(
+    direct: &dyn Route,
+    request: &Access,
+    local: Local<'_>,
+    connection: &mut Connection,
+) -> Result<Option<Vec<Status>>> {
+    let Some((offer, mut loan)) = direct.lend(local).await? else { return Ok(None) };
+    let with_offer = Access { offer: Some(offer), ..request.clone() };
+    let Moved { statuses, closed, declined } = connection.ask(&with_offer.into(), &[]).await?;
+    loan.answered(&closed);
+    if declined {
+        return Ok(None);
+    }
+    check_answers(request.values.len(), statuses.len())?;
+    loan.collect(&present(request, &statuses, request.part_bytes()).collect::<Vec<_>>()).await?;
+    Ok(Some(statuses))
+}
+
+/// Of one thing for each part, those whose value is there.
+fn present<T>(
+    request: &Access,
+    statuses: &[Status],
+    things: impl Iterator<Item = T>,
+) -> impl Iterator<Item = T> {
+    let is_there = |part: &Part| statuses[part.value as usize] == Status::Ok;
+    request.parts.iter().zip(things).filter_map(move |(part, thing)| is_there(part).then_some(thing))
+}

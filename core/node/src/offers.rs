@@ -1,0 +1,77 @@
+//! Serving reads and writes whose bytes the node moves itself, to and from a client's buffers.
+
+use futures_util::future::{Either, select};
+use kvferry_link::{Connection, Direct, Local, PROGRESS_INTERVAL};
+use kvferry_shard::{Piece, sleep};
+use kvferry_wire::{Access, Moved, Offer, Progress, Result, Status};
+
+use crate::service::{Holdings, Objects, bytes_of};
+use crate::table::Admission;
+
+impl Holdings {
+    pub(crate) async fn serve_offer(
+        &self,
+        request: &Access,
+        offer: &Offer,
+        connection: &mut Connection,
+    ) -> Result<()> {
+        let (statuses, closed) = match &self.direct {
+            Some(direct) => {
+                let statuses = with_progress(connection, self.redeem(&**direct, request, offer)).await??;
+                (statuses, direct.lost(offer))
+            }
+            None => (None, offer.rails.clone()),
+        };
+        let reply = Moved { declined: statuses.is_none(), statuses: statuses.unwrap_or_default(), closed };
+        connection.send(&reply.into(), &[]).await
+    }
+
+    async fn redeem(
+        &self,
+        direct: &dyn Direct,
+        request: &Access,
+        offer: &Offer,
+    ) -> Result<Option<Vec<Status>>> {
+        if !request.write {
+            let (objects, statuses) = self.find(request)?;
+            let (sources, bytes) = select_parts(request, &objects).await;
+            return Ok(direct.redeem(offer, &bytes, Local::From(&sources)).await.then_some(statuses));
+        }
+        let admissions = self.admit(request).await?;
+        let object = |admission: &Admission| match admission {
+            Admission::Write(object) => Some(object.clone()),
+            Admission::Skip(_) => None,
+        };
+        let objects = admissions.iter().map(object).collect();
+        let (sinks, bytes) = select_parts(request, &objects).await;
+        let moved = direct.redeem(offer, &bytes, Local::Into(&sinks)).await;
+        moved.then(|| self.seal(request, admissions)).transpose()
+    }
+}
+
+/// The pieces of the parts that are to be moved, and where those parts are in the offer.
+async fn select_parts<'a, A>(
+    request: &Access,
+    objects: &'a Objects,
+) -> (Vec<Piece<'a, A>>, Vec<std::ops::Range<u64>>) {
+    let (mut pieces, mut offered) = (Vec::with_capacity(request.parts.len()), Vec::new());
+    for (part, bytes) in request.parts.iter().zip(request.part_bytes()) {
+        if let Some(object) = &objects[part.value as usize] {
+            object.memory.prepared().await;
+            object.memory.select(bytes_of(part), &mut pieces);
+            offered.push(bytes);
+        }
+    }
+    (pieces, offered)
+}
+
+/// Keeps the client from taking a node at work for a frozen one.
+async fn with_progress<T>(connection: &mut Connection, work: impl Future<Output = T>) -> Result<T> {
+    let mut work = std::pin::pin!(work);
+    loop {
+        match select(work.as_mut(), sleep(PROGRESS_INTERVAL)).await {
+            Either::Left((output, _)) => return Ok(output),
+            Either::Right(_) => connection.send(&Progress {}.into(), &[]).await?,
+        }
+    }
+}
