@@ -2,7 +2,7 @@ import threading
 
 from kvferry import _native
 from kvferry._endpoint import Endpoint
-from kvferry._errors import Error
+from kvferry._errors import CancelledError, Error
 from kvferry._native import Memory
 from kvferry._steps import Steps, awaitable, blocking, step
 from kvferry._types import Buffer, Buffers, Positions
@@ -15,7 +15,8 @@ class Transfer:
         self._pending = pending
         self._lock = threading.Lock()
         self._waited = False
-        self._error: Error | None = None
+        # Not the exception itself, whose traceback would hold the caller's buffers in a cycle.
+        self._failure: tuple[type[Error], str] | None = None
 
     def done(self) -> bool:
         """Whether it has ended, well or badly. If so, its buffers are yours again."""
@@ -30,16 +31,21 @@ class Transfer:
         self._pending.cancel()
 
     def wait(self) -> None:
-        """Blocks until it has ended, and raises if it failed."""
+        """Blocks until it has ended, and raises if it failed. Ctrl-C cancels it."""
         with self._lock:
             if not self._waited:
                 try:
                     self._pending.wait()
                 except Error as error:
-                    self._error = error
-                self._waited = True
-        if self._error is not None:
-            raise self._error
+                    self._failure = type(error), str(error)
+                except BaseException:
+                    self._failure = CancelledError, "cancelled by a signal"
+                    raise
+                finally:
+                    self._waited = True
+        if self._failure is not None:
+            kind, message = self._failure
+            raise kind(message)
 
 
 class Engine(Endpoint):

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 class Error(Exception):
     """The base of kvferry's exceptions, and itself a failure of the operating system."""
 
+    __module__ = "kvferry"
+
     #: When only some keys of a batch failed: each key's result or exception, in order.
     results: Sequence[object] = ()
 

@@ -1,7 +1,7 @@
 """From the native layer's result for each key to what callers get."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TypeVar, cast
 
 from kvferry._errors import BufferTooSmallError, Error, NotFoundError
@@ -34,11 +34,13 @@ def present(key: Key, result: T | None) -> T:
 
 
 def fetch(
-    client: Client, keys: Sequence[Key], intent: Intent, timeout: float
+    client: Client, keys: Collection[Key], intent: Intent, timeout: float
 ) -> Steps[list[bytes | Error | None]]:
     """Gets values as `bytes`, whose sizes have to be looked up first."""
     deadline = time.monotonic() + timeout
     locations = yield from step(client.locate(keys, intent), timeout)
+    # The keys may be a dict's view, which has no indexes.
+    keys = list(keys)
     values: list[bytes | Error | None] = [None] * len(keys)
     indexes: Sequence[int] = range(len(keys))
     while True:

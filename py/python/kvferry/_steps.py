@@ -2,10 +2,11 @@
 
 import asyncio
 import functools
+import inspect
 import itertools
 import weakref
 from collections.abc import Callable, Coroutine, Generator
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeAlias, TypeVar, get_args
 
 from kvferry._native import Inbox
 
@@ -50,14 +51,28 @@ def blocking(call: Callable[P, Steps[T]]) -> Callable[P, T]:
     def method(*args: P.args, **kwargs: P.kwargs) -> T:
         return run(call(*args, **kwargs))
 
-    return functools.wraps(call)(method)
+    _describe(method, call, "")
+    return method
 
 
 def awaitable(call: Callable[P, Steps[T]]) -> Callable[P, Coroutine[Any, Any, T]]:
     async def method(*args: P.args, **kwargs: P.kwargs) -> T:
         return await run_async(call(*args, **kwargs))
 
-    return functools.wraps(call)(method)
+    _describe(method, call, "_async")
+    return method
+
+
+def _describe(method: Callable[..., object], call: Callable[..., object], suffix: str) -> None:
+    """Makes `help` show the public name and result, not those of the private generator."""
+    functools.update_wrapper(method, call)
+    method.__name__ = call.__name__.removeprefix("_") + suffix
+    method.__qualname__ = call.__qualname__.removesuffix(call.__name__) + method.__name__
+    signature = inspect.signature(call)
+    result = get_args(signature.return_annotation)[-1]
+    result = None if result is type(None) else result
+    method.__annotations__ = call.__annotations__ | {"return": result}
+    vars(method)["__signature__"] = signature.replace(return_annotation=result)
 
 
 class _Watcher:

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from kvferry import _native
 from kvferry._endpoint import Endpoint
@@ -71,8 +71,8 @@ class Store(Endpoint):
 
     def _put_batch(
         self,
-        keys: Sequence[Key],
-        values: Sequence[Buffers],
+        keys: Collection[Key],
+        values: Collection[Buffers],
         *,
         replace: bool = False,
         replicas: int = 1,
@@ -106,7 +106,7 @@ class Store(Endpoint):
             [key], [value], replace=replace, replicas=replicas, pin=pin, prefer=prefer, timeout=timeout
         )
 
-    def _get_batch(self, keys: Sequence[Key], *, timeout: float | None = None) -> Steps[list[bytes | None]]:
+    def _get_batch(self, keys: Collection[Key], *, timeout: float | None = None) -> Steps[list[bytes | None]]:
         """Returns each key's value, or None if it has none."""
         return checked((yield from fetch(self._client, keys, "use", self._limit(timeout))))
 
@@ -116,8 +116,8 @@ class Store(Endpoint):
 
     def _get_into_batch(
         self,
-        keys: Sequence[Key],
-        buffers: Sequence[Buffers],
+        keys: Collection[Key],
+        buffers: Collection[Buffers],
         *,
         offsets: Sequence[Positions] | None = None,
         timeout: float | None = None,
@@ -140,7 +140,7 @@ class Store(Endpoint):
         )
 
     def _exists_batch(
-        self, keys: Sequence[Key], *, lease: bool = False, timeout: float | None = None
+        self, keys: Collection[Key], *, lease: bool = False, timeout: float | None = None
     ) -> Steps[list[bool]]:
         """Whether each key has a value. A `lease` keeps those that do from eviction while you load them."""
         operation = self._client.exists(keys, "lease" if lease else "probe")
@@ -151,14 +151,18 @@ class Store(Endpoint):
         return (yield from self._exists_batch([key], lease=lease, timeout=timeout))[0]
 
     def _locate_batch(
-        self, keys: Sequence[Key], *, lease: bool = False, timeout: float | None = None
+        self, keys: Collection[Key], *, lease: bool = False, timeout: float | None = None
     ) -> Steps[list[Location | None]]:
         """The size and the nodes of each key's value, or None if it has none."""
         operation = self._client.locate(keys, "lease" if lease else "probe")
         return checked((yield from step(operation, self._limit(timeout))))
 
+    def _locate(self, key: Key, *, lease: bool = False, timeout: float | None = None) -> Steps[Location]:
+        """The size and the nodes of one value, or raises `NotFoundError`."""
+        return present(key, (yield from self._locate_batch([key], lease=lease, timeout=timeout))[0])
+
     def _remove_batch(
-        self, keys: Sequence[Key], *, force: bool = False, timeout: float | None = None
+        self, keys: Collection[Key], *, force: bool = False, timeout: float | None = None
     ) -> Steps[list[bool]]:
         """Removes keys, and returns whether each was there. On return no client can read them.
 
@@ -182,6 +186,7 @@ class Store(Endpoint):
     get_into_batch, get_into_batch_async = blocking(_get_into_batch), awaitable(_get_into_batch)
     exists, exists_async = blocking(_exists), awaitable(_exists)
     exists_batch, exists_batch_async = blocking(_exists_batch), awaitable(_exists_batch)
+    locate, locate_async = blocking(_locate), awaitable(_locate)
     locate_batch, locate_batch_async = blocking(_locate_batch), awaitable(_locate_batch)
     remove, remove_async = blocking(_remove), awaitable(_remove)
     remove_batch, remove_batch_async = blocking(_remove_batch), awaitable(_remove_batch)
