@@ -62,6 +62,10 @@ class TransferEngine:
     def get_rpc_port(self) -> int:
         return _native.parse_address(self._started.address)[1] if self._started else _FAILED
 
+    def get_engine(self) -> object:
+        """An opaque handle for the `engine` argument of a store's `setup`."""
+        return self
+
     def register_memory(
         self, buffer_addr: int, capacity: int, location: str = "*", remote_accessible: bool = True
     ) -> int:
