@@ -94,8 +94,8 @@ def environment(**settings):
     return inherited | {"PYTHONPATH": str(Path(__file__).parent)} | settings
 
 
-def run(*words, **settings):
-    return subprocess.run(words, capture_output=True, text=True, timeout=90, env=environment(**settings))
+def run(*words, timeout=90, **settings):
+    return subprocess.run(words, capture_output=True, text=True, timeout=timeout, env=environment(**settings))
 
 
 def script(source):
