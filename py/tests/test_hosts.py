@@ -1,0 +1,132 @@
+"""Two hosts: network namespaces of the test's own, joined by a veth pair and to nothing else."""
+
+import contextlib
+import json
+import os
+import shutil
+import uuid
+from dataclasses import dataclass
+
+import pytest
+
+import kvferry
+from support import MIB, command, noise, port_of, run
+
+#: What people give as their host's name, though no other host can use it.
+VAGUE_NAMES = ["", "localhost", "0.0.0.0", "[::]"]
+
+
+@dataclass
+class Host:
+    namespace: str
+    ip: str
+
+    @property
+    def prefix(self):
+        return ["ip", "netns", "exec", self.namespace]
+
+
+def ip(line):
+    result = run("ip", *line.split())
+    if result.returncode != 0:
+        pytest.skip(f"this machine cannot make network namespaces: ip {line}: {result.stderr.strip()}")
+
+
+@pytest.fixture(scope="module")
+def hosts():
+    if os.geteuid() != 0:
+        pytest.skip("network namespaces need root")
+    if not shutil.which("ip"):
+        pytest.skip("network namespaces need `ip`, from iproute2")
+    first, second = (Host(f"kvferry-test-{uuid.uuid4().hex[:8]}", f"192.0.2.{n}") for n in (1, 2))
+    with contextlib.ExitStack() as cleanup:
+        for host in (first, second):
+            ip(f"netns add {host.namespace}")
+            cleanup.callback(run, "ip", "netns", "delete", host.namespace)
+        ip(f"-n {first.namespace} link add wire type veth peer name wire netns {second.namespace}")
+        for host in (first, second):
+            ip(f"-n {host.namespace} address add {host.ip}/24 dev wire")
+            ip(f"-n {host.namespace} link set wire up")
+            ip(f"-n {host.namespace} link set lo up")
+        yield first, second
+
+
+@pytest.fixture
+def near(processes, hosts):
+    """An interpreter on the master's host."""
+    return processes.python(hosts[0].prefix)
+
+
+@pytest.fixture
+def far(processes, hosts):
+    return processes.python(hosts[1].prefix)
+
+
+@pytest.fixture
+def master(processes, hosts):
+    """The address of a master with no options."""
+    process = processes.listening(*hosts[0].prefix, command("kvferry-master"))
+    return f"{hosts[0].ip}:{port_of(process.address)}"
+
+
+def assert_shared(lender, client):
+    client("store.put('theirs', noise(3 * MIB, 1))")
+    lender("store.put('ours', noise(3 * MIB, 2))")
+    assert lender("store.get('theirs')") == noise(3 * MIB, 1)
+    assert client("store.get('ours')") == noise(3 * MIB, 2)
+
+
+@pytest.mark.parametrize("name", [*VAGUE_NAMES, "127.0.0.1"])
+def test_a_lender_announces_its_address_on_the_route_to_the_master(hosts, master, near, far, name):
+    far("store = kvferry.Store(master, lend='8 MiB', address=name)", master=master, name=name)
+    near("store = kvferry.Store('localhost')")
+    assert far("store.address").startswith(f"{hosts[1].ip}:")
+    assert_shared(far, near)
+
+
+@pytest.mark.parametrize("name", VAGUE_NAMES)
+def test_a_lender_that_knows_its_master_as_localhost_is_found_beside_it(master, near, far, name):
+    near("store = kvferry.Store('localhost', lend='8 MiB', address=name)", name=name)
+    far("store = kvferry.Store(master)", master=master)
+    assert_shared(near, far)
+
+
+def test_a_node_with_no_host_serves_the_other_host(processes, hosts, master, near):
+    words = [command("kvferry"), "node", "--master", hosts[0].ip, "--lend", "8MiB"]
+    address = processes.start(*hosts[1].prefix, *words).expect(r"node (\S+) lends")[1]
+    near("store = kvferry.Store(master); store.put('key', b'value')", master=master)
+    assert near("store.get('key'), store.locate('key').nodes") == (b"value", [address])
+
+
+def test_an_embedded_master_is_private_unless_given_an_address(hosts, near, far):
+    near("private, store = kvferry.Store(), kvferry.Store(address='0.0.0.0')")
+    private = f"{hosts[0].ip}:{port_of(near('private.master'))}"
+    with pytest.raises(kvferry.UnreachableError):
+        far("kvferry.Store(master, connect_timeout=0.2)", master=private)
+    far("store = kvferry.Store(master)", master=near("store.master"))
+    assert_shared(near, far)
+
+
+@pytest.mark.parametrize("name", VAGUE_NAMES)
+def test_an_engines_address_works_from_the_other_host(hosts, near, far, name):
+    far("engine, memory = kvferry.Engine(name), bytearray(3 * MIB)", name=name)
+    peer, base = far("engine.address, engine.register(memory)")
+    assert peer.startswith(f"{hosts[1].ip}:")
+    near("kvferry.Engine().write(peer, noise(3 * MIB), base)", peer=peer, base=base)
+    assert far("memory") == noise(3 * MIB)
+
+
+def test_mooncake_stores_that_both_call_themselves_localhost(master, near, far):
+    for python, size in [(far, 8 * MIB), (near, 0)]:
+        python("import mooncake.store; store = mooncake.store.MooncakeDistributedStore()")
+        arguments = ("localhost", "P2PHANDSHAKE", size, MIB, "tcp", "", master)
+        assert python("store.setup(*arguments)", arguments=arguments) == 0
+    assert_shared(far, near)
+
+
+def test_the_bench_runs_across_hosts(processes, hosts):
+    processes.listening(*hosts[1].prefix, command("transfer_bench"), "target")
+    sweep = ["--block", "64KiB", "--batch", "2", "--duration", "20ms", "--span", "4MiB", "--json"]
+    result = run(*hosts[0].prefix, command("transfer_bench"), "initiator", hosts[1].ip, *sweep)
+    assert result.returncode == 0, result.stderr
+    assert len(json.loads(result.stdout)["results"]) == 4
