@@ -148,6 +148,15 @@ def test_a_dead_peer_is_named_and_its_successor_is_reached(engine, target):
     assert memory == b"3"
 
 
+def test_a_killed_engines_port_can_be_taken_at_once(processes):
+    # On io_uring the kernel closes the listener some milliseconds after the process has ended.
+    for _ in range(5):
+        target = processes.target(1)
+        target.stop()
+        with kvferry.Engine(target.address) as successor:
+            assert successor.address == target.address
+
+
 def test_leaving_the_with_block_frees_the_port():
     with kvferry.Engine(LOOPBACK) as first:
         first.write(first.address, b"x", first.register(bytearray(1)))

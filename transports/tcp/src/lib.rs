@@ -26,6 +26,9 @@ const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
     .with_time(Duration::from_secs(30))
     .with_interval(Duration::from_secs(10))
     .with_retries(3);
+/// The kernel takes down a killed process's io_uring, and the listener in it, after the process has ended.
+const PORT_RELEASE_WAITS: u32 = 100;
+const PORT_RELEASE_PAUSE: Duration = Duration::from_millis(10);
 
 pub struct Tcp;
 
@@ -40,7 +43,7 @@ impl Transport for Tcp {
     }
 
     fn listen(&self, address: SocketAddr) -> Result<Box<dyn Listener>> {
-        match TcpListener::bind(address) {
+        match TcpListener::bind_when_free(address) {
             Ok(listener) => Ok(Box::new(listener)),
             Err(cause) => Err(explain_bind_failure(address, &cause)),
         }
@@ -99,6 +102,19 @@ struct TcpListener {
 }
 
 impl TcpListener {
+    /// Waits a little for a port that is taken but that no process is seen to hold.
+    fn bind_when_free(address: SocketAddr) -> io::Result<Self> {
+        for attempt in 0..PORT_RELEASE_WAITS {
+            let outcome = Self::bind(address);
+            let is_taken = outcome.as_ref().is_err_and(|cause| cause.kind() == io::ErrorKind::AddrInUse);
+            if !is_taken || (attempt == 0 && holder::of_port(address.port()).is_some()) {
+                return outcome;
+            }
+            std::thread::sleep(PORT_RELEASE_PAUSE);
+        }
+        Self::bind(address)
+    }
+
     fn bind(address: SocketAddr) -> io::Result<Self> {
         let socket = open(address)?;
         // A restarted server must get its port back while the old connections linger.
