@@ -1,5 +1,6 @@
 //! The connections to one address.
 
+use std::fmt;
 use std::net::IpAddr;
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
@@ -115,7 +116,7 @@ impl Peer {
             let remedy = if ended.kind() == ErrorKind::Timeout { remedy } else { "" };
             Err(Error::new(ended.kind(), format!("{ended} while {doing}{remedy}")))
         });
-        outcome.map_err(|error| error.during(format_args!("{} {}", self.role, self.address)))
+        outcome.map_err(|error| error.during(self))
     }
 
     /// Makes sure that no write that was given up on a connection can land on what comes by another path.
@@ -141,6 +142,12 @@ impl Peer {
             left += idle.len();
         }
         left == 0 && !self.any_abandoned.load(SeqCst)
+    }
+}
+
+impl fmt::Display for Peer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.role, self.address)
     }
 }
 

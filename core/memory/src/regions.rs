@@ -41,6 +41,7 @@ impl Region {
             return Err(Error::invalid("a region cannot be empty or start at address 0"));
         }
         let bytes = range.address..end_of(range.address, range.length)?;
+        crate::notice_devices();
         Ok(Self { bytes, access, gate: Arc::default(), _owner: None })
     }
 

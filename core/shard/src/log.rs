@@ -4,14 +4,21 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tracing::level_filters::LevelFilter;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
 
 /// Starts logging at the level in `KVFERRY_LOG`, or else at `default`. Later calls do nothing.
 pub fn init(default: tracing::Level) {
     let setting = std::env::var("KVFERRY_LOG").ok().filter(|text| !text.trim().is_empty());
     let parsed = setting.as_ref().map(|text| text.trim().parse::<LevelFilter>());
     let level = parsed.clone().and_then(Result::ok).unwrap_or(default.into());
-    let builder = tracing_subscriber::fmt().with_writer(std::io::stderr).with_max_level(level);
-    if builder.log_internal_errors(false).try_init().is_ok() && matches!(parsed, Some(Err(_))) {
+    // Which rails were chosen is the first thing that anyone asks when RDMA is slow.
+    let rails = if setting.is_none() { level.max(LevelFilter::INFO) } else { level };
+    let filter = Targets::new().with_default(level).with_target("kvferry_rdma", rails);
+    let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).log_internal_errors(false);
+    if tracing_subscriber::registry().with(lines).with(filter).try_init().is_ok()
+        && matches!(parsed, Some(Err(_)))
+    {
         let setting = setting.unwrap_or_default();
         tracing::warn!("KVFERRY_LOG={setting:?} is ignored; use off, error, warn, info or debug");
     }

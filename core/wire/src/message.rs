@@ -170,7 +170,8 @@ messages! {
     /// Answered by [`Ports`]. It also says that the rails between the two are still wanted.
     Meet(MeetArgs, body_as_meet) { from: Incarnation }
 
-    Ports(PortsArgs, body_as_ports) { from: Incarnation, ends: Vec<RailEnd> }
+    /// `count` includes the ports that are down, which have no ends.
+    Ports(PortsArgs, body_as_ports) { from: Incarnation, count: u8, ends: Vec<RailEnd> }
 
     /// Asks for the other end of a rail. Answered by [`Spliced`].
     Splice(SpliceArgs, body_as_splice) {

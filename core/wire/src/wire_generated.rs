@@ -4392,7 +4392,8 @@ impl<'a> ::flatbuffers::Follow<'a> for Ports<'a> {
 
 impl<'a> Ports<'a> {
   pub const VT_FROM: ::flatbuffers::VOffsetT = 4;
-  pub const VT_ENDS: ::flatbuffers::VOffsetT = 6;
+  pub const VT_COUNT: ::flatbuffers::VOffsetT = 6;
+  pub const VT_ENDS: ::flatbuffers::VOffsetT = 8;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -4406,6 +4407,7 @@ impl<'a> Ports<'a> {
     let mut builder = PortsBuilder::new(_fbb);
     builder.add_from(args.from);
     if let Some(x) = args.ends { builder.add_ends(x); }
+    builder.add_count(args.count);
     builder.finish()
   }
 
@@ -4416,6 +4418,13 @@ impl<'a> Ports<'a> {
     // Created from valid Table for this object
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Ports::VT_FROM, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn count(&self) -> u8 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u8>(Ports::VT_COUNT, Some(0)).unwrap()}
   }
   #[inline]
   pub fn ends(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<RailEnd<'a>>>> {
@@ -4433,6 +4442,7 @@ impl ::flatbuffers::Verifiable for Ports<'_> {
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
      .visit_field::<u64>("from", Self::VT_FROM, false)?
+     .visit_field::<u8>("count", Self::VT_COUNT, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<RailEnd>>>>("ends", Self::VT_ENDS, false)?
      .finish();
     Ok(())
@@ -4440,6 +4450,7 @@ impl ::flatbuffers::Verifiable for Ports<'_> {
 }
 pub struct PortsArgs<'a> {
     pub from: u64,
+    pub count: u8,
     pub ends: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<RailEnd<'a>>>>>,
 }
 impl<'a> Default for PortsArgs<'a> {
@@ -4447,6 +4458,7 @@ impl<'a> Default for PortsArgs<'a> {
   fn default() -> Self {
     PortsArgs {
       from: 0,
+      count: 0,
       ends: None,
     }
   }
@@ -4460,6 +4472,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PortsBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_from(&mut self, from: u64) {
     self.fbb_.push_slot::<u64>(Ports::VT_FROM, from, 0);
+  }
+  #[inline]
+  pub fn add_count(&mut self, count: u8) {
+    self.fbb_.push_slot::<u8>(Ports::VT_COUNT, count, 0);
   }
   #[inline]
   pub fn add_ends(&mut self, ends: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<RailEnd<'b >>>>) {
@@ -4484,6 +4500,7 @@ impl ::core::fmt::Debug for Ports<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("Ports");
       ds.field("from", &self.from());
+      ds.field("count", &self.count());
       ds.field("ends", &self.ends());
       ds.finish()
   }

@@ -1,0 +1,105 @@
+//! Puts together the transports that a host has and a user wants. TCP is always among them.
+
+use std::collections::HashMap;
+use std::env;
+use std::sync::{Arc, OnceLock};
+
+use clap::ValueEnum;
+use kvferry_link::{Fabric, Network};
+use kvferry_rdma::nic::Nic;
+use kvferry_rdma::{Rdma, Settings};
+use kvferry_shard::ShardConfig;
+use kvferry_wire::{Error, ErrorKind, Result};
+use parking_lot::Mutex;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, ValueEnum)]
+pub enum Transport {
+    /// RDMA where it works, and else TCP
+    #[default]
+    Auto,
+    /// Never RDMA
+    Tcp,
+    /// RDMA, or an error that says why not
+    Rdma,
+    /// As auto, with a warning if this host has no RDMA
+    #[value(hide = true)]
+    PreferRdma,
+}
+
+impl Transport {
+    pub fn named(name: &str) -> Result<Self> {
+        let unknown = |_| Error::invalid(format!("{name:?} is no transport; use auto, tcp or rdma"));
+        Self::from_str(name.trim(), true).map_err(unknown)
+    }
+
+    /// The environment overrules a program, whose own setting the user may be unable to change.
+    fn unless_overruled(self) -> Result<Self> {
+        match env::var("KVFERRY_TRANSPORT").ok().filter(|name| !name.trim().is_empty()) {
+            Some(name) => Self::named(&name).map_err(|error| error.during("KVFERRY_TRANSPORT")),
+            None if env::var_os("MC_FORCE_TCP").is_some() => Ok(Self::Tcp),
+            None if env::var_os("MC_FORCE_HCA").is_some() => Ok(Self::Rdma),
+            None => Ok(self),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, clap::Args)]
+pub struct Choice {
+    /// What moves the bytes
+    #[arg(long, value_enum, default_value_t)]
+    pub transport: Transport,
+    /// The RDMA devices to use, such as mlx5_0,mlx5_1:2 [default: all that are active]
+    #[arg(long, value_delimiter = ',')]
+    pub devices: Vec<String>,
+}
+
+/// A process's shards and devices. Endpoints that make the same choice share their registered memory.
+pub struct Host {
+    tcp: Network,
+    nics: OnceLock<Result<Vec<Arc<dyn Nic>>>>,
+    fabrics: Mutex<HashMap<Choice, Option<Arc<dyn Fabric>>>>,
+}
+
+impl Host {
+    pub fn start(config: &ShardConfig) -> Result<Self> {
+        Ok(Self { tcp: kvferry_tcp::network(config)?, nics: OnceLock::new(), fabrics: Mutex::default() })
+    }
+
+    /// For a master, which moves no values.
+    pub fn tcp(&self) -> &Network {
+        &self.tcp
+    }
+
+    pub fn network(&self, choice: &Choice) -> Result<Network> {
+        let names = choice.devices.iter().map(|name| name.trim().to_owned()).filter(|name| !name.is_empty());
+        let choice = Choice { transport: choice.transport.unless_overruled()?, devices: names.collect() };
+        let mut fabrics = self.fabrics.lock();
+        if !fabrics.contains_key(&choice) {
+            fabrics.insert(choice.clone(), self.fabric(&choice)?);
+        }
+        Ok(Network { fabric: fabrics[&choice].clone(), ..self.tcp.clone() })
+    }
+
+    fn fabric(&self, Choice { transport, devices }: &Choice) -> Result<Option<Arc<dyn Fabric>>> {
+        if *transport == Transport::Tcp {
+            return Ok(None);
+        }
+        let (strict, nics) =
+            (*transport == Transport::Rdma, self.nics.get_or_init(kvferry_rdma::open_devices));
+        let start = |nics: &Vec<_>| {
+            Rdma::new(nics, Settings { devices: devices.clone(), strict, ..Settings::from_env()? })
+        };
+        let why = match nics.as_ref().map_err(Clone::clone).and_then(start) {
+            Ok(rdma) => return Ok(Some(Arc::new(rdma))),
+            Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
+            Err(why) if strict => return Err(Error::system("use RDMA, which is required", why)),
+            Err(why) => why,
+        };
+        if *transport == Transport::PreferRdma || !devices.is_empty() || nics.is_ok() {
+            tracing::warn!("using TCP instead of RDMA: {why}");
+        } else {
+            tracing::debug!("using TCP: {why}");
+        }
+        Ok(None)
+    }
+}

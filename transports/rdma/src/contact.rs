@@ -1,0 +1,130 @@
+//! What callers know of the rails to one address. A [`Keeper`](crate::keeper::Keeper) keeps it up to date.
+
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use event_listener::Event;
+use futures_lite::future::or;
+use kvferry_link::{Call, Peer, Terms};
+use kvferry_shard::{now, sleep_until};
+use kvferry_wire::{Done, Error, Incarnation, Message, Result, Sever};
+use parking_lot::Mutex;
+
+use crate::bond::Bond;
+use crate::endpoint::Endpoint;
+use crate::events::Bell;
+
+/// How long calls wait for a peer to name its ports, and then for the first rail, before they take TCP.
+const MEETING_WAIT: Duration = Duration::from_secs(1);
+const SPLICING_WAIT: Duration = Duration::from_secs(2);
+/// A peer that was reached this lately is not worth a system call to see whether it has ended.
+const TRUSTED_IDLE: Duration = Duration::from_millis(1);
+
+/// One process at an address, and the bond with it.
+pub(crate) struct Acquaintance {
+    pub(crate) endpoint: Arc<Endpoint>,
+    pub(crate) peer: Arc<Peer>,
+    /// As its connections' hellos give it.
+    pub(crate) process: Incarnation,
+    pub(crate) bond: Arc<Bond>,
+}
+
+impl Acquaintance {
+    /// Fails if another process has the address now.
+    pub(crate) async fn ask<Reply>(&self, call: &Call, request: impl Into<Message>) -> Result<Reply>
+    where
+        Reply: TryFrom<Message, Error = Message>,
+    {
+        let process = OnceLock::from(self.process);
+        self.peer.ask(call, Terms { incarnation: Some(&process), ..Terms::default() }, request).await
+    }
+
+    /// Has the peer close the rails that are closed here. Those of a process that has ended died with it.
+    pub(crate) async fn sever(&self, call: &Call, terms: Terms<'_>) -> Result<()> {
+        let rails = self.bond.look(|traffic| traffic.severing());
+        let (request, reached) = (Sever { from: self.endpoint.id, rails: rails.clone() }, OnceLock::new());
+        let answer =
+            self.peer.ask::<Done>(call, Terms { incarnation: Some(&reached), ..terms }, request).await;
+        if reached.get().is_none_or(|reached| *reached == self.process) {
+            answer?;
+        }
+        self.bond.change(|traffic| traffic.severed_by_peer(&rails));
+        Ok(())
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Phase {
+    /// It is not known which process has the address.
+    Meeting(Instant),
+    /// The first rails are being tried.
+    Splicing(Instant),
+    Settled,
+    /// It did not answer over TCP.
+    Absent,
+}
+
+pub(crate) struct State {
+    pub(crate) phase: Phase,
+    pub(crate) known: Option<Arc<Acquaintance>>,
+    /// What calls fail with while there is no rail.
+    pub(crate) refusal: Option<Error>,
+    /// Whether the settings of either end rule out a quiet turn to TCP.
+    pub(crate) insists: bool,
+    pub(crate) used: Instant,
+}
+
+pub(crate) struct Contact {
+    pub(crate) peer: Arc<Peer>,
+    pub(crate) state: Mutex<State>,
+    /// Wakes the keeper.
+    pub(crate) bell: Bell,
+    changed: Event,
+}
+
+impl Contact {
+    pub(crate) fn new(peer: Arc<Peer>, insists: bool) -> Self {
+        let state = State { phase: Phase::Meeting(now()), known: None, refusal: None, insists, used: now() };
+        Self { peer, state: Mutex::new(state), bell: Bell::default(), changed: Event::new() }
+    }
+
+    pub(crate) fn update(&self, update: impl FnOnce(&mut State)) {
+        update(&mut self.state.lock());
+        self.changed.notify(usize::MAX);
+    }
+
+    /// Notes a call, and has the peer met again if it may be another process by now.
+    pub(crate) fn touch(&self) {
+        let (mut state, time) = (self.state.lock(), now());
+        let has_rested = time - std::mem::replace(&mut state.used, time) >= TRUSTED_IDLE;
+        let is_lost =
+            state.phase == Phase::Absent && !state.known.as_ref().is_some_and(|known| known.bond.has_rails());
+        if is_lost || (has_rested && self.peer.has_hung_up()) {
+            state.phase = Phase::Meeting(time);
+            self.bell.ring();
+        }
+    }
+
+    /// `None` leaves the call to TCP.
+    pub(crate) async fn route(&self, call: &Call) -> Result<Option<Arc<Acquaintance>>> {
+        let mut changed = None;
+        loop {
+            let give_up = {
+                let state = self.state.lock();
+                let usable = state.known.as_ref().filter(|known| known.bond.has_rails());
+                let give_up = match (state.phase, usable) {
+                    (Phase::Meeting(since), _) => since + MEETING_WAIT,
+                    (_, Some(known)) => return Ok(Some(known.clone())),
+                    (Phase::Splicing(since), None) => since + SPLICING_WAIT,
+                    (_, None) => return state.refusal.clone().map_or(Ok(None), Err),
+                };
+                if state.insists { now() + call.remaining() } else { give_up }
+            };
+            // The first time round only starts listening, which a call that finds its rails never needs.
+            let Some(listener) = changed.replace(self.changed.listen()) else { continue };
+            if call.bound(or(listener, sleep_until(give_up))).await.is_err() || now() >= give_up {
+                return Ok(None);
+            }
+        }
+    }
+}

@@ -1,0 +1,267 @@
+//! The task that makes the rails to one address, says what it made, and mends them.
+
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use futures_lite::future::or;
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use kvferry_link::{Backoff, Call, Terms};
+use kvferry_shard::{now, sleep, warn_throttled};
+use kvferry_wire::{Error, ErrorKind, Meet, Ports, RailEnd, Result};
+
+use crate::contact::{Acquaintance, Contact, Phase};
+use crate::endpoint::Endpoint;
+use crate::pairing::{Candidate, Record, Round};
+use crate::splice::{Verdict, dial};
+use crate::survey::describe;
+use crate::traffic::Traffic;
+
+const STEP_TIMEOUT: Duration = Duration::from_secs(10);
+const FIRST_PAUSE: Duration = Duration::from_millis(250);
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+/// With every rail up, it only renews the bond's lease.
+const RENEWAL: Duration = Duration::from_secs(60);
+const IDLE_LIMIT: Duration = Duration::from_secs(300);
+/// While the peer dials too, its attempt is given time to succeed or fail.
+const BUSY_PAUSE: Duration = Duration::from_millis(50);
+const MOST_BUSY_WAVES: u32 = 60;
+
+pub(crate) struct Keeper {
+    endpoint: Arc<Endpoint>,
+    contact: Arc<Contact>,
+    call: Call,
+    backoff: Backoff,
+    history: History,
+}
+
+/// What is remembered of one process.
+#[derive(Default)]
+struct History {
+    record: Record,
+    /// How many rails there can be.
+    possible: usize,
+    /// How many the log has last told of.
+    reported: Option<usize>,
+    has_had_rails: bool,
+    faults: u64,
+    last_fault: Option<Instant>,
+}
+
+/// What a round found.
+#[derive(Default)]
+struct Findings {
+    working: Vec<Candidate>,
+    first_failure: Option<String>,
+}
+
+impl Keeper {
+    pub(crate) fn new(endpoint: Arc<Endpoint>, contact: Arc<Contact>, call: Call) -> Self {
+        let backoff = Backoff::new(FIRST_PAUSE, LONGEST_PAUSE);
+        Self { endpoint, contact, call, backoff, history: History::default() }
+    }
+
+    pub(crate) async fn keep(mut self) {
+        while !self.endpoint.forget_if_idle(&self.contact, IDLE_LIMIT) {
+            let (known, phase) = {
+                let state = self.contact.state.lock();
+                (state.known.clone(), state.phase)
+            };
+            known.iter().for_each(|known| known.bond.renew_lease());
+            let outcome = match known.filter(|known| phase == Phase::Settled && self.is_whole(known)) {
+                Some(known) => known.sever(&self.step(), Terms::default()).await,
+                None => self.mend().await,
+            };
+            if let Err(error) = outcome {
+                tracing::debug!("no RDMA rails are made for now: {error}");
+                self.contact.update(|state| {
+                    state.phase = Phase::Absent;
+                    state.known.iter().for_each(|known| known.bond.change(Traffic::doubt));
+                });
+            }
+            self.rest().await;
+        }
+    }
+
+    fn step(&self) -> Call {
+        self.call.renewed(STEP_TIMEOUT)
+    }
+
+    fn is_whole(&self, known: &Acquaintance) -> bool {
+        known.bond.look(|traffic| traffic.open_rails().count()) >= self.history.possible
+    }
+
+    /// Waits until it is time to look again, a rail is lost, or a call asks.
+    async fn rest(&mut self) {
+        let (known, phase) = {
+            let state = self.contact.state.lock();
+            (state.known.clone(), state.phase)
+        };
+        let Some(known) = known.filter(|known| phase == Phase::Settled || known.bond.has_rails()) else {
+            // A peer that has gone is left alone until it is called again.
+            let pause = if phase == Phase::Settled { RENEWAL } else { IDLE_LIMIT };
+            return or(self.contact.bell.wait(), sleep(pause)).await;
+        };
+        let pause = if self.is_whole(&known) { RENEWAL } else { self.backoff.next_pause() };
+        let had = known.bond.look(|traffic| traffic.open_rails().count());
+        let lost = async {
+            Some(known.bond.until(|now| (now.open_rails().count() < had).then_some(now.faults)).await)
+        };
+        let other = async {
+            or(self.contact.bell.wait(), sleep(pause)).await;
+            None
+        };
+        let Some(faults) = or(lost, other).await else { return };
+        let is_fault = std::mem::replace(&mut self.history.faults, faults) < faults;
+        // A rail that passes its proof and fails under load would otherwise stall every other call.
+        if is_fault
+            && self.history.last_fault.replace(now()).is_some_and(|last| now() - last < 2 * LONGEST_PAUSE)
+        {
+            return or(self.contact.bell.wait(), sleep(self.backoff.next_pause())).await;
+        }
+        self.backoff = Backoff::new(FIRST_PAUSE, LONGEST_PAUSE);
+    }
+
+    async fn mend(&mut self) -> Result<()> {
+        let Some((known, theirs)) = self.meet().await? else { return Ok(()) };
+        let ours = self.endpoint.survey().await?;
+        let is_pinned = ours.iter().chain(&theirs).any(|end| end.ruled_out);
+        let allowed =
+            |ends: &[RailEnd]| ends.iter().filter(|end| !end.ruled_out).cloned().collect::<Vec<_>>();
+        self.contact.update(|state| state.insists = self.endpoint.ports.settings.strict || is_pinned);
+        let failure = self.round(&known, &allowed(&ours), &allowed(&theirs), false).await?.first_failure;
+        let failure = failure.unwrap_or_else(|| "the two ends have no active ports of one kind".to_owned());
+        self.history.has_had_rails |= known.bond.has_rails();
+        let mut refusal = None;
+        if !self.history.has_had_rails {
+            let working =
+                if is_pinned { self.round(&known, &ours, &theirs, true).await?.working } else { Vec::new() };
+            refusal = self.wrong_pin(&working, &failure).or_else(|| self.strictly(&failure));
+        }
+        if refusal.is_none() {
+            self.report(&known, &failure);
+        }
+        self.settle(refusal);
+        Ok(())
+    }
+
+    /// `None` if the peer has no RDMA.
+    async fn meet(&mut self) -> Result<Option<(Arc<Acquaintance>, Vec<RailEnd>)>> {
+        let (peer, process) = (self.contact.peer.clone(), OnceLock::new());
+        let terms = Terms { incarnation: Some(&process), ..Terms::default() };
+        let Ports { from, count, ends } =
+            match peer.ask(&self.step(), terms, Meet { from: self.endpoint.id }).await {
+                Err(error) if error.kind() == ErrorKind::Protocol && process.get().is_some() => {
+                    let refusal = self.strictly("it has no RDMA");
+                    if self.history.reported.replace(0) != Some(0) && refusal.is_none() {
+                        warn_throttled!("{peer} is reached over TCP, as it has no RDMA");
+                    }
+                    self.contact.update(|state| state.known = None);
+                    self.settle(refusal);
+                    return Ok(None);
+                }
+                answer => answer?,
+            };
+        let same = self.contact.state.lock().known.clone().filter(|known| known.bond.peer == from);
+        let known = same.unwrap_or_else(|| {
+            (self.history, self.backoff) = (History::default(), Backoff::new(FIRST_PAUSE, LONGEST_PAUSE));
+            let (endpoint, process) = (self.endpoint.clone(), *process.get().expect("it has answered"));
+            Arc::new(Acquaintance { bond: endpoint.bond(from), endpoint, peer, process })
+        });
+        self.history.possible = self.endpoint.ports.all.len().min(count.into());
+        self.contact.update(|state| {
+            let before = state.known.replace(known.clone()).filter(|before| before.bond.peer != from);
+            before.iter().for_each(|before| before.bond.change(Traffic::close_all));
+            if state.phase != Phase::Settled || before.is_some() {
+                (state.phase, state.refusal) = (Phase::Splicing(now()), None);
+            }
+        });
+        Ok(Some((known, ends)))
+    }
+
+    async fn round(
+        &mut self,
+        known: &Acquaintance,
+        ours: &[RailEnd],
+        theirs: &[RailEnd],
+        is_trial: bool,
+    ) -> Result<Findings> {
+        let mut round = Round::new(ours, theirs, &self.history.record, self.endpoint.id.0);
+        let (mut findings, mut busy_waves) = (Findings::default(), 0);
+        while busy_waves < MOST_BUSY_WAVES {
+            let mut taken: Vec<_> =
+                known.bond.look(|traffic| traffic.open_rails().map(|rail| rail.ports).collect());
+            taken.extend(findings.working.iter().map(|pair| (pair.ours.port, pair.theirs.port)));
+            let call = &self.step();
+            let attempt = async |pair| (dial(known, call, &pair, is_trial).await, pair);
+            let mut wave: FuturesUnordered<_> = round.next_wave(&taken).into_iter().map(attempt).collect();
+            if wave.is_empty() {
+                break;
+            }
+            let (had, mut is_busy, mut broken) = (findings.working.len(), false, Ok(()));
+            while let Some((verdict, pair)) = wave.next().await {
+                match verdict {
+                    Ok(Verdict::Works) => findings.working.push(pair),
+                    Ok(Verdict::Fails(cause)) => _ = findings.first_failure.get_or_insert(cause),
+                    Ok(Verdict::Busy) => (is_busy, ()) = (true, round.again(pair)),
+                    Err(error) => broken = Err(error),
+                }
+                self.contact.update(|_| {});
+            }
+            if !is_trial && findings.working.len() > had {
+                findings.working.iter().for_each(|pair| self.history.record.proven(pair));
+                self.report(known, findings.first_failure.as_deref().unwrap_or("it was closed"));
+            }
+            broken?;
+            if is_busy {
+                busy_waves += 1;
+                sleep(BUSY_PAUSE).await;
+            }
+        }
+        Ok(findings)
+    }
+
+    fn settle(&self, refusal: Option<Error>) {
+        self.contact.update(|state| {
+            // A call may have seen the peer end meanwhile.
+            let is_doubted = matches!(state.phase, Phase::Meeting(_)) && state.known.is_some();
+            (state.phase, state.refusal) = (if is_doubted { state.phase } else { Phase::Settled }, refusal);
+        });
+    }
+
+    /// One line for each change in the number of rails.
+    fn report(&mut self, known: &Acquaintance, failure: &str) {
+        let labels: Vec<_> =
+            known.bond.look(|traffic| traffic.open_rails().map(|rail| rail.fittings.label.clone()).collect());
+        let (peer, count, possible) = (&known.peer, labels.len(), self.history.possible);
+        match self.history.reported.replace(count) {
+            Some(before) if before == count => {}
+            _ if count == 0 => {
+                warn_throttled!("{peer} is reached over TCP while no RDMA rail works; {failure}")
+            }
+            Some(before) if before > count => {
+                warn_throttled!(
+                    "{peer} has {count} of {possible} RDMA rails until the rest work again; {failure}"
+                )
+            }
+            _ => tracing::info!("{peer} has {count} of {possible} RDMA rails: {}", labels.join("; ")),
+        }
+    }
+
+    fn strictly(&self, failure: &str) -> Option<Error> {
+        let message = format!("{}: RDMA is required, but no rail works; {failure}", self.contact.peer);
+        self.endpoint.ports.settings.strict.then(|| Error::new(ErrorKind::Unreachable, message))
+    }
+
+    fn wrong_pin(&self, working: &[Candidate], failure: &str) -> Option<Error> {
+        let name =
+            |pair: &Candidate| format!("{} here with {} there", describe(&pair.ours), describe(&pair.theirs));
+        let (peer, working) = (&self.contact.peer, working.iter().map(name).collect::<Vec<_>>().join("; "));
+        (!working.is_empty()).then(|| {
+            Error::invalid(format!(
+                "{peer}: no RDMA rail works with the GID that MC_GID_INDEX pins ({failure}). \
+                 Unset it on both hosts, or use GIDs that work: {working}"
+            ))
+        })
+    }
+}

@@ -1,0 +1,79 @@
+//! RDMA that sets itself up, and outlives a cut rail.
+//!
+//! Two endpoints are joined by a *bond* of *rails*. A rail is one reliable queue pair between one port of each.
+//! The end that calls keeps the bond up: it asks for the peer's ports over TCP, tries pairs of them from the
+//! best down, and proves each with a small transfer. Either end may then use the rails.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `nic`, `verbs` | A device, and the real one |
+//! | `ports`, `survey`, `topology` | What this host has, and where |
+//! | `pairing`, `splice`, `keeper` | Making rails |
+//! | `pins`, `bounce`, `plan` | Memory, keys, and cutting a batch into slices |
+//! | `rail`, `job`, `schedule`, `traffic`, `bond` | Moving the slices |
+//! | `endpoint`, `contact`, `route` | What engines, clients and nodes call |
+//!
+//! Three rules keep the bytes right:
+//!
+//! - Whoever gives up on a transfer closes its rails before the memory is used for anything else.
+//! - Packets of a closed rail may still be in the network. So nothing more is written to that peer until it has
+//!   closed its end too.
+//! - Memory is unregistered only when each peer has dropped its keys, or has lost its rails.
+
+mod bond;
+mod bounce;
+mod contact;
+mod endpoint;
+mod events;
+mod job;
+mod keeper;
+pub mod nic;
+mod notice;
+mod pairing;
+mod pins;
+mod plan;
+mod ports;
+mod rail;
+mod ranges;
+mod route;
+mod schedule;
+mod settings;
+mod splice;
+mod survey;
+mod topology;
+mod traffic;
+mod verbs;
+
+use std::sync::Arc;
+
+use kvferry_link::{Direct, Fabric, Scope};
+use kvferry_wire::Result;
+pub use settings::Settings;
+
+use crate::endpoint::Endpoint;
+use crate::nic::Nic;
+use crate::pins::Neighbours;
+use crate::ports::Ports;
+
+pub struct Rdma {
+    ports: Arc<Ports>,
+    neighbours: Arc<Neighbours>,
+}
+
+/// Opens this host's devices. They stay open, so call it once in a process. The error says why there is none.
+pub fn open_devices() -> Result<Vec<Arc<dyn Nic>>> {
+    verbs::open_all().map_err(ports::unusable)
+}
+
+impl Rdma {
+    /// An error of the kind `NotFound` means that there is nothing to use. Any other is a wrong setting.
+    pub fn new(nics: &[Arc<dyn Nic>], settings: Settings) -> Result<Self> {
+        Ok(Self { ports: Arc::new(Ports::choose(nics, settings)?), neighbours: Arc::default() })
+    }
+}
+
+impl Fabric for Rdma {
+    fn attach(&self, scope: &Scope) -> Arc<dyn Direct> {
+        Endpoint::new(self.ports.clone(), &self.neighbours, scope)
+    }
+}

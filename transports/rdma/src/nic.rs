@@ -1,0 +1,109 @@
+//! What this crate needs of a device. `verbs` is the real one; tests and benchmarks bring models.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use kvferry_memory::{DmaBuf, RemoteAccess};
+use kvferry_wire::{RailEnd, Range};
+
+/// Requests that a queue holds at once.
+pub const QUEUE_DEPTH: usize = 512;
+
+pub trait Nic: Send + Sync {
+    fn name(&self) -> &str;
+    /// Its folder among the host's PCI devices, if it has one.
+    fn location(&self) -> Option<PathBuf>;
+    fn port_count(&self) -> u8;
+    fn largest_region(&self) -> u64;
+    fn largest_message(&self) -> u64;
+    /// The addresses of a port, counted from 1. There are none while it is down. It blocks.
+    fn survey(&self, port: u8) -> Vec<RailEnd>;
+    fn register(&self, request: &Registering<'_>) -> io::Result<Box<dyn Keys>>;
+    fn channel(self: Arc<Self>) -> io::Result<Arc<dyn Channel>>;
+}
+
+#[derive(Clone, Copy)]
+pub struct Registering<'a> {
+    pub range: Range,
+    pub access: RemoteAccess,
+    /// Whether this end's own READs may land there.
+    pub writable: bool,
+    pub dma_buf: Option<&'a DmaBuf>,
+}
+
+/// Memory that one device has registered, until this is dropped.
+pub trait Keys: Send + Sync {
+    fn local(&self) -> u32;
+    fn remote(&self) -> u32;
+}
+
+/// Tells one shard which of its queues on a device have completions.
+pub trait Channel: Send + Sync {
+    /// Readable when there is an event.
+    fn descriptor(&self) -> BorrowedFd<'_>;
+    /// The token of a queue that was armed, or `WouldBlock`.
+    fn next_event(&self) -> io::Result<u64>;
+    /// It blocks.
+    fn queue(self: Arc<Self>, port: u8, token: u64) -> io::Result<Box<dyn Queue>>;
+}
+
+/// Everything that it takes to connect a queue.
+pub struct Path<'a> {
+    pub ours: &'a RailEnd,
+    pub theirs: &'a RailEnd,
+    pub their_number: u32,
+    pub our_first_packet: u32,
+    pub their_first_packet: u32,
+    pub traffic_class: u8,
+    pub service_level: u8,
+}
+
+/// One READ or WRITE.
+#[derive(Clone, Copy, Debug)]
+pub struct Request {
+    pub write: bool,
+    pub local: u64,
+    pub remote: u64,
+    pub length: u32,
+    pub local_key: u32,
+    pub remote_key: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Completion {
+    /// The oldest post has ended well.
+    Done,
+    /// The peer has sent this word.
+    Word(u32),
+    /// The queue is of no more use.
+    Failed(Fault),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Fault {
+    pub cause: &'static str,
+    /// The oldest post's memory was refused, so another rail would do no better.
+    pub is_memory: bool,
+}
+
+/// A reliable connected queue pair with its completion queue.
+pub trait Queue: Send {
+    fn number(&self) -> u32;
+    /// It blocks while the peer's link address is looked up.
+    fn connect(&mut self, path: &Path<'_>) -> io::Result<()>;
+    /// Posts the requests as one chain, with one completion.
+    ///
+    /// # Safety
+    /// Their local memory must stay as a transfer needs it until that completion, or until `close`.
+    unsafe fn post(&mut self, requests: &[Request]) -> io::Result<()>;
+    /// It has one completion here, and one at the peer.
+    fn send(&mut self, word: u32) -> io::Result<()>;
+    fn poll(&mut self, into: &mut Vec<Completion>);
+    /// Asks for an event at the next completion.
+    fn arm(&mut self);
+    /// On return it touches no memory, for this end or for the peer. The slow part is left to the drop.
+    fn close(&mut self);
+}

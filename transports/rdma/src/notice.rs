@@ -1,0 +1,65 @@
+//! What the ends of a bond tell each other on the rails themselves, since TCP may share the cable that was cut.
+
+const NUMBER_BITS: u32 = 29;
+/// A rail's id, or the low bits of a generation, fits within this.
+pub(crate) const NUMBER_MASK: u32 = (1 << NUMBER_BITS) - 1;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Notice {
+    /// The rail that carries it works.
+    Proven,
+    /// Close your end of this rail.
+    Sever(u32),
+    Severed(u32),
+    /// Stop using keys older than this generation.
+    Recall(u32),
+    Recalled(u32),
+}
+
+impl Notice {
+    pub(crate) fn to_word(self) -> u32 {
+        let (kind, number) = match self {
+            Self::Proven => (0, 0),
+            Self::Sever(rail) => (1, rail),
+            Self::Severed(rail) => (2, rail),
+            Self::Recall(generation) => (3, generation),
+            Self::Recalled(generation) => (4, generation),
+        };
+        kind << NUMBER_BITS | number & NUMBER_MASK
+    }
+
+    pub(crate) fn from_word(word: u32) -> Option<Self> {
+        let number = word & NUMBER_MASK;
+        let kinds = [
+            Self::Proven,
+            Self::Sever(number),
+            Self::Severed(number),
+            Self::Recall(number),
+            Self::Recalled(number),
+        ];
+        kinds.get((word >> NUMBER_BITS) as usize).copied()
+    }
+}
+
+/// The generation nearest to `known` that has these low bits.
+pub(crate) fn widen(low: u32, known: u64) -> u64 {
+    let spare = u32::BITS - NUMBER_BITS;
+    let ahead = (low.wrapping_sub(known as u32) << spare) as i32 >> spare;
+    known.saturating_add_signed(ahead.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_generation_survives_the_wrapping_of_its_low_bits() {
+        for (sent, known) in [(5, 3), (3, 5), ((1 << 29) + 1, (1 << 29) - 2), ((1 << 40) - 1, (1 << 40) + 7)]
+        {
+            let Some(Notice::Recall(low)) = Notice::from_word(Notice::Recall(sent as u32).to_word()) else {
+                panic!()
+            };
+            assert_eq!(widen(low, known), sent);
+        }
+    }
+}

@@ -1,0 +1,252 @@
+//! Memory that the devices have registered.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::Path;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
+
+use kvferry_memory::{ByteSize, RemoteAccess, export_dma_buf, gpu_at};
+use kvferry_shard::warn_throttled;
+use kvferry_wire::limits::MIB;
+use kvferry_wire::{Error, ErrorKind, Grants, Range, Result, Window};
+use parking_lot::{Mutex, RwLock};
+use rustix::process::{Resource, getrlimit};
+
+use crate::nic::{Keys, Registering};
+use crate::ports::{Port, Ports};
+use crate::ranges::{Finder, HasWindow, Walk, containing};
+use crate::topology::Place;
+
+/// From here, registering takes long enough to give each device a thread.
+const PARALLEL_BYTES: u64 = 256 * MIB;
+
+/// A region, or as much of one as the devices take at once, registered with every port.
+pub(crate) struct Pin {
+    pub(crate) window: Window,
+    pub(crate) local_keys: Vec<u32>,
+    /// Where the whole region starts.
+    region: u64,
+    access: RemoteAccess,
+    takes_reads: bool,
+    /// Whether a peer may have kept its keys.
+    is_granted: AtomicBool,
+    _registered: Vec<Box<dyn Keys>>,
+}
+
+impl HasWindow for Pin {
+    fn window(&self) -> &Window {
+        &self.window
+    }
+}
+
+/// What a transfer does to local memory.
+#[derive(Clone, Copy)]
+pub(crate) struct Use {
+    pub(crate) is_written: bool,
+    pub(crate) by_peer: bool,
+}
+
+impl Pin {
+    pub(crate) fn new(ports: &Ports, range: Range, access: RemoteAccess) -> Result<Self> {
+        let gpu = gpu_at(range.address);
+        let dma_buf = gpu.as_ref().and_then(|_| export_dma_buf(range).ok());
+        let wanted = Registering { range, access, writable: true, dma_buf: dma_buf.as_ref() };
+        let outcomes = match range.length >= PARALLEL_BYTES && gpu.is_none() {
+            false => ports.all.iter().map(|port| register(port, wanted)).collect::<Result<Vec<_>>>(),
+            true => std::thread::scope(|scope| {
+                let threads: Vec<_> =
+                    ports.all.iter().map(|port| scope.spawn(move || register(port, wanted))).collect();
+                threads.into_iter().map(|thread| thread.join().expect("registering does not panic")).collect()
+            }),
+        };
+        let (registered, writable): (Vec<_>, Vec<_>) = outcomes?.into_iter().unzip();
+        let distances = match &gpu {
+            Some(gpu) => {
+                let place = Place::of_gpu(Path::new("/sys"), &gpu.bus_id);
+                ports.all.iter().map(|port| place.gpu_distance(&port.place)).collect()
+            }
+            None => {
+                let place = Place::of_page(range.address);
+                ports.all.iter().map(|port| place.host_distance(&port.place)).collect()
+            }
+        };
+        Ok(Self {
+            window: Window {
+                address: range.address,
+                length: range.length,
+                writable: access == RemoteAccess::ReadWrite,
+                gpu: gpu.map_or(0, |gpu| gpu_number(gpu.bus_id)),
+                keys: registered.iter().map(|keys| keys.remote()).collect(),
+                distances,
+            },
+            local_keys: registered.iter().map(|keys| keys.local()).collect(),
+            region: range.address,
+            access,
+            takes_reads: writable.into_iter().all(|writable| writable),
+            is_granted: AtomicBool::new(false),
+            _registered: registered,
+        })
+    }
+
+    fn suits(&self, purpose: Use) -> bool {
+        match (purpose.by_peer, purpose.is_written) {
+            (true, true) => self.access == RemoteAccess::ReadWrite,
+            (true, false) => self.access >= RemoteAccess::Read,
+            (false, is_written) => self.takes_reads || !is_written,
+        }
+    }
+}
+
+/// Gives the keys, and whether they let this end write.
+fn register(port: &Port, mut wanted: Registering<'_>) -> Result<(Box<dyn Keys>, bool)> {
+    loop {
+        let cause = match port.nic.register(&wanted) {
+            Ok(keys) => return Ok((keys, wanted.writable)),
+            Err(cause) => cause,
+        };
+        // The module nvidia-peermem takes GPU memory by its address.
+        if wanted.dma_buf.take().is_some() {
+            continue;
+        }
+        let is_unmapped = cause.raw_os_error() == Some(libc::EFAULT);
+        if is_unmapped && wanted.access != RemoteAccess::ReadWrite && std::mem::take(&mut wanted.writable) {
+            continue;
+        }
+        return Err(refusal(port, wanted.range, &cause));
+    }
+}
+
+fn refusal(port: &Port, Range { address, length }: Range, cause: &io::Error) -> Error {
+    let failure =
+        format!("{} cannot register {} at {address:#x}: {cause}", port.nic.name(), ByteSize(length));
+    match cause.raw_os_error() {
+        Some(libc::EFAULT) => {
+            Error::invalid(format!("{failure}; it is not mapped, or is read-only or a file's"))
+        }
+        _ => Error::new(
+            ErrorKind::System,
+            format!("{failure}; {}, or set KVFERRY_TRANSPORT=tcp", lock_limit()),
+        ),
+    }
+}
+
+pub(crate) fn lock_limit() -> String {
+    match getrlimit(Resource::Memlock).current {
+        Some(bytes) => {
+            format!(
+                "the limit on locked memory is {}, and each port counts; raise `ulimit -l`",
+                ByteSize(bytes)
+            )
+        }
+        None => "locked memory has no limit, so the device's own limits or the host's memory have run out"
+            .to_owned(),
+    }
+}
+
+fn gpu_number(bus_id: String) -> u8 {
+    static KNOWN: Mutex<Vec<String>> = Mutex::new(Vec::new());
+    let mut known = KNOWN.lock();
+    if !known.contains(&bus_id) {
+        known.push(bus_id.clone());
+    }
+    known.iter().position(|other| *other == bus_id).map_or(0, |index| index as u8 + 1)
+}
+
+#[derive(Default)]
+struct Table {
+    pins: BTreeMap<u64, Arc<Pin>>,
+    /// It grows whenever keys that a peer may have are withdrawn.
+    generation: u64,
+    is_closed: bool,
+}
+
+/// The tables of a process's endpoints. vLLM registers its cache with the engine, and then gives it to the store.
+#[derive(Default)]
+pub(crate) struct Neighbours(RwLock<Vec<Weak<RwLock<Table>>>>);
+
+/// One endpoint's.
+pub(crate) struct Pins {
+    ports: Arc<Ports>,
+    table: Arc<RwLock<Table>>,
+    neighbours: Arc<Neighbours>,
+}
+
+impl Pins {
+    pub(crate) fn new(ports: Arc<Ports>, neighbours: &Arc<Neighbours>) -> Self {
+        let (table, mut others) = (Arc::default(), neighbours.0.write());
+        others.retain(|other| other.strong_count() > 0);
+        others.push(Arc::downgrade(&table));
+        Self { ports, table, neighbours: neighbours.clone() }
+    }
+
+    pub(crate) fn add(&self, regions: &[(Range, RemoteAccess)]) -> Result<()> {
+        let mut pins = Vec::new();
+        for &(region, access) in regions {
+            let mut walk = Walk::new([region].into_iter());
+            let parts = std::iter::from_fn(|| walk.step(self.ports.largest_region));
+            match parts.map(|part| Pin::new(&self.ports, part, access)).collect::<Result<Vec<_>>>() {
+                Ok(parts) => {
+                    pins.extend(parts.into_iter().map(|part| Pin { region: region.address, ..part }))
+                }
+                Err(error) if gpu_at(region.address).is_some() => {
+                    let cause = error.to_string();
+                    let cause = cause.split("; ").next().unwrap_or_default();
+                    let remedy = "GPUDirect needs NVIDIA's open kernel modules or nvidia-peermem";
+                    warn_throttled!("GPU memory is staged through the host, as {cause}. {remedy}");
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        let mut table = self.table.write();
+        if table.is_closed {
+            return Err(Error::new(ErrorKind::Closed, "closed"));
+        }
+        table.pins.extend(pins.into_iter().map(|pin| (pin.window.address, Arc::new(pin))));
+        Ok(())
+    }
+
+    /// Gives the regions' pins, and a new generation if a peer may have their keys.
+    pub(crate) fn remove(&self, regions: &[u64]) -> (Vec<Arc<Pin>>, Option<u64>) {
+        let (mut table, mut removed) = (self.table.write(), Vec::new());
+        for &region in regions {
+            while let Some((&start, _)) =
+                table.pins.range(region..).next().filter(|(_, pin)| pin.region == region)
+            {
+                removed.extend(table.pins.remove(&start));
+            }
+        }
+        let is_known = removed.iter().any(|pin| pin.is_granted.load(Relaxed));
+        table.generation += u64::from(is_known);
+        (removed, is_known.then_some(table.generation))
+    }
+
+    pub(crate) fn generation(&self) -> u64 {
+        self.table.read().generation
+    }
+
+    /// The keys to the ranges, if all of them are open to peers.
+    pub(crate) fn grant(&self, ranges: &[Range]) -> Grants {
+        let table = self.table.read();
+        let open =
+            |address| containing(&table.pins, address).filter(|pin| pin.access > RemoteAccess::None).cloned();
+        let pins = Finder::new(open).cover(ranges.iter().copied()).unwrap_or_default();
+        pins.iter().for_each(|pin| pin.is_granted.store(true, Relaxed));
+        Grants { generation: table.generation, windows: pins.iter().map(|pin| pin.window.clone()).collect() }
+    }
+
+    pub(crate) fn find(&self, address: u64, purpose: Use) -> Option<Arc<Pin>> {
+        let in_table = |table: &RwLock<Table>| {
+            containing(&table.read().pins, address).filter(|pin| pin.suits(purpose)).cloned()
+        };
+        in_table(&self.table)
+            .or_else(|| self.neighbours.0.read().iter().find_map(|table| in_table(&*table.upgrade()?)))
+    }
+
+    pub(crate) fn close(&self) {
+        let closed = Table { is_closed: true, ..Table::default() };
+        let old = std::mem::replace(&mut *self.table.write(), closed);
+        drop(old);
+    }
+}

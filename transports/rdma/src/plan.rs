@@ -1,0 +1,126 @@
+//! A batch cut into slices that a device takes whole.
+
+use std::ops;
+use std::sync::Arc;
+
+use kvferry_wire::limits::{KIB, MIB};
+use kvferry_wire::{Range, Window};
+
+use crate::nic::Request;
+use crate::pins::Pin;
+use crate::ports::Ports;
+use crate::ranges::{Finder, Walk};
+
+/// A chunk is a chain of slices on one rail, with one completion. One more request may follow them.
+pub(crate) const CHUNK_SLICES: usize = 63;
+/// Below the first, a chunk's own cost shows. Above the second, rails finish too unevenly.
+const CHUNK_BYTES: ops::RangeInclusive<u64> = 256 * KIB..=MIB;
+
+struct Slice {
+    local: u64,
+    remote: u64,
+    length: u32,
+    pin: u32,
+    window: u32,
+}
+
+pub(crate) struct Plan {
+    pub(crate) write: bool,
+    slices: Vec<Slice>,
+    pins: Vec<Arc<Pin>>,
+    windows: Vec<Arc<Window>>,
+    chunk_bytes: u64,
+}
+
+/// Which side has a byte without a key.
+pub(crate) enum Keyless {
+    Local,
+    Remote,
+}
+
+/// What a plan is made from. Both sides have `bytes`.
+pub(crate) struct Batch<L, R> {
+    pub(crate) write: bool,
+    pub(crate) bytes: u64,
+    pub(crate) local: L,
+    pub(crate) remote: R,
+}
+
+impl Plan {
+    pub(crate) fn new(
+        ports: &Ports,
+        batch: Batch<impl Iterator<Item = Range>, impl Iterator<Item = Range>>,
+        find_pin: impl FnMut(u64) -> Option<Arc<Pin>>,
+        find_window: impl FnMut(u64) -> Option<Arc<Window>>,
+    ) -> Result<Self, Keyless> {
+        let share = batch.bytes / (2 * ports.all.len() as u64);
+        let chunk_bytes = share.clamp(*CHUNK_BYTES.start(), *CHUNK_BYTES.end());
+        let longest = chunk_bytes.min(ports.largest_message);
+        let pieces = batch.local.size_hint().1.max(batch.remote.size_hint().1).unwrap_or(0);
+        let mut slices = Vec::with_capacity(pieces.max((batch.bytes / longest) as usize));
+        let (mut local, mut remote) = (Walk::new(batch.local), Walk::new(batch.remote));
+        let (mut pins, mut windows) = (Finder::new(find_pin), Finder::new(find_window));
+        while let Some((here, there)) = local.peek().zip(remote.peek()) {
+            let (pin, room_here) = pins.at(here.address).ok_or(Keyless::Local)?;
+            let (window, room_there) = windows.at(there.address).ok_or(Keyless::Remote)?;
+            let length = here.length.min(there.length).min(room_here).min(room_there).min(longest);
+            slices.push(Slice {
+                local: here.address,
+                remote: there.address,
+                length: length as u32,
+                pin,
+                window,
+            });
+            local.step(length);
+            remote.step(length);
+        }
+        Ok(Self { write: batch.write, slices, pins: pins.found, windows: windows.found, chunk_bytes })
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.slices.len()
+    }
+
+    pub(crate) fn bytes_of(&self, slices: ops::Range<usize>) -> u64 {
+        self.slices[slices].iter().map(|slice| u64::from(slice.length)).sum()
+    }
+
+    /// The chunk that starts at a slice, and its bytes. It stays on one memory at each end, so that one rail
+    /// is near all of it and one READ flushes it.
+    pub(crate) fn chunk(&self, start: usize) -> (ops::Range<usize>, u64) {
+        let memories = |slice: &Slice| {
+            (self.pins[slice.pin as usize].window.gpu, self.windows[slice.window as usize].gpu)
+        };
+        let (first, mut end, mut bytes) = (memories(&self.slices[start]), start, 0);
+        for slice in self.slices[start..].iter().take(CHUNK_SLICES) {
+            if bytes + u64::from(slice.length) > self.chunk_bytes || memories(slice) != first {
+                break;
+            }
+            (end, bytes) = (end + 1, bytes + u64::from(slice.length));
+        }
+        (start..end, bytes)
+    }
+
+    /// From a slice's two memories to a rail's two ports.
+    pub(crate) fn distance(&self, slice: usize, (ours, theirs): (u8, u8)) -> u8 {
+        let Slice { pin, window, .. } = self.slices[slice];
+        let there = self.windows[window as usize].distances.get(usize::from(theirs));
+        self.pins[pin as usize].window.distances[usize::from(ours)].saturating_add(*there.unwrap_or(&u8::MAX))
+    }
+
+    pub(crate) fn requests(
+        &self,
+        slices: ops::Range<usize>,
+        (ours, theirs): (u8, u8),
+    ) -> impl Iterator<Item = Request> {
+        self.slices[slices].iter().map(move |slice| Request {
+            write: self.write,
+            local: slice.local,
+            remote: slice.remote,
+            length: slice.length,
+            local_key: self.pins[slice.pin as usize].local_keys[usize::from(ours)],
+            // The peer's device refuses a key that the peer left out.
+            remote_key: *self.windows[slice.window as usize].keys.get(usize::from(theirs)).unwrap_or(&0),
+        })
+    }
+}

@@ -1,0 +1,205 @@
+//! One queue pair, and what is under way on it.
+#![allow(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+use std::{io, ops};
+
+use async_lock::SemaphoreGuardArc;
+use kvferry_wire::limits::MIB;
+
+use crate::nic::{Completion, QUEUE_DEPTH, Queue, Request};
+use crate::notice::Notice;
+use crate::plan::{CHUNK_SLICES, Plan};
+use crate::ports::SCRATCH_BYTES;
+use crate::schedule::Pace;
+
+/// Enough for 800 Gb/s while the shard takes 80 µs to look again. A small call waits behind at most this.
+const WINDOW_BYTES: u64 = 8 * MIB;
+/// Requests that chunks leave free, for notices and heartbeats.
+const RESERVED_REQUESTS: usize = 16;
+/// The device gives up sooner. This is for the faults that it does not notice.
+const STALL: Duration = Duration::from_millis(1500);
+/// An idle rail finds out this soon that its peer or cable has gone.
+const HEARTBEAT: Duration = Duration::from_secs(5);
+const PROOF_WAIT: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Stage {
+    /// This end dialled, and its proof is under way.
+    Proving,
+    /// The peer dialled, and has yet to say that its proof worked.
+    Awaiting,
+    /// It works, but was only made to find that out.
+    Tried,
+    Open,
+}
+
+pub(crate) enum Cargo {
+    Chunk { job: usize, first_slice: usize, generation: Option<u64> },
+    Notice(Notice),
+    Proof { is_trial: bool },
+    Heartbeat,
+}
+
+struct Flight {
+    cargo: Cargo,
+    requests: usize,
+    bytes: u64,
+}
+
+/// What a rail is made of.
+pub(crate) struct Fittings {
+    pub(crate) queue: Box<dyn Queue>,
+    /// A READ of a byte of the peer's scratch page into ours.
+    pub(crate) probe: Request,
+    pub(crate) label: String,
+    pub(crate) megabits: u32,
+    /// Its place among the queues that an endpoint may have.
+    pub(crate) _seat: SemaphoreGuardArc,
+}
+
+pub(crate) struct Rail {
+    pub(crate) id: u32,
+    /// Ours and theirs.
+    pub(crate) ports: (u8, u8),
+    pub(crate) stage: Stage,
+    pub(crate) fittings: Fittings,
+    pub(crate) pace: Pace,
+    pub(crate) queued_bytes: u64,
+    /// The time of the last completion, or of the post that ended a rest.
+    pub(crate) moved: Instant,
+    queued_requests: usize,
+    flights: VecDeque<Flight>,
+    is_armed: bool,
+    chain: Vec<Request>,
+}
+
+impl Rail {
+    pub(crate) fn new(id: u32, ports: (u8, u8), stage: Stage, fittings: Fittings, now: Instant) -> Self {
+        Self {
+            id,
+            ports,
+            stage,
+            pace: Pace::new(fittings.megabits),
+            fittings,
+            queued_bytes: 0,
+            moved: now,
+            queued_requests: 0,
+            flights: VecDeque::new(),
+            is_armed: false,
+            chain: Vec::new(),
+        }
+    }
+
+    pub(crate) fn cargoes(&self) -> impl Iterator<Item = &Cargo> {
+        self.flights.iter().map(|flight| &flight.cargo)
+    }
+
+    pub(crate) fn is_idle(&self) -> bool {
+        self.flights.is_empty()
+    }
+
+    pub(crate) fn takes_chunk(&self) -> bool {
+        self.queued_bytes < WINDOW_BYTES
+            && self.queued_requests + CHUNK_SLICES + RESERVED_REQUESTS < QUEUE_DEPTH
+    }
+
+    pub(crate) fn takes_notice(&self) -> bool {
+        self.stage == Stage::Open && self.queued_requests < QUEUE_DEPTH
+    }
+
+    /// When it has been quiet for too long.
+    pub(crate) fn due(&self) -> Instant {
+        self.moved
+            + match self.stage {
+                _ if !self.is_idle() => STALL,
+                Stage::Open => HEARTBEAT,
+                _ => PROOF_WAIT,
+            }
+    }
+
+    /// The chunk counts as posted even if this fails, since some of it may have been.
+    ///
+    /// # Safety
+    /// The plan's local memory must stay as it needs it until the chunk has completed or the rail is closed.
+    pub(crate) unsafe fn post_chunk(
+        &mut self,
+        plan: &Plan,
+        (slices, bytes): (ops::Range<usize>, u64),
+        cargo: Cargo,
+        now: Instant,
+    ) -> io::Result<()> {
+        self.chain.clear();
+        self.chain.extend(plan.requests(slices, self.ports));
+        // A write's completion only says that the peer's device has it. A READ cannot overtake it on the way
+        // to memory, be that a GPU's or loosely ordered.
+        if let Some(&last) = self.chain.last().filter(|_| plan.write) {
+            self.chain.push(Request {
+                remote: last.remote,
+                remote_key: last.remote_key,
+                ..self.fittings.probe
+            });
+        }
+        self.note(cargo, self.chain.len(), bytes, now);
+        // SAFETY: the caller vouches for the plan's memory, and the scratch page outlives every rail.
+        unsafe { self.fittings.queue.post(&self.chain) }
+    }
+
+    pub(crate) fn post_notice(&mut self, notice: Notice, now: Instant) -> io::Result<()> {
+        self.note(Cargo::Notice(notice), 1, 0, now);
+        self.fittings.queue.send(notice.to_word())
+    }
+
+    /// A full packet each way.
+    pub(crate) fn post_proof(&mut self, is_trial: bool, now: Instant) -> io::Result<()> {
+        let read = Request { length: SCRATCH_BYTES, ..self.fittings.probe };
+        self.note(Cargo::Proof { is_trial }, 2, 0, now);
+        // SAFETY: the scratch page outlives every rail.
+        unsafe { self.fittings.queue.post(&[Request { write: true, ..read }, read]) }
+    }
+
+    pub(crate) fn post_heartbeat(&mut self, now: Instant) -> io::Result<()> {
+        self.note(Cargo::Heartbeat, 1, 0, now);
+        self.pace.forget();
+        // SAFETY: the scratch page outlives every rail.
+        unsafe { self.fittings.queue.post(&[self.fittings.probe]) }
+    }
+
+    fn note(&mut self, cargo: Cargo, requests: usize, bytes: u64, now: Instant) {
+        if self.is_idle() {
+            self.moved = now;
+        }
+        self.queued_requests += requests;
+        self.queued_bytes += bytes;
+        self.flights.push_back(Flight { cargo, requests, bytes });
+    }
+
+    pub(crate) fn poll(&mut self, into: &mut Vec<Completion>, now: Instant) {
+        self.fittings.queue.poll(into);
+        self.is_armed &= into.is_empty();
+        let done = into.iter().filter(|completion| **completion == Completion::Done).count();
+        if done > 0 {
+            self.pace
+                .observe(self.flights.iter().take(done).map(|flight| flight.bytes).sum(), now - self.moved);
+            self.moved = now;
+        }
+    }
+
+    /// Takes the oldest post, which has completed.
+    pub(crate) fn land(&mut self) -> Option<Cargo> {
+        let Flight { cargo, requests, bytes } = self.flights.pop_front()?;
+        self.queued_requests -= requests;
+        self.queued_bytes -= bytes;
+        Some(cargo)
+    }
+
+    /// True if it had to, so that a completion may have slipped in before.
+    pub(crate) fn arm(&mut self) -> bool {
+        let had_to = !std::mem::replace(&mut self.is_armed, true);
+        if had_to {
+            self.fittings.queue.arm();
+        }
+        had_to
+    }
+}

@@ -1,0 +1,123 @@
+//! Walking scattered ranges as if they were laid end to end.
+
+use std::collections::BTreeMap;
+use std::ops;
+use std::sync::Arc;
+
+use kvferry_wire::{Range, Window};
+
+/// What is left of some ranges. Empty ones are passed over.
+#[derive(Clone)]
+pub(crate) struct Walk<I> {
+    first: Option<Range>,
+    rest: I,
+}
+
+impl<I: Iterator<Item = Range>> Walk<I> {
+    pub(crate) fn new(ranges: I) -> Self {
+        Self { first: None, rest: ranges }
+    }
+
+    pub(crate) fn peek(&mut self) -> Option<Range> {
+        self.first = self.first.or_else(|| self.rest.find(|range| range.length > 0));
+        self.first
+    }
+
+    /// Takes up to `bytes` of the next range.
+    pub(crate) fn step(&mut self, bytes: u64) -> Option<Range> {
+        let Range { address, length } = self.peek().filter(|_| bytes > 0)?;
+        let taken = length.min(bytes);
+        self.first = (taken < length).then_some(Range { address: address + taken, length: length - taken });
+        Some(Range { address, length: taken })
+    }
+
+    /// The ranges of the next `bytes`.
+    pub(crate) fn portion(&mut self, mut bytes: u64) -> impl Iterator<Item = Range> {
+        std::iter::from_fn(move || self.step(bytes).inspect(|range| bytes -= range.length))
+    }
+
+    pub(crate) fn pass(&mut self, bytes: u64) {
+        self.portion(bytes).for_each(drop);
+    }
+}
+
+impl<I: Iterator<Item = Range>> Iterator for Walk<I> {
+    type Item = Range;
+
+    fn next(&mut self) -> Option<Range> {
+        self.step(u64::MAX)
+    }
+
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        (0, self.rest.size_hint().1.map(|most| most + 1))
+    }
+}
+
+/// The ranges of these `bytes`, which are in order and apart.
+pub(crate) fn select(ranges: impl Iterator<Item = Range>, bytes: &[ops::Range<u64>]) -> Vec<Range> {
+    let (mut walk, mut at, mut selected) = (Walk::new(ranges), 0, Vec::new());
+    for bytes in bytes {
+        walk.pass(bytes.start - at);
+        selected.extend(walk.portion(bytes.end - bytes.start));
+        at = bytes.end;
+    }
+    selected
+}
+
+pub(crate) trait HasWindow {
+    fn window(&self) -> &Window;
+}
+
+impl HasWindow for Window {
+    fn window(&self) -> &Window {
+        self
+    }
+}
+
+/// The entry of a table by address that has this byte.
+pub(crate) fn containing<T: HasWindow>(table: &BTreeMap<u64, Arc<T>>, address: u64) -> Option<&Arc<T>> {
+    let (start, entry) = table.range(..=address).next_back()?;
+    (address - start < entry.window().length).then_some(entry)
+}
+
+/// Numbers the windows that a batch touches. It asks `look_up` once for each.
+pub(crate) struct Finder<T, F> {
+    pub(crate) found: Vec<Arc<T>>,
+    /// The end and the number of each, by its start.
+    seen: BTreeMap<u64, (u64, u32)>,
+    last: (ops::Range<u64>, u32),
+    look_up: F,
+}
+
+impl<T: HasWindow, F: FnMut(u64) -> Option<Arc<T>>> Finder<T, F> {
+    pub(crate) fn new(look_up: F) -> Self {
+        Self { found: Vec::new(), seen: BTreeMap::new(), last: (0..0, 0), look_up }
+    }
+
+    /// The number of the window that has this byte, and how many bytes it has from there.
+    pub(crate) fn at(&mut self, address: u64) -> Option<(u32, u64)> {
+        if !self.last.0.contains(&address) {
+            self.last = match self.seen.range(..=address).next_back() {
+                Some((&start, &(end, number))) if address < end => (start..end, number),
+                _ => {
+                    let entry = (self.look_up)(address)?;
+                    let (start, number) = (entry.window().address, self.found.len() as u32);
+                    let end = start + entry.window().length;
+                    self.found.push(entry);
+                    self.seen.insert(start, (end, number));
+                    (start..end, number)
+                }
+            };
+        }
+        Some((self.last.1, self.last.0.end - address))
+    }
+
+    /// The windows of all of the ranges, if none of their bytes is without one.
+    pub(crate) fn cover(mut self, ranges: impl Iterator<Item = Range>) -> Option<Vec<Arc<T>>> {
+        let mut walk = Walk::new(ranges);
+        while let Some(range) = walk.peek() {
+            walk.step(self.at(range.address)?.1);
+        }
+        Some(self.found)
+    }
+}

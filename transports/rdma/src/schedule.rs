@@ -1,0 +1,93 @@
+//! Which rail takes the next chunk.
+
+use std::time::Duration;
+
+use kvferry_wire::limits::KIB;
+
+use crate::topology::GPU_STEP;
+
+/// The time of fewer bytes is mostly the round trip's.
+const LEAST_SAMPLE_BYTES: u64 = 256 * KIB;
+/// How much slower host memory is taken to be for each end that has it on another NUMA node.
+const NUMA_PENALTY: f64 = 0.5;
+
+/// How long a rail takes for a byte: by its link's rate at first, and then as measured.
+#[derive(Clone, Copy)]
+pub(crate) struct Pace {
+    nominal: f64,
+    seconds: f64,
+}
+
+impl Pace {
+    pub(crate) fn new(megabits: u32) -> Self {
+        let nominal = 8e-6 / f64::from(megabits.max(1000));
+        Self { nominal, seconds: nominal }
+    }
+
+    pub(crate) fn observe(&mut self, bytes: u64, took: Duration) {
+        if bytes >= LEAST_SAMPLE_BYTES {
+            self.seconds += ((took.as_secs_f64() / bytes as f64).max(self.nominal) - self.seconds) / 4.0;
+        }
+    }
+
+    /// A rail that was slow once would otherwise never be measured again.
+    pub(crate) fn forget(&mut self) {
+        self.seconds = self.nominal;
+    }
+}
+
+pub(crate) struct Bid {
+    pub(crate) rail: usize,
+    pub(crate) distance: u8,
+    pub(crate) queued_bytes: u64,
+    pub(crate) pace: Pace,
+}
+
+/// The rail that would finish these bytes first. A GPU's memory keeps to its nearest rails: traffic across
+/// PCIe roots is slow, and takes the links that the other GPUs need.
+pub(crate) fn choose(bids: impl Iterator<Item = Bid>, bytes: u64) -> Option<usize> {
+    let cost = |bid: Bid| {
+        let slowdown = 1.0 + NUMA_PENALTY * f64::from(bid.distance % GPU_STEP);
+        (bid.distance / GPU_STEP, (bid.queued_bytes + bytes) as f64 * bid.pace.seconds * slowdown, bid.rail)
+    };
+    bids.map(cost).min_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1))).map(|best| best.2)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// How many of 60 chunks each rail gets, given its distance and pace.
+    fn shares(rails: &[(u8, Pace)]) -> Vec<u64> {
+        let mut chunks = vec![0; rails.len()];
+        for _ in 0..60 {
+            let bid =
+                |(rail, &(distance, pace))| Bid { rail, distance, queued_bytes: chunks[rail] << 20, pace };
+            let rail = choose(rails.iter().enumerate().map(bid), 1 << 20).unwrap();
+            chunks[rail] += 1;
+        }
+        chunks
+    }
+
+    #[test]
+    fn rails_share_by_their_rates() {
+        assert_eq!(shares(&[(0, Pace::new(400_000)), (0, Pace::new(200_000))]), [40, 20]);
+    }
+
+    #[test]
+    fn a_rail_that_proves_slow_gets_less_until_that_is_forgotten() {
+        let (fast, mut slow) = (Pace::new(400_000), Pace::new(400_000));
+        (0..50).for_each(|_| slow.observe(10_000_000, Duration::from_millis(1)));
+        assert_eq!(shares(&[(0, fast), (0, slow)]), [50, 10]);
+        slow.forget();
+        assert_eq!(shares(&[(0, fast), (0, slow)]), [30, 30]);
+    }
+
+    #[test]
+    fn host_memory_leans_to_its_numa_node_and_a_gpu_keeps_to_its_nearest() {
+        let pace = Pace::new(400_000);
+        assert_eq!(shares(&[(0, pace), (2, pace)]), [40, 20]);
+        assert_eq!(shares(&[(GPU_STEP, pace), (1, pace), (3 * GPU_STEP, pace)]), [0, 60, 0]);
+        assert_eq!(shares(&[(2 * GPU_STEP, pace), (2 * GPU_STEP, pace), (3 * GPU_STEP, pace)]), [30, 30, 0]);
+    }
+}

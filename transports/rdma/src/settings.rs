@@ -1,0 +1,51 @@
+//! What a user may pin. None of it is needed.
+
+use std::env;
+use std::ops::RangeInclusive;
+
+use kvferry_wire::{Error, Result};
+
+#[derive(Clone, Debug, Default)]
+pub struct Settings {
+    /// The devices to use, each as `name` or `name:port`. Empty means all.
+    pub devices: Vec<String>,
+    /// A peer that no rail reaches is an error, instead of being reached over TCP.
+    pub strict: bool,
+    pub port: Option<u8>,
+    pub gid_index: Option<u8>,
+    pub mtu: Option<u16>,
+    pub traffic_class: u8,
+    pub service_level: u8,
+    pub largest_region: Option<u64>,
+}
+
+impl Settings {
+    /// Reads the variables that Mooncake's users have already set.
+    pub fn from_env() -> Result<Self> {
+        let mtu = number("MC_MTU", 256..=4096)?;
+        if let Some(mtu) = mtu.filter(|mtu| !mtu.is_power_of_two()) {
+            return Err(Error::invalid(format!("MC_MTU={mtu}: use 256, 512, 1024, 2048 or 4096")));
+        }
+        Ok(Self {
+            port: number("MC_IB_PORT", 1..=255)?.map(|port| port as u8),
+            gid_index: number("MC_GID_INDEX", 0..=255)?.map(|index| index as u8),
+            mtu: mtu.map(|mtu| mtu as u16),
+            traffic_class: number("MC_IB_TC", 0..=255)?.unwrap_or(0) as u8,
+            service_level: number("MC_IB_SL", 0..=15)?.unwrap_or(0) as u8,
+            largest_region: number("MC_MAX_MR_SIZE", 4096..=u64::MAX)?,
+            ..Self::default()
+        })
+    }
+}
+
+/// Empty and -1 mean unset.
+fn number(name: &str, allowed: RangeInclusive<u64>) -> Result<Option<u64>> {
+    let text = env::var_os(name).unwrap_or_default();
+    let text = text.to_string_lossy();
+    if matches!(text.trim(), "" | "-1") {
+        return Ok(None);
+    }
+    let (least, most) = (allowed.start(), allowed.end());
+    let bad = || Error::invalid(format!("{name}={text:?}: use a number from {least} to {most}, or unset it"));
+    text.trim().parse().ok().filter(|number| allowed.contains(number)).map(Some).ok_or_else(bad)
+}

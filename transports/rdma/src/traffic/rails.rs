@@ -1,0 +1,174 @@
+//! Rails coming and going.
+
+use std::time::Instant;
+
+use kvferry_shard::warn_throttled;
+
+use super::{NOT_POSTED, Traffic};
+use crate::notice::Notice;
+use crate::rail::{Cargo, Fittings, Rail, Stage};
+
+/// Closed rails that are remembered only to spare the peer its own heartbeat.
+const MOST_COURTESIES: usize = 64;
+
+/// Two ports that are set aside for a rail whose queue is being made.
+pub(super) struct Claim {
+    id: u32,
+    ports: (u8, u8),
+    is_ours: bool,
+}
+
+/// A rail that is closed here, and perhaps not yet at the peer.
+pub(super) struct Severing {
+    id: u32,
+    /// Whether its packets could still change an engine's memory.
+    has_writes: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Closing {
+    Fault(&'static str),
+    OnPurpose,
+}
+
+fn share_a_port(a: (u8, u8), b: (u8, u8)) -> bool {
+    a.0 == b.0 || a.1 == b.1
+}
+
+impl Traffic {
+    /// Sets ports aside for a rail that this end dials. False if either is in use.
+    pub(crate) fn claim(&mut self, id: u32, ports: (u8, u8)) -> bool {
+        self.set_aside(Claim { id, ports, is_ours: true })
+    }
+
+    /// The same for a rail that the peer dials. When both dial at once, the end that `yields` gives up its own.
+    pub(crate) fn admit(&mut self, id: u32, ports: (u8, u8), yields: bool) -> bool {
+        self.claims.retain(|claim| !(yields && claim.is_ours && share_a_port(claim.ports, ports)));
+        let is_admitted = self.set_aside(Claim { id, ports, is_ours: false });
+        // The peer may have lost its end of the rail that is in the way.
+        self.wants_heartbeats |= !is_admitted;
+        is_admitted
+    }
+
+    fn set_aside(&mut self, claim: Claim) -> bool {
+        let rails = self.rails.iter().map(|rail| (rail.id, rail.ports));
+        let mut taken = rails.chain(self.claims.iter().map(|claim| (claim.id, claim.ports)));
+        let is_free = !taken.any(|(id, ports)| id == claim.id || share_a_port(ports, claim.ports));
+        self.claims.extend(is_free.then_some(claim));
+        is_free
+    }
+
+    /// Turns a claim into a rail, and starts its proof if this end dialled. False if the claim is gone.
+    pub(crate) fn install(&mut self, id: u32, fittings: Fittings, is_trial: bool, now: Instant) -> bool {
+        let Some(claim) = self.claims.extract_if(.., |claim| claim.id == id).next() else {
+            self.discard(fittings);
+            return false;
+        };
+        let stage = if claim.is_ours { Stage::Proving } else { Stage::Awaiting };
+        let mut rail = Rail::new(id, claim.ports, stage, fittings, now);
+        let is_posted = !claim.is_ours || rail.post_proof(is_trial, now).is_ok();
+        self.rails.push(rail);
+        if !is_posted {
+            self.close(id, Closing::Fault(NOT_POSTED));
+        }
+        true
+    }
+
+    pub(crate) fn stage(&self, id: u32) -> Option<Stage> {
+        self.position(id).map(|index| self.rails[index].stage)
+    }
+
+    pub(crate) fn open_rails(&self) -> impl Iterator<Item = &Rail> {
+        self.rails.iter().filter(|rail| rail.stage == Stage::Open)
+    }
+
+    /// The last rail that failed on one of our ports, and why.
+    pub(crate) fn failure_at(&self, port: u8) -> Option<&str> {
+        self.failures.iter().find(|failure| failure.0 == port).map(|failure| &*failure.1)
+    }
+
+    /// On return, nothing on this rail touches memory here. Its chunks go to the other rails.
+    pub(crate) fn close(&mut self, id: u32, why: Closing) {
+        self.claims.retain(|claim| claim.id != id);
+        let has_writes = self.position(id).is_some_and(|index| self.remove(index, why));
+        if !self.severing.iter().any(|severing| severing.id == id) {
+            if self.severing.len() >= MOST_COURTESIES {
+                self.severing.extract_if(.., |severing| !severing.has_writes).next();
+            }
+            self.severing.push(Severing { id, has_writes });
+        }
+        self.repeat_requests();
+    }
+
+    pub(crate) fn close_all(&mut self) {
+        let ids = self.rails.iter().map(|rail| rail.id).chain(self.claims.iter().map(|claim| claim.id));
+        ids.collect::<Vec<_>>().into_iter().for_each(|id| self.close(id, Closing::OnPurpose));
+    }
+
+    /// The peer has closed its end of these rails.
+    pub(crate) fn severed_by_peer(&mut self, ids: &[u32]) {
+        self.claims.retain(|claim| !ids.contains(&claim.id));
+        self.severing.retain(|severing| !ids.contains(&severing.id));
+        while let Some(index) = self.rails.iter().position(|rail| ids.contains(&rail.id)) {
+            self.remove(index, Closing::OnPurpose);
+            self.repeat_requests();
+        }
+    }
+
+    /// The rails that the peer has yet to close.
+    pub(crate) fn severing(&self) -> Vec<u32> {
+        self.severing.iter().map(|severing| severing.id).collect()
+    }
+
+    /// Whether no write that was given up can still land.
+    pub(crate) fn is_fenced(&self) -> bool {
+        !self.severing.iter().any(|severing| severing.has_writes)
+    }
+
+    /// Gives whether it had writes to an engine's memory under way.
+    fn remove(&mut self, index: usize, why: Closing) -> bool {
+        let mut rail = self.rails.remove(index);
+        rail.fittings.queue.close();
+        let (mut has_chunks, mut has_writes) = (false, false);
+        while let Some(cargo) = rail.land() {
+            match cargo {
+                Cargo::Chunk { job, first_slice, generation } => {
+                    has_chunks = true;
+                    has_writes |= generation.is_some() && self.jobs[job].plan.write;
+                    self.jobs[job].lose(first_slice);
+                    self.line_up(job);
+                }
+                Cargo::Notice(notice) if notice != Notice::Proven => self.tell(notice),
+                _ => {}
+            }
+        }
+        if let Closing::Fault(cause) = why {
+            let failure = format!("{}: {cause}", rail.fittings.label);
+            if has_chunks {
+                warn_throttled!(
+                    "an RDMA rail has failed, and its work goes to the others or to TCP: {failure}"
+                );
+            }
+            self.failures.retain(|failure| failure.0 != rail.ports.0);
+            self.failures.push((rail.ports.0, failure));
+            // Whatever cut this one may have cut others. They should not be found out one after another.
+            self.wants_heartbeats |= rail.stage == Stage::Open;
+            self.faults += u64::from(rail.stage == Stage::Open);
+        }
+        self.has_news = true;
+        self.scrap.push(rail.fittings);
+        has_writes
+    }
+
+    fn discard(&mut self, mut fittings: Fittings) {
+        fittings.queue.close();
+        self.scrap.push(fittings);
+    }
+
+    /// A notice can vanish with its rail even after its completion, so whatever is unanswered is said again.
+    fn repeat_requests(&mut self) {
+        self.outbox.retain(|notice| !matches!(notice, Notice::Sever(_) | Notice::Recall(_)));
+        self.outbox.extend(self.severing.iter().map(|severing| Notice::Sever(severing.id)));
+        self.outbox.extend(self.unanswered_recall());
+    }
+}
