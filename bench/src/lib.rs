@@ -137,5 +137,6 @@ fn run_both_ends(sweep: &Sweep, launcher: &[OsString]) -> Result<()> {
 }
 
 fn network() -> Result<Network> {
+    kvferry_cuda::install();
     Ok(kvferry_tcp::network(&ShardConfig::from_env(MOST_SHARDS)?)?)
 }

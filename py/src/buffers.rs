@@ -9,10 +9,11 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyInt, PyList, PyTuple};
 
+use crate::cuda_array::CudaArray;
 use crate::errors::OrRaise;
 use crate::interpreter::{View, unfilled_bytes};
 
-/// Host memory by its address. You must keep it allocated while kvferry uses it.
+/// Host or GPU memory by its address. You must keep it allocated while kvferry uses it.
 #[pyclass(frozen, get_all, module = "kvferry")]
 pub(crate) struct Pointer {
     address: u64,
@@ -140,6 +141,7 @@ impl Memory {
     /// One for each piece. Whoever takes them keeps `self` alive until they are unregistered.
     pub(crate) fn regions(&self, access: RemoteAccess) -> Result<Vec<Region>> {
         let access = if self.has_read_only { access.min(RemoteAccess::Read) } else { access };
+        kvferry_memory::notice_devices();
         // SAFETY: as for `writable`.
         self.pieces.iter().map(|piece| unsafe { Region::from_raw(*piece, access) }).collect()
     }
@@ -178,22 +180,39 @@ impl Memory {
                 Ok(())
             }
             Ok(_) => Err(Error::invalid("an array of Python objects has no bytes to move")).or_raise(),
-            Err(error) if error.is_instance_of::<PyTypeError>(object.py()) => self.push_tensor(object),
-            Err(error) => Err(Error::invalid(format!("a buffer must be contiguous: {error}"))).or_raise(),
+            Err(refusal) => self.push_viewless(object, &refusal),
         }
+    }
+
+    fn push_viewless(&mut self, object: &Bound<'_, PyAny>, refusal: &PyErr) -> PyResult<()> {
+        let py = object.py();
+        // Tensors come first, because torch's array interface fails for some of its types.
+        if object.hasattr(intern!(py, "data_ptr"))? {
+            return self.push_tensor(object);
+        }
+        if let Some(interface) = object.getattr_opt(intern!(py, "__cuda_array_interface__"))? {
+            let array = CudaArray::of(&interface)?;
+            self.pieces.push(array.range);
+            self.has_read_only |= array.is_read_only;
+            self.objects.push(object.clone().unbind());
+            return Ok(());
+        }
+        if !refusal.is_instance_of::<PyTypeError>(py) {
+            return Err(Error::invalid(format!("a buffer must be contiguous: {refusal}"))).or_raise();
+        }
+        let name = object.get_type().name()?;
+        Err(PyTypeError::new_err(format!(
+            "expected bytes, an array, a tensor or a kvferry.Pointer, not {name}"
+        )))
     }
 
     fn push_tensor(&mut self, tensor: &Bound<'_, PyAny>) -> PyResult<()> {
         let py = tensor.py();
-        if !tensor.hasattr(intern!(py, "data_ptr"))? {
-            let name = tensor.get_type().name()?;
-            let message = format!("expected bytes, an array, a tensor or a kvferry.Pointer, not {name}");
-            return Err(PyTypeError::new_err(message));
-        }
-        if !tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
+        let is = |flag| tensor.getattr(flag)?.is_truthy();
+        if !is(intern!(py, "is_cpu"))? && !is(intern!(py, "is_cuda"))? {
             let device = tensor.getattr("device")?;
-            return Err(Error::invalid(format!("the tensor is on {device}, and only host memory works")))
-                .or_raise();
+            let message = format!("the tensor is on {device}, and only host and CUDA memory work");
+            return Err(Error::invalid(message)).or_raise();
         }
         if !tensor.call_method0(intern!(py, "is_contiguous"))?.is_truthy()? {
             return Err(Error::invalid("a tensor must be contiguous; pass its pieces as a list")).or_raise();

@@ -5,6 +5,7 @@
 //! take it.
 
 mod buffers;
+mod cuda_array;
 mod engine;
 mod errors;
 mod interpreter;

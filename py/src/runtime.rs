@@ -22,6 +22,7 @@ pub(crate) fn network(py: Python<'_>) -> PyResult<Network> {
         return Ok(network);
     }
     start_logging();
+    kvferry_cuda::install();
     let started = py.detach(|| kvferry_tcp::network(&ShardConfig::from_env(MOST_SHARDS)?)).or_raise()?;
     let mut shared = NETWORK.lock();
     shared.take_if(|network| !is_ours(network));

@@ -3,10 +3,11 @@
 use std::io;
 use std::time::Duration;
 
+use kvferry_memory::Rounds;
 use kvferry_shard::{Cursor, Sink, Source, timeout};
 use kvferry_wire::{Error, ErrorKind, FrameDecoder, FrameError, Message, Result, encode, limits};
 
-use crate::Stream;
+use crate::{Stream, staging};
 
 /// The most that one system call moves, so that a shard's other connections get their turn.
 const WINDOW_BYTES: usize = 512 << 10;
@@ -15,12 +16,14 @@ const EFAULT: i32 = 14;
 
 /// Each direction is a header and then its payload. If a step fails or is dropped half-way, the
 /// connection is out of step and must not be used again.
+///
+/// A payload's pieces may be in host or GPU memory.
 pub struct Connection {
     stream: Box<dyn Stream>,
     decoder: FrameDecoder,
     unread_bytes: u64,
     /// What it is in the middle of, for error messages. `None` when it is in step.
-    doing: Option<&'static str>,
+    pub(crate) doing: Option<&'static str>,
     /// How long one step may make no progress.
     pub(crate) patience: Option<Duration>,
     /// Why the peer's bytes were no frame.
@@ -67,7 +70,12 @@ impl Connection {
     pub async fn send(&mut self, message: &Message, payload: &[Source<'_>]) -> Result<()> {
         let payload_bytes = payload.iter().map(Source::length).sum();
         self.payload_in_flight = payload_bytes > 0;
-        self.send_bytes(&encode(message, payload_bytes), payload).await
+        let head = encode(message, payload_bytes);
+        match Rounds::of(payload) {
+            None => self.send_bytes(&head, payload).await,
+            // Boxed, so that the futures of host transfers stay small.
+            Some(rounds) => Box::pin(staging::send(self, &head, rounds)).await,
+        }
     }
 
     pub(crate) async fn send_bytes(&mut self, head: &[u8], payload: &[Source<'_>]) -> Result<()> {
@@ -122,6 +130,13 @@ impl Connection {
         if wanted > self.unread_bytes {
             return Err(Error::protocol(format!("it sent {} bytes instead of {wanted}", self.unread_bytes)));
         }
+        match Rounds::of(sinks) {
+            None => self.receive_bytes(sinks).await,
+            Some(rounds) => Box::pin(staging::receive(self, rounds)).await,
+        }
+    }
+
+    pub(crate) async fn receive_bytes(&mut self, sinks: &[Sink<'_>]) -> Result<()> {
         self.doing = Some("receiving");
         let (mut sinks, mut window) = (Cursor::new(sinks), Vec::new());
         while !sinks.is_done() {
@@ -161,7 +176,7 @@ async fn step(patience: Option<Duration>, io: impl Future<Output = io::Result<us
         Ok(0) => Err(Error::new(ErrorKind::Unreachable, "it closed the connection")),
         Ok(bytes) => Ok(bytes),
         Err(cause) if cause.raw_os_error() == Some(EFAULT) => {
-            Err(Error::invalid("a local buffer is not mapped host memory, or is read-only"))
+            Err(Error::invalid("a local buffer is not mapped host memory or CUDA memory, or is read-only"))
         }
         Err(cause) => Err(Error::new(ErrorKind::Unreachable, format!("the connection broke: {cause}"))),
     }

@@ -18,6 +18,7 @@ mod peer;
 mod peers;
 mod retry;
 mod server;
+mod staging;
 mod stripes;
 mod transport;
 

@@ -4,10 +4,10 @@ use futures_lite::future::yield_now;
 use kvferry_shard::{Piece, Sink, Source};
 use kvferry_wire::{Error, Result};
 
-use crate::device::Direction;
+use crate::device::{Direction, Ordinal};
 use crate::hops::{BATCH_BYTES, BATCH_HOPS, Hops};
 use crate::host_copy;
-use crate::locate::{Located, locate, on_host, split};
+use crate::locate::{Located, locate, on_host, split, take};
 
 /// Lays host or device pieces end to end at the start of `into`, which must be mapped host memory.
 ///
@@ -46,7 +46,7 @@ pub async fn scatter(from: Source<'_>, into: &[Sink<'_>]) -> Result<()> {
 /// What one system call or one device copy moves.
 enum Run<'a, Access> {
     Host(Vec<Piece<'a, Access>>),
-    Device(crate::Ordinal, Piece<'a, Access>),
+    Device(Ordinal, Piece<'a, Access>),
 }
 
 /// Pairs the scattered side with the flat one, in portions that do not hold up a shard.
@@ -95,15 +95,4 @@ impl<'a, Scattered: Copy, Flat: Copy> Batches<'a, Scattered, Flat> {
         };
         Some(runs.into_iter().map(pair).collect())
     }
-}
-
-/// Up to `most_bytes` of the last piece.
-pub(crate) fn take<'a, Access: Copy>(
-    stack: &mut Vec<Located<'a, Access>>,
-    most_bytes: u64,
-) -> Option<Located<'a, Access>> {
-    let Located { piece, gpu } = stack.pop_if(|_| most_bytes > 0)?;
-    let (piece, rest) = split(piece, most_bytes);
-    stack.extend((rest.length() > 0).then_some(Located { piece: rest, gpu }));
-    Some(Located { piece, gpu })
 }

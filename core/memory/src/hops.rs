@@ -16,7 +16,7 @@ pub(crate) const BATCH_BYTES: u64 = MIB;
 pub(crate) const BATCH_HOPS: usize = 256;
 
 #[derive(Default)]
-pub(crate) struct Hops<'a> {
+pub struct Hops<'a> {
     groups: Vec<((Ordinal, Direction), Vec<Hop>)>,
     borrowed: PhantomData<&'a ()>,
 }
@@ -36,7 +36,7 @@ impl<'a> Hops<'a> {
     }
 
     /// Several GPUs copy side by side. Once the future has ended or been dropped, none is copying.
-    pub(crate) async fn run(self) -> Result<()> {
+    pub async fn run(self) -> Result<()> {
         let start = |((gpu, direction), hops): (_, Vec<Hop>)| {
             let driver = driver().expect("it has found these pieces on a GPU");
             // SAFETY: the hops were pieces that this future borrows, and it does not outlive its errands.

@@ -21,7 +21,9 @@ mod locate;
 mod mapping;
 mod pool;
 mod regions;
+mod rounds;
 mod size;
+mod stage;
 
 pub use allocator::{Allocator, Extent, Extents, footprint};
 pub use buffers::Buffers;
@@ -30,7 +32,10 @@ pub use device::{
     install_device_memory, lock_for_device, notice_devices,
 };
 pub use gather::{gather, scatter};
+pub use hops::Hops;
 pub use mapping::Mapping;
 pub use pool::{Allocation, Pool};
 pub use regions::{Held, Region, Regions, RemoteAccess};
+pub use rounds::{Round, Rounds};
 pub use size::ByteSize;
+pub use stage::Stage;

@@ -20,9 +20,7 @@ pub(crate) struct Located<'a, Access> {
 pub(crate) fn locate<'a, Access: Copy>(pieces: &[Piece<'a, Access>]) -> Option<Vec<Located<'a, Access>>> {
     let mut atlas =
         Atlas { driver: driver()?, by_end: BTreeMap::new(), last: Area { bytes: 0..0, gpu: None } };
-    let first = pieces
-        .iter()
-        .position(|piece| piece.length() > 0 && atlas.first_run(*piece).is_not_all_host(piece.length()))?;
+    let first = pieces.iter().position(|piece| piece.length() > 0 && !atlas.is_on_host(*piece))?;
     let mut located = Vec::with_capacity(pieces.len());
     located.extend(on_host(&pieces[..first]));
     for mut rest in pieces[first..].iter().copied() {
@@ -47,10 +45,15 @@ pub(crate) fn split<Access>(piece: Piece<'_, Access>, bytes: u64) -> (Piece<'_, 
     (piece.within(0, at), piece.within(at, length - at))
 }
 
-impl<Access> Located<'_, Access> {
-    fn is_not_all_host(&self, bytes: u64) -> bool {
-        self.gpu.is_some() || self.piece.length() < bytes
-    }
+/// Up to `most_bytes` of the last piece.
+pub(crate) fn take<'a, Access: Copy>(
+    stack: &mut Vec<Located<'a, Access>>,
+    most_bytes: u64,
+) -> Option<Located<'a, Access>> {
+    let Located { piece, gpu } = stack.pop_if(|_| most_bytes > 0)?;
+    let (piece, rest) = split(piece, most_bytes);
+    stack.extend((rest.length() > 0).then_some(Located { piece: rest, gpu }));
+    Some(Located { piece, gpu })
 }
 
 struct Atlas {
@@ -60,6 +63,11 @@ struct Atlas {
 }
 
 impl Atlas {
+    fn is_on_host<Access: Copy>(&mut self, piece: Piece<'_, Access>) -> bool {
+        let run = self.first_run(piece);
+        run.gpu.is_none() && run.piece.length() == piece.length()
+    }
+
     /// Adjacent buffers arrive as one piece, but no copy may cross from one GPU allocation into the next.
     fn first_run<'a, Access: Copy>(&mut self, piece: Piece<'a, Access>) -> Located<'a, Access> {
         let Area { mut bytes, gpu } = self.area_at(piece.address());

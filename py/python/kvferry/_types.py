@@ -14,12 +14,17 @@ class _Array(Protocol):
     def __array_interface__(self) -> dict[str, Any]: ...
 
 
+class _CudaArray(Protocol):
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]: ...
+
+
 class _Tensor(Protocol):
     def data_ptr(self) -> int: ...
 
 
-#: Contiguous host memory.
-Buffer: TypeAlias = _BufferProtocol | _Array | _Tensor | Pointer
+#: Contiguous host or CUDA memory. Your own GPU work on it must have finished before the call.
+Buffer: TypeAlias = _BufferProtocol | _Array | _CudaArray | _Tensor | Pointer
 #: One buffer, or a list or tuple of them that counts as their bytes end to end.
 Buffers: TypeAlias = Buffer | Sequence[Buffer]
 #: One position for all buffers end to end, or one for each.

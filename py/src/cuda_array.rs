@@ -1,0 +1,51 @@
+//! Objects that describe their GPU memory with `__cuda_array_interface__`, such as CuPy's and Numba's.
+
+use kvferry_wire::{Error, Range};
+use pyo3::prelude::*;
+use pyo3::types::PyMapping;
+
+use crate::errors::OrRaise;
+
+pub(crate) struct CudaArray {
+    pub(crate) range: Range,
+    pub(crate) is_read_only: bool,
+}
+
+impl CudaArray {
+    pub(crate) fn of(interface: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let refuse = |why: &str| Err(Error::invalid(format!("a CUDA array {why}"))).or_raise();
+        let interface = interface.cast::<PyMapping>()?;
+        let optional = |name| interface.call_method1("get", (name,));
+        if !optional("mask")?.is_none() {
+            return refuse("must not have a mask");
+        }
+        let typestr: String = interface.get_item("typestr")?.extract()?;
+        let Some(item_bytes) = item_bytes(&typestr) else {
+            return refuse(&format!("must hold numbers or raw bytes, not {typestr:?}"));
+        };
+        let shape: Vec<u64> = interface.get_item("shape")?.extract()?;
+        let Some(length) = shape.iter().try_fold(item_bytes, |bytes, count| bytes.checked_mul(*count)) else {
+            return refuse("is larger than the address space");
+        };
+        let strides: Option<Vec<i64>> = optional("strides")?.extract()?;
+        if length > 0 && strides.is_some_and(|strides| !is_contiguous(&shape, &strides, item_bytes)) {
+            return refuse("must be contiguous; pass its pieces as a list");
+        }
+        let (address, is_read_only) = interface.get_item("data")?.extract()?;
+        Ok(Self { range: Range { address, length }, is_read_only })
+    }
+}
+
+/// A type is written as its byte order, its kind and its size: `<f2`.
+fn item_bytes(typestr: &str) -> Option<u64> {
+    typestr.get(1..)?.strip_prefix(['b', 'i', 'u', 'f', 'c', 'V'])?.parse().ok()
+}
+
+fn is_contiguous(shape: &[u64], strides: &[i64], item_bytes: u64) -> bool {
+    let mut axes = shape.iter().zip(strides).rev();
+    // The stride of an axis with one entry is never used, and libraries put anything there.
+    let grow = |bytes: u64, (count, stride): (&u64, &i64)| {
+        (*count == 1 || u64::try_from(*stride) == Ok(bytes)).then_some(bytes * count)
+    };
+    shape.len() == strides.len() && axes.try_fold(item_bytes, grow).is_some()
+}
