@@ -6,7 +6,7 @@ SOURCES := Cargo.toml Cargo.lock pyproject.toml $(shell find core transports mas
 	\( -name '*.rs' -o -name '*.py' -o -name '*.pyi' -o -name '*.toml' \) -not -path '*/tests/*')
 CARGO := PYO3_PYTHON=$(abspath $(BIN))/python cargo
 
-.PHONY: demo test lint wire install clean
+.PHONY: demo test test-gpu lint wire install clean
 
 demo: install
 	$(BIN)/kvferry demo
@@ -16,6 +16,10 @@ test: install
 	$(CARGO) test --locked --workspace --exclude kvferry-py
 	KVFERRY_DRIVER=epoll $(CARGO) test --locked --workspace --exclude kvferry-py --tests
 	$(BIN)/pytest
+
+# Needs an NVIDIA GPU, and fails without one. `make test` runs the same file on a stand-in driver.
+test-gpu: install
+	KVFERRY_TEST_GPU=real $(BIN)/pytest py/tests/test_gpu.py
 
 lint: install
 	cargo fmt --all --check

@@ -1,0 +1,172 @@
+"""GPU memory for tests: from a stand-in libcuda, or from the real one if KVFERRY_TEST_GPU=real.
+
+A library cannot be unloaded, so make a `Cuda` only in a process of the test's own: under `isolated`, or
+with `process("import gpu; cuda = gpu.Cuda()")`.
+"""
+
+import contextlib
+import ctypes
+import hashlib
+import inspect
+import os
+import subprocess
+import sys
+from ctypes import byref, c_int, c_long, c_size_t, c_uint, c_uint64, c_void_p
+from pathlib import Path
+
+import pytest
+
+import kvferry
+from support import LOOPBACK, Processes
+
+IS_REAL = os.environ.get("KVFERRY_TEST_GPU") == "real"
+needs_stand_in = pytest.mark.skipif(IS_REAL, reason="it looks inside the stand-in driver")
+
+_ROOT = Path(__file__).resolve().parents[2]
+
+
+def library_path():
+    """Builds the stand-in unless it is in `.cache`. Call it beforehand for a machine that has no compiler."""
+    if IS_REAL:
+        return "libcuda.so.1"
+    source = _ROOT / "tools/stand-in-cuda/libcuda.c"
+    built = _ROOT / ".cache/stand-in-cuda" / hashlib.sha256(source.read_bytes()).hexdigest()[:16]
+    library, draft = built / "libcuda.so.1", built / f"draft-{os.getpid()}"
+    if not library.exists():
+        built.mkdir(parents=True, exist_ok=True)
+        flags = ["-O1", "-Wall", "-Wextra", "-Werror", "-shared", "-fPIC", "-pthread"]
+        subprocess.run(["cc", *flags, "-Wl,-soname,libcuda.so.1", "-o", draft, source], check=True)
+        draft.replace(library)
+    return str(library)
+
+
+class Knobs:
+    """The stand-in's counters and switches as attributes, without their `standin_`."""
+
+    def __init__(self, library):
+        self.__dict__["_variable"] = lambda name: c_long.in_dll(library, f"standin_{name}")
+
+    def __getattr__(self, name):
+        return self._variable(name).value
+
+    def __setattr__(self, name, value):
+        self._variable(name).value = value
+
+
+class Cuda:
+    """The driver, as the program that kvferry lives in uses it. No method leaves a context current."""
+
+    def __init__(self, *, start=True):
+        self.library = ctypes.CDLL(library_path())
+        self.knobs = Knobs(self.library)
+        if start:
+            self.start()
+
+    def start(self):
+        self.call("cuInit", 0)
+
+    def call(self, name, *arguments):
+        status = getattr(self.library, name)(*arguments)
+        assert status == 0, f"{name} failed with CUDA error {status}"
+
+    def count(self):
+        self.call("cuDeviceGetCount", byref(count := c_int()))
+        return count.value
+
+    def current_context(self):
+        self.call("cuCtxGetCurrent", byref(context := c_void_p()))
+        return context.value
+
+    def has_context(self, gpu):
+        self.call("cuDevicePrimaryCtxGetState", gpu, byref(c_uint()), byref(active := c_int()))
+        return bool(active.value)
+
+    @contextlib.contextmanager
+    def on(self, gpu):
+        self.call("cuDevicePrimaryCtxRetain", byref(context := c_void_p()), gpu)
+        self.call("cuCtxPushCurrent_v2", context)
+        try:
+            yield context.value
+        finally:
+            self.call("cuCtxPopCurrent_v2", byref(c_void_p()))
+
+    def array(self, contents, gpu=0):
+        """New device memory with these bytes, or with this many zeros."""
+        return DeviceArray(self, bytes(contents), gpu)
+
+
+class DeviceArray:
+    def __init__(self, cuda, contents, gpu):
+        self.cuda, self.gpu, self.size = cuda, gpu, len(contents)
+        self._call("cuMemAlloc_v2", byref(address := c_uint64()), c_size_t(self.size))
+        self.address = address.value
+        self.__cuda_array_interface__ = {
+            "version": 3,
+            "shape": (self.size,),
+            "typestr": "|u1",
+            "data": (self.address, False),
+        }
+        self.write(contents)
+
+    def at(self, offset, size):
+        return kvferry.Pointer(self.address + offset, size)
+
+    def write(self, contents):
+        self._call("cuMemcpyHtoD_v2", c_uint64(self.address), contents, c_size_t(len(contents)))
+        self._call("cuCtxSynchronize")
+
+    def read(self):
+        """It does not wait for kvferry's streams, so it shows what has really arrived."""
+        room = ctypes.create_string_buffer(self.size)
+        self._call("cuMemcpyDtoH_v2", room, c_uint64(self.address), c_size_t(self.size))
+        return room.raw
+
+    def free(self):
+        self._call("cuMemFree_v2", c_uint64(self.address))
+
+    def _call(self, *call):
+        with self.cuda.on(self.gpu):
+            self.cuda.call(*call)
+
+
+def isolated(test):
+    """Runs a test in a new interpreter, and fails it if the stand-in saw a violation there.
+
+    Besides its parameters, the test may ask for `cuda`, `processes`, and an `engine` and an `embedded`
+    store, which are both older than the driver. If it returns a pattern, the log must match that.
+    """
+    names = list(inspect.signature(test).parameters)
+    own = [name for name in names if name not in ("cuda", "processes", "engine", "embedded")]
+
+    def launch(processes, **parameters):
+        child = processes.python()
+        child(f"import gpu, {test.__module__}")
+        pattern = child(f"gpu._run({test.__module__}.{test.__name__}.body, given)", given=parameters)
+        assert "stand-in libcuda:" not in child.log
+        if pattern:
+            child.expect(pattern)
+
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    launch.__signature__ = inspect.Signature([inspect.Parameter(name, kind) for name in ["processes", *own]])
+    launch.body = test
+    return launch
+
+
+def _run(test, parameters):
+    names = inspect.signature(test).parameters
+    # Standard output is the pipe that carries the answer.
+    with contextlib.redirect_stdout(sys.stderr), Processes() as processes:
+        fixtures = {
+            "processes": lambda: processes,
+            "engine": lambda: processes.enter_context(kvferry.Engine(LOOPBACK)),
+            "embedded": lambda: processes.enter_context(kvferry.Store()),
+            "cuda": Cuda,
+        }
+        made = {name: make() for name, make in fixtures.items() if name in names}
+        if "cuda" in made and not IS_REAL:
+            # A test that fails with its copies held could otherwise not close its engine.
+            processes.callback(setattr, made["cuda"].knobs, "held", 0)
+        try:
+            return test(**made, **parameters)
+        except pytest.fail.Exception as failure:
+            raise AssertionError(str(failure)) from failure
