@@ -21,6 +21,7 @@ mod peers;
 mod registry;
 mod retry;
 mod server;
+mod staging;
 mod stripes;
 mod transport;
 
