@@ -29,7 +29,7 @@ pub(crate) fn run(target: &Address, sweep: &Sweep) -> Result<()> {
     let span_bytes =
         shapes.iter().map(|shape| shape.least_span()).fold(sweep.span.0.max(limits::MIB), u64::max);
     let (source, back) = (Arc::new(committed(span_bytes)?), Arc::new(committed(span_bytes)?));
-    let (network, mut control) = (crate::network()?, Control::connect(target)?);
+    let (network, mut control) = (crate::network(&sweep.choice)?, Control::connect(target)?);
     let prepared: Prepared = control.ask(&Request::Prepare { span_bytes })?;
     let on_target = |port| Address { port, ..target.clone() };
     let (master, connect_timeout) = (on_target(prepared.master_port), Duration::from_secs(3));
@@ -42,7 +42,9 @@ pub(crate) fn run(target: &Address, sweep: &Sweep) -> Result<()> {
         back,
     };
     let cases = shapes.len() * sweep.suite.len() * sweep.operation.len();
-    let mut report = Report::new(sweep.json, cases, &network, target, prepared.driver);
+    let transport =
+        if workload.engine.is_direct(&workload.peer).wait()? { "rdma" } else { network.transport.name() };
+    let mut report = Report::new(sweep.json, cases, transport, &network, target, prepared.driver);
     let mut initiator = Initiator { sweep, target, network, control, workload, span_bytes };
     if sweep.suite.contains(&Suite::Store) {
         initiator.fill_pool()?;
@@ -104,6 +106,7 @@ impl Initiator<'_> {
     /// Both always run, since each is the other's check. One that was not asked for is kept short.
     fn write_and_read(&mut self, suite: Suite, shape: Shape) -> Result<(Measurement, Measurement)> {
         self.workload.scramble();
+        self.workload.register()?;
         let (sweep, workload, layout) = (self.sweep, &self.workload, &Layout::new(shape, self.span_bytes));
         let duration = |direction| sweep.duration / if sweep.operation.contains(&direction) { 1 } else { 4 };
         let writers =
@@ -117,6 +120,7 @@ impl Initiator<'_> {
             move |call| workload.read(suite, layout, thread, kept.start + call % (kept.end - kept.start))
         });
         let read = measure(&mut self.control, duration(Direction::Read), readers.collect())?;
+        self.workload.unregister()?;
 
         for (thread, kept) in kept.into_iter().enumerate() {
             for call in kept.clone() {

@@ -20,6 +20,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use clap::{Parser, Subcommand, ValueEnum};
+use kvferry_auto::{Choice, Host};
 use kvferry_link::{Address, Network};
 use kvferry_memory::ByteSize;
 use kvferry_shard::{ShardConfig, log};
@@ -55,6 +56,8 @@ enum End {
         /// Stop when standard input closes
         #[arg(long, hide = true)]
         attached: bool,
+        #[command(flatten)]
+        choice: Choice,
     },
     /// Runs the sweep against a target
     #[command(after_help = "Example:\n  transfer_bench initiator other-host --block 1MiB --threads 1,8")]
@@ -94,6 +97,8 @@ struct Sweep {
     /// Print JSON instead of a table
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    choice: Choice,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum, serde::Serialize)]
@@ -115,7 +120,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>, launcher: &[OsString]
     let arguments = Arguments::parse_from(arguments);
     log::init(tracing::Level::WARN);
     let outcome = match arguments.end {
-        Some(End::Target { listen, attached }) => target::run(&listen, attached),
+        Some(End::Target { listen, attached, choice }) => target::run(&listen, attached, &choice),
         Some(End::Initiator { target, sweep }) => initiator::run(&target, &sweep),
         None => run_both_ends(&arguments.sweep, launcher),
     };
@@ -125,6 +130,12 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>, launcher: &[OsString]
 fn run_both_ends(sweep: &Sweep, launcher: &[OsString]) -> Result<()> {
     let mut command = Command::new(&launcher[0]);
     command.args(&launcher[1..]).args(["target", "--listen", "127.0.0.1:0", "--attached"]);
+    let transport = sweep.choice.transport.to_possible_value().expect("each has a name");
+    command.args([
+        "--transport",
+        transport.get_name(),
+        &format!("--devices={}", sweep.choice.devices.join(",")),
+    ]);
     let mut target =
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().context("cannot start the target")?;
     let line = BufReader::new(target.stdout.take().expect("it is piped"))
@@ -136,7 +147,6 @@ fn run_both_ends(sweep: &Sweep, launcher: &[OsString]) -> Result<()> {
     outcome
 }
 
-fn network() -> Result<Network> {
-    kvferry_cuda::install();
-    Ok(kvferry_tcp::network(&ShardConfig::from_env(MOST_SHARDS)?)?)
+fn network(choice: &Choice) -> Result<Network> {
+    Ok(Host::start(&ShardConfig::from_env(MOST_SHARDS)?)?.network(choice)?)
 }

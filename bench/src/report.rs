@@ -114,12 +114,12 @@ impl Report {
     pub(crate) fn new(
         json: bool,
         cases: usize,
+        transport: &'static str,
         network: &Network,
         target: &Address,
         target_driver: String,
     ) -> Self {
-        let (transport, shards, driver) =
-            (network.transport.name(), network.shards.count(), network.shards.driver());
+        let (shards, driver) = (network.shards.count(), network.shards.driver());
         if !json {
             println!(
                 "{transport} to {target}, {shards} shards, {driver} here and {target_driver} there\n{HEADING}"

@@ -7,6 +7,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use kvferry_auto::Choice;
 use kvferry_engine::Engine;
 use kvferry_link::{Address, Network};
 use kvferry_master::{Master, Policy};
@@ -20,8 +21,8 @@ use crate::workload::{POOL_SPANS, committed};
 /// What it prints before its address.
 pub(crate) const READY: &str = "target listening on ";
 
-pub(crate) fn run(listen: &Address, attached: bool) -> Result<()> {
-    let network = crate::network()?;
+pub(crate) fn run(listen: &Address, attached: bool, choice: &Choice) -> Result<()> {
+    let network = crate::network(choice)?;
     let listener =
         TcpListener::bind(listen.to_bind_exactly()?).with_context(|| format!("cannot listen on {listen}"))?;
     println!("{READY}{}", Address::from(listener.local_addr()?));

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use kvferry_client::{Client, PutOptions, Wanted};
 use kvferry_engine::Engine;
 use kvferry_link::Address;
-use kvferry_memory::{Buffers, ByteSize, Mapping};
+use kvferry_memory::{Buffers, ByteSize, Mapping, Region, RemoteAccess};
 use kvferry_wire::{Intent, Keys, Range, limits};
 
 use crate::Suite;
@@ -120,6 +120,17 @@ impl Workload {
             ensure!(loaded?.is_some(), "a value that was just put is missing");
         }
         Ok(())
+    }
+
+    /// As an inference server registers its cache. The client finds it there too.
+    pub(crate) fn register(&self) -> Result<()> {
+        let regions =
+            [&self.source, &self.back].map(|memory| Region::of(memory.clone(), RemoteAccess::ReadWrite));
+        Ok(self.engine.register(regions.into())?)
+    }
+
+    pub(crate) fn unregister(&self) -> Result<()> {
+        Ok(self.engine.unregister(&[self.source.address(), self.back.address()])?)
     }
 
     /// New bytes to write, and none read back yet.

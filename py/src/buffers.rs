@@ -141,7 +141,6 @@ impl Memory {
     /// One for each piece. Whoever takes them keeps `self` alive until they are unregistered.
     pub(crate) fn regions(&self, access: RemoteAccess) -> Result<Vec<Region>> {
         let access = if self.has_read_only { access.min(RemoteAccess::Read) } else { access };
-        kvferry_memory::notice_devices();
         // SAFETY: as for `writable`.
         self.pieces.iter().map(|piece| unsafe { Region::from_raw(*piece, access) }).collect()
     }

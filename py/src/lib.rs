@@ -10,6 +10,7 @@ mod engine;
 mod errors;
 mod interpreter;
 mod operation;
+mod owners;
 mod runtime;
 mod store;
 
@@ -37,7 +38,7 @@ mod _native {
 
     #[pyfunction]
     fn driver(py: Python<'_>) -> PyResult<String> {
-        Ok(crate::runtime::network(py)?.shards.driver().to_string())
+        Ok(crate::runtime::host(py)?.tcp().shards.driver().to_string())
     }
 
     #[pyfunction]

@@ -1,7 +1,9 @@
 //! The shards that all of a process's stores and engines share.
 
+use std::sync::Arc;
 use std::time::Duration;
 
+use kvferry_auto::{Choice, Host, Transport};
 use kvferry_link::Network;
 use kvferry_shard::{ShardConfig, log};
 use kvferry_wire::Error;
@@ -14,19 +16,26 @@ use crate::errors::OrRaise;
 const MOST_SHARDS: usize = 4;
 
 /// Only locked with the GIL held, so a fork never finds it locked.
-static NETWORK: Mutex<Option<Network>> = Mutex::new(None);
+static HOST: Mutex<Option<Arc<Host>>> = Mutex::new(None);
 
-pub(crate) fn network(py: Python<'_>) -> PyResult<Network> {
-    let is_ours = |network: &Network| network.shards.process().is_current();
-    if let Some(network) = NETWORK.lock().clone().filter(is_ours) {
-        return Ok(network);
+/// A transport's name, and the RDMA devices.
+pub(crate) type Wish = (String, Vec<String>);
+
+pub(crate) fn host(py: Python<'_>) -> PyResult<Arc<Host>> {
+    let is_ours = |host: &Arc<Host>| host.tcp().shards.process().is_current();
+    if let Some(host) = HOST.lock().clone().filter(is_ours) {
+        return Ok(host);
     }
     start_logging();
-    kvferry_cuda::install();
-    let started = py.detach(|| kvferry_tcp::network(&ShardConfig::from_env(MOST_SHARDS)?)).or_raise()?;
-    let mut shared = NETWORK.lock();
-    shared.take_if(|network| !is_ours(network));
-    Ok(shared.get_or_insert(started).clone())
+    let started = py.detach(|| Host::start(&ShardConfig::from_env(MOST_SHARDS)?)).or_raise()?;
+    let mut shared = HOST.lock();
+    shared.take_if(|host| !is_ours(host));
+    Ok(shared.get_or_insert(Arc::new(started)).clone())
+}
+
+pub(crate) fn network(py: Python<'_>, (transport, devices): Wish) -> PyResult<Network> {
+    let (host, choice) = (host(py)?, Choice { transport: Transport::named(&transport).or_raise()?, devices });
+    py.detach(|| host.network(&choice)).or_raise()
 }
 
 pub(crate) fn start_logging() {

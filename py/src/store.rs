@@ -3,6 +3,7 @@
 use kvferry_client::{ClientConfig, PutOptions, Wanted};
 use kvferry_link::Address;
 use kvferry_master::Policy;
+use kvferry_memory::RemoteAccess;
 use kvferry_node::NodeConfig;
 use kvferry_wire::{Error, Intent, Keys, MASTER_PORT, Pin, Result, limits};
 use parking_lot::Mutex;
@@ -13,7 +14,8 @@ use pyo3::types::{PyBytes, PySlice, PyString};
 use crate::buffers::{Memory, placed_at, unsigned};
 use crate::errors::OrRaise;
 use crate::operation::{Operation, list_of};
-use crate::runtime::{duration, network};
+use crate::owners::Owners;
+use crate::runtime::{self, Wish, duration, network};
 
 #[pyclass(frozen)]
 pub(crate) struct Master {
@@ -26,7 +28,7 @@ pub(crate) struct Master {
 impl Master {
     #[new]
     fn new(py: Python<'_>, host: String) -> PyResult<Self> {
-        let (network, wanted) = (network(py)?, Address { host, port: 0 });
+        let (network, wanted) = (runtime::host(py)?.tcp().clone(), Address { host, port: 0 });
         let inner =
             py.detach(|| kvferry_master::Master::start(&network, wanted.to_bind(), Policy::default()));
         let inner = inner.or_raise()?;
@@ -53,6 +55,7 @@ impl Node {
         address: &str,
         size: &Bound<'_, PyAny>,
         wait: f64,
+        wish: Wish,
     ) -> PyResult<Self> {
         let config = NodeConfig {
             master: master_address(master).or_raise()?,
@@ -60,7 +63,7 @@ impl Node {
             capacity_bytes: unsigned(size)?,
             connect_timeout: duration(wait)?,
         };
-        let network = network(py)?;
+        let network = network(py, wish)?;
         py.detach(|| kvferry_node::Node::start(&network, config)).map(Self).or_raise()
     }
 
@@ -98,19 +101,32 @@ impl Location {
 }
 
 #[pyclass(frozen)]
-pub(crate) struct Client(kvferry_client::Client);
+pub(crate) struct Client {
+    // Fields are dropped in order, so the client stops before its regions' owners are let go.
+    inner: kvferry_client::Client,
+    owners: Owners,
+}
 
 #[pymethods]
 impl Client {
     #[new]
-    fn new(py: Python<'_>, master: &str, tenant: String, wait: f64) -> PyResult<Self> {
+    fn new(py: Python<'_>, master: &str, tenant: String, wait: f64, wish: Wish) -> PyResult<Self> {
         let config = ClientConfig {
             master: master_address(master).or_raise()?,
             tenant,
             connect_timeout: duration(wait)?,
         };
-        let network = network(py)?;
-        py.detach(|| kvferry_client::Client::connect(&network, config)).map(Self).or_raise()
+        let network = network(py, wish)?;
+        let inner = py.detach(|| kvferry_client::Client::connect(&network, config)).or_raise()?;
+        Ok(Self { inner, owners: Owners::default() })
+    }
+
+    fn register(&self, py: Python<'_>, memory: Py<Memory>) -> PyResult<()> {
+        self.owners.register(py, &memory, RemoteAccess::ReadWrite, |regions| self.inner.register(regions))
+    }
+
+    fn unregister(&self, py: Python<'_>, addresses: Vec<Bound<'_, PyAny>>) -> PyResult<()> {
+        self.owners.unregister(py, &addresses, |addresses| self.inner.unregister(addresses))
     }
 
     fn put(
@@ -133,7 +149,7 @@ impl Client {
         };
         let options = PutOptions { replace, replicas: replicas.max(0) as u64, pin, prefer };
         let (sizes, buffers) = (memory.get().sizes().collect(), memory.get().readable().or_raise()?);
-        let operation = self.0.put(to_keys(keys)?, sizes, buffers, options);
+        let operation = self.inner.put(to_keys(keys)?, sizes, buffers, options);
         Ok(Operation::new(operation, Some(memory), |py, results, _| {
             list_of(py, results, |_, ()| Ok(py.None().into_bound(py)))
         }))
@@ -159,7 +175,7 @@ impl Client {
             }
         };
         let operation =
-            self.0.get(to_keys(keys)?, wanted, local.writable().or_raise()?, to_intent(intent), None);
+            self.inner.get(to_keys(keys)?, wanted, local.writable().or_raise()?, to_intent(intent), None);
         Ok(Operation::per_key(operation, Some(memory)))
     }
 
@@ -173,7 +189,8 @@ impl Client {
         let memory = Memory::for_bytes(py, locations.iter().map(|location| location.size()))?;
         let wanted = memory.sizes().map(|capacity| Wanted::Whole { capacity }).collect();
         let known = Some(locations.iter().map(|location| location.0.clone()).collect());
-        let operation = self.0.get(to_keys(keys)?, wanted, memory.writable().or_raise()?, Intent::Use, known);
+        let operation =
+            self.inner.get(to_keys(keys)?, wanted, memory.writable().or_raise()?, Intent::Use, known);
         Ok(Operation::new(operation, Some(Py::new(py, memory)?), |py, results, memory| {
             list_of(py, results, |index, size| match size.zip(memory) {
                 // A slice of all of it is the object itself. A value that has shrunk is copied.
@@ -186,25 +203,26 @@ impl Client {
     }
 
     fn exists(&self, keys: &Bound<'_, PyAny>, intent: &str) -> PyResult<Operation> {
-        Ok(Operation::per_key(self.0.exists(to_keys(keys)?, to_intent(intent)), None))
+        Ok(Operation::per_key(self.inner.exists(to_keys(keys)?, to_intent(intent)), None))
     }
 
     fn locate(&self, keys: &Bound<'_, PyAny>, intent: &str) -> PyResult<Operation> {
         let wrap = |found: Result<Option<_>>| found.map(|location| location.map(Location));
-        let operation = self.0.locate(to_keys(keys)?, to_intent(intent));
+        let operation = self.inner.locate(to_keys(keys)?, to_intent(intent));
         Ok(Operation::per_key(operation.map(move |all| all.into_iter().map(wrap).collect()), None))
     }
 
     fn remove(&self, keys: &Bound<'_, PyAny>, force: bool) -> PyResult<Operation> {
-        Ok(Operation::per_key(self.0.remove(to_keys(keys)?, force), None))
+        Ok(Operation::per_key(self.inner.remove(to_keys(keys)?, force), None))
     }
 
     fn remove_all(&self, force: bool) -> Operation {
-        Operation::plain(self.0.remove_all(force), None)
+        Operation::plain(self.inner.remove_all(force), None)
     }
 
     fn close(&self, py: Python<'_>) {
-        py.detach(|| self.0.close());
+        py.detach(|| self.inner.close());
+        self.owners.clear();
     }
 }
 

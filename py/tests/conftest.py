@@ -1,9 +1,13 @@
+import os
 import socket
 
 import pytest
 
 import kvferry
 from support import LOOPBACK, MIB, Processes
+
+# A paused process still answers over RDMA, which these tests do not expect. `rdma/` has tests of its own.
+os.environ["KVFERRY_TRANSPORT"] = "tcp"
 
 
 @pytest.fixture

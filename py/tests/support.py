@@ -60,8 +60,8 @@ def connect(address):
     return socket.create_connection((LOOPBACK, port_of(address)), timeout=PATIENCE)
 
 
-def eventually(condition):
-    deadline = time.monotonic() + PATIENCE
+def eventually(condition, patience=PATIENCE):
+    deadline = time.monotonic() + patience
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.01)

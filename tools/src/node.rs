@@ -3,6 +3,7 @@
 use std::num::NonZero;
 use std::time::Duration;
 
+use kvferry_auto::{Choice, Host};
 use kvferry_link::Address;
 use kvferry_memory::ByteSize;
 use kvferry_node::{Node, NodeConfig};
@@ -35,6 +36,8 @@ pub(crate) struct Arguments {
     /// Let the threads move between cores
     #[arg(long)]
     no_pin: bool,
+    #[command(flatten)]
+    choice: Choice,
 }
 
 pub(crate) fn run(arguments: Arguments) -> anyhow::Result<()> {
@@ -48,7 +51,7 @@ pub(crate) fn run(arguments: Arguments) -> anyhow::Result<()> {
         connect_timeout: arguments.connect_timeout,
     };
     let termination = Termination::catch()?;
-    let _node = Node::start(&kvferry_tcp::network(&shards)?, config)?;
+    let _node = Node::start(&Host::start(&shards)?.network(&arguments.choice)?, config)?;
     termination.wait();
     Ok(())
 }

@@ -94,7 +94,7 @@ impl Batch {
             connection.ask::<Done>(&request, &sources).await?;
             connection.receive_payload(&sinks).await
         };
-        let terms = Terms { patience: None, grace: GRACE, incarnation: Some(&self.target) };
+        let terms = Terms { grace: GRACE, incarnation: Some(&self.target), ..Terms::default() };
         self.peer.exchange(&self.call, terms, talk).await
     }
 }

@@ -69,6 +69,15 @@ impl Engine {
         self.transfer(peer, Local::Into(local), remote)
     }
 
+    /// Whether a device would move the bytes to this peer now, rather than connections.
+    pub fn is_direct(&self, peer: &Address) -> Operation<bool> {
+        let (direct, peers, peer) = (self.target.0.direct.clone(), self.peers.clone(), peer.clone());
+        self.scope.operation(async move |call| match direct {
+            Some(direct) => Ok(direct.route(&call, &peers.get(&peer)).await?.is_some()),
+            None => Ok(false),
+        })
+    }
+
     /// Ends the operations under way. On return the port is free and no transfer touches any memory.
     pub fn close(&self) {
         self.scope.close();

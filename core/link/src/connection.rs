@@ -1,12 +1,15 @@
 //! Frames on a stream.
 
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
+use futures_lite::future::or;
 use kvferry_memory::Rounds;
 use kvferry_shard::{Cursor, Sink, Source, timeout};
 use kvferry_wire::{Error, ErrorKind, FrameDecoder, FrameError, Message, Result, encode, limits};
 
+use crate::detour::Detours;
 use crate::{Stream, staging};
 
 /// The most that one system call moves, so that a shard's other connections get their turn.
@@ -24,8 +27,7 @@ pub struct Connection {
     unread_bytes: u64,
     /// What it is in the middle of, for error messages. `None` when it is in step.
     pub(crate) doing: Option<&'static str>,
-    /// How long one step may make no progress.
-    pub(crate) patience: Option<Duration>,
+    pub(crate) vigil: Vigil,
     /// Why the peer's bytes were no frame.
     pub(crate) foreign: Option<FrameError>,
     /// Whether a payload went out that no frame has answered since.
@@ -40,7 +42,7 @@ impl Connection {
             decoder,
             unread_bytes: 0,
             doing: None,
-            patience: None,
+            vigil: Vigil::default(),
             foreign: None,
             payload_in_flight: false,
         }
@@ -85,7 +87,7 @@ impl Connection {
             window.clear();
             window.extend((!head.is_empty()).then(|| Source::from(head)));
             payload.peek_into(&mut window, WINDOW_BYTES);
-            let sent = step(self.patience, self.stream.send(&window)).await?;
+            let sent = self.vigil.step(&*self.stream, self.stream.send(&window)).await?;
             payload.advance(sent.saturating_sub(head.len()));
             head = &head[sent.min(head.len())..];
         }
@@ -99,7 +101,7 @@ impl Connection {
         self.doing = Some("waiting for its reply");
         loop {
             let spare = [Sink::from(self.decoder.spare())];
-            let received = step(self.patience, self.stream.receive(&spare)).await?;
+            let received = self.vigil.step(&*self.stream, self.stream.receive(&spare)).await?;
             match self.decoder.advance(received) {
                 Ok(None) => {}
                 Ok(Some(frame)) => {
@@ -146,7 +148,7 @@ impl Connection {
         while !sinks.is_done() {
             window.clear();
             sinks.peek_into(&mut window, WINDOW_BYTES);
-            let received = step(self.patience, self.stream.receive(&window)).await?;
+            let received = self.vigil.step(&*self.stream, self.stream.receive(&window)).await?;
             sinks.advance(received);
             self.unread_bytes -= received as u64;
         }
@@ -166,17 +168,31 @@ impl Connection {
     }
 }
 
-async fn step(patience: Option<Duration>, io: impl Future<Output = io::Result<usize>>) -> Result<usize> {
-    let moved = match patience {
-        None => io.await,
-        Some(limit) => timeout(limit, io).await.ok_or_else(|| {
-            Error::new(
-                ErrorKind::Timeout,
-                format!("it has been silent for {limit:.1?}; it may be frozen or cut off"),
-            )
-        })?,
-    };
-    match moved {
+/// What ends a step that makes no progress.
+#[derive(Default)]
+pub(crate) struct Vigil {
+    pub(crate) patience: Option<Duration>,
+    /// Other ways to the peer, and how long it may hold a request on purpose.
+    pub(crate) detours: Option<(Arc<Detours>, Duration)>,
+}
+
+impl Vigil {
+    async fn step(&self, stream: &dyn Stream, io: impl Future<Output = io::Result<usize>>) -> Result<usize> {
+        let io = async { moved(io.await) };
+        let watched = async {
+            let Some((detours, held)) = &self.detours else { return io.await };
+            or(io, async { Err(Box::pin(detours.watch(stream.peer_address(), *held)).await) }).await
+        };
+        let Some(limit) = self.patience else { return watched.await };
+        timeout(limit, watched).await.unwrap_or_else(|| {
+            let message = format!("it has been silent for {limit:.1?}; it may be frozen or cut off");
+            Err(Error::new(ErrorKind::Timeout, message))
+        })
+    }
+}
+
+fn moved(outcome: io::Result<usize>) -> Result<usize> {
+    match outcome {
         Ok(0) => Err(Error::new(ErrorKind::Unreachable, "it closed the connection")),
         Ok(bytes) => Ok(bytes),
         Err(cause) if cause.raw_os_error() == Some(EFAULT) => {

@@ -4,11 +4,24 @@ use kvferry_wire::{Error, Hello, Incarnation, Result, Role, VERSIONS};
 
 pub(crate) fn from_dialler(incarnation: Incarnation, lane: u16) -> Hello {
     let (min_version, max_version) = VERSIONS.into_inner();
-    Hello { min_version, max_version, capabilities: 0, incarnation, lane, connection: 0 }
+    Hello {
+        min_version,
+        max_version,
+        capabilities: 0,
+        incarnation,
+        lane,
+        connection: 0,
+        addresses: Vec::new(),
+    }
 }
 
-pub(crate) fn from_listener(incarnation: Incarnation, role: Role, connection: u64) -> Hello {
-    Hello { capabilities: role as u64, connection, ..from_dialler(incarnation, 0) }
+pub(crate) fn from_listener(
+    incarnation: Incarnation,
+    role: Role,
+    connection: u64,
+    addresses: Vec<String>,
+) -> Hello {
+    Hello { capabilities: role as u64, connection, addresses, ..from_dialler(incarnation, 0) }
 }
 
 pub(crate) fn check_version(theirs: &Hello) -> Result<()> {

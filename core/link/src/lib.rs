@@ -13,6 +13,7 @@
 mod address;
 mod call;
 mod connection;
+mod detour;
 mod direct;
 mod handshake;
 mod operation;

@@ -2,9 +2,9 @@
 
 use std::fmt;
 use std::net::IpAddr;
-use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use async_lock::Semaphore;
@@ -12,8 +12,9 @@ use kvferry_shard::{now, sleep, timeout};
 use kvferry_wire::{Done, Error, ErrorKind, Hello, Incarnation, Message, Ping, Result, Retire, Role};
 use parking_lot::Mutex;
 
+use crate::detour::Detours;
 use crate::retry::Attempts;
-use crate::{Address, Call, Connection, Network, handshake};
+use crate::{Address, Call, Connection, Network, Stream, handshake};
 
 /// More calls than this wait their turn. A few connections keep a shard busy.
 const CONNECTIONS_PER_SHARD: usize = 4;
@@ -31,6 +32,8 @@ pub struct Terms<'a> {
     pub patience: Option<Duration>,
     /// Keep dialling a peer that has been down for less than this.
     pub grace: Duration,
+    /// The peer may hold the request for this long on purpose.
+    pub held: Duration,
     /// Exchanges that share this cell all reach the same process, or fail.
     pub incarnation: Option<&'a OnceLock<Incarnation>>,
 }
@@ -39,6 +42,7 @@ pub struct Terms<'a> {
 struct Link {
     connection: Connection,
     theirs: Hello,
+    detours: Option<Arc<Detours>>,
     used: Instant,
 }
 
@@ -55,6 +59,8 @@ pub struct Peer {
     ours: Incarnation,
     lanes: Box<[Lane]>,
     down_since: Mutex<Option<Instant>>,
+    /// The process last reached, and the other ways to it.
+    detours: Mutex<Option<(Incarnation, Option<Arc<Detours>>)>>,
     /// The hellos of connections that were given up with a write under way, which could still land.
     abandoned: Mutex<Vec<Hello>>,
     any_abandoned: AtomicBool,
@@ -65,8 +71,8 @@ impl Peer {
         let limits = std::iter::repeat_n(CONNECTIONS_PER_SHARD, network.shards.count());
         let lane = |limit| Lane { idle: Mutex::default(), turns: Semaphore::new(limit) };
         let lanes = limits.chain([CONNECTIONS_FOR_CALLERS]).map(lane).collect();
-        let (down_since, abandoned, any_abandoned) = Default::default();
-        Self { address, role, network, ours, lanes, down_since, abandoned, any_abandoned }
+        let (down_since, detours, abandoned, any_abandoned) = Default::default();
+        Self { address, role, network, ours, lanes, down_since, detours, abandoned, any_abandoned }
     }
 
     pub fn address(&self) -> &Address {
@@ -75,7 +81,7 @@ impl Peer {
 
     /// Waits up to `wait` for the peer to answer, and gives this host's address on the route to it.
     pub async fn greet(&self, call: &Call, wait: Duration) -> Result<IpAddr> {
-        let terms = Terms { patience: Some(wait), grace: wait, incarnation: None };
+        let terms = Terms { patience: Some(wait), grace: wait, ..Terms::default() };
         let ping = async |connection: &mut Connection| {
             connection.ask::<Done>(&Ping {}.into(), &[]).await?;
             Ok(connection.stream().local_address().ip().to_canonical())
@@ -196,8 +202,11 @@ impl Exchange<'_> {
 
     async fn dial(&mut self) -> Result<Link> {
         self.doing = "connecting";
-        let mut connection = Connection::new(self.open_stream().await?);
-        connection.patience = self.terms.patience;
+        let known = self.peer.detours.lock().clone();
+        let (stream, is_detour) =
+            self.open_stream(known.as_ref().and_then(|known| known.1.as_deref())).await?;
+        let mut connection = Connection::new(stream);
+        connection.vigil.patience = self.terms.patience;
         self.doing = "waiting for its hello";
         let ours = handshake::from_dialler(self.peer.ours, self.lane as u16).into();
         let theirs: Hello = connection.ask(&ours, &[]).await.map_err(|error| match error.kind() {
@@ -206,15 +215,36 @@ impl Exchange<'_> {
         })?;
         handshake::check_listener(&theirs, self.peer.role)?;
         connection.greeted();
-        Ok(Link { connection, theirs, used: now() })
+        let detours = match known.filter(|known| known.0 == theirs.incarnation) {
+            Some((_, detours)) => detours,
+            // Only its own address says which process is meant.
+            None if is_detour => {
+                *self.peer.detours.lock() = None;
+                return Box::pin(self.dial()).await;
+            }
+            None => {
+                let detours =
+                    Detours::learn(&theirs, connection.stream().peer_address(), &self.peer.network.transport);
+                self.peer.detours.lock().insert((theirs.incarnation, detours)).1.clone()
+            }
+        };
+        Ok(Link { connection, theirs, detours, used: now() })
     }
 
-    async fn open_stream(&self) -> Result<Box<dyn crate::Stream>> {
+    /// Also says whether it took a detour.
+    async fn open_stream(&self, detours: Option<&Detours>) -> Result<(Box<dyn Stream>, bool)> {
         let limit = self.terms.patience.map_or(DIAL_TIMEOUT, |patience| patience.min(DIAL_TIMEOUT));
         let mut cause = String::from("it has no address");
         for address in self.peer.address.resolve().await? {
-            cause = match timeout(limit, self.peer.network.transport.connect(address)).await {
-                Some(Ok(stream)) => return Ok(stream),
+            let connect = match detours {
+                Some(detours) => Box::pin(detours.connect(address)),
+                None => self.peer.network.transport.connect(address),
+            };
+            cause = match timeout(limit, connect).await {
+                Some(Ok(stream)) => {
+                    let is_detour = stream.peer_address() != address;
+                    return Ok((stream, is_detour));
+                }
                 Some(Err(cause)) => cause.to_string(),
                 None => format!("no answer in {limit:.1?}"),
             };
@@ -224,13 +254,14 @@ impl Exchange<'_> {
     }
 
     async fn converse<T>(&mut self, talk: &mut impl AsyncFnMut(&mut Connection) -> Result<T>) -> Result<T> {
-        let Link { connection, theirs, .. } = self.link.as_mut().expect("it has just connected");
+        let Link { connection, theirs, detours, .. } = self.link.as_mut().expect("it has just connected");
         let expected = self.terms.incarnation.map(|cell| *cell.get_or_init(|| theirs.incarnation));
         if expected.is_some_and(|expected| expected != theirs.incarnation) {
             let message = "it restarted during the call, so its memory is no longer the same";
             return Err(Error::new(ErrorKind::Unreachable, message));
         }
-        connection.patience = self.terms.patience;
+        connection.vigil.patience = self.terms.patience;
+        connection.vigil.detours = detours.clone().map(|detours| (detours, self.terms.held));
         if self.peer.any_abandoned.load(SeqCst) {
             retire_abandoned(self.peer, connection, theirs.incarnation).await?;
         }

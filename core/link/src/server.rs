@@ -10,7 +10,7 @@ use kvferry_shard::{Gate, Sink, sleep, timeout, warn_throttled};
 use kvferry_wire::{Done, Error, ErrorKind, FrameError, Hello, Incarnation, Message, Result, Role};
 use parking_lot::Mutex;
 
-use crate::{Address, Connection, Direct, Listener, Network, Scope, Stream, handshake};
+use crate::{Address, Connection, Direct, Listener, Network, Scope, Stream, detour, handshake};
 
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
 /// A peer that stalls in the middle of a request holds memory that others wait for. It will dial again.
@@ -70,6 +70,7 @@ impl Server {
             scope: scope.clone(),
             shards,
             ours: Incarnation::random(),
+            addresses: detour::to_announce(address),
             open: Mutex::default(),
         };
         scope.spawn(host.shards.start, || Arc::new(host).accept_all(listener));
@@ -97,6 +98,7 @@ struct Host<S> {
     scope: Scope,
     shards: Range<usize>,
     ours: Incarnation,
+    addresses: Vec<String>,
     /// A gate for each connection by its number, so that it can be retired from another.
     open: Mutex<HashMap<u64, Arc<Gate>>>,
 }
@@ -146,11 +148,12 @@ impl<S: Service> Host<S> {
     /// Ends only with the error that ended the connection.
     async fn serve_all(&self, connection: &mut Connection, number: u64) -> Result<()> {
         connection.greeted();
-        connection.send(&handshake::from_listener(self.ours, S::ROLE, number).into(), &[]).await?;
+        let hello = handshake::from_listener(self.ours, S::ROLE, number, self.addresses.clone());
+        connection.send(&hello.into(), &[]).await?;
         loop {
-            connection.patience = None;
+            connection.vigil.patience = None;
             let request = connection.receive().await;
-            connection.patience = Some(STALL_TIMEOUT);
+            connection.vigil.patience = Some(STALL_TIMEOUT);
             let served = match request {
                 Ok(request) => self.serve(request, connection).await,
                 Err(error) => Err(error),

@@ -153,7 +153,8 @@ impl Membership {
         Reply: TryFrom<Message, Error = Message>,
     {
         let asked = self.note_awake();
-        let outcome = self.master.ask(&call.renewed(self.ttl / 2), Terms::default(), request).await;
+        let terms = Terms { held: (self.ttl / 10).min(Duration::from_secs(1)), ..Terms::default() };
+        let outcome = self.master.ask(&call.renewed(self.ttl / 2), terms, request).await;
         self.note_awake();
         if outcome.is_ok() {
             *self.holdings.serving_until.lock() = asked + self.ttl;

@@ -75,6 +75,8 @@ messages! {
         lane: u16,
         /// From the listener: its number for this connection, for [`Retire`].
         connection: u64,
+        /// From the listener: the IP addresses on which it has this port.
+        addresses: Vec<String>,
     }
 
     /// The request was refused. The connection remains usable.

@@ -2257,6 +2257,7 @@ impl<'a> Hello<'a> {
   pub const VT_INCARNATION: ::flatbuffers::VOffsetT = 10;
   pub const VT_LANE: ::flatbuffers::VOffsetT = 12;
   pub const VT_CONNECTION: ::flatbuffers::VOffsetT = 14;
+  pub const VT_ADDRESSES: ::flatbuffers::VOffsetT = 16;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -2265,12 +2266,13 @@ impl<'a> Hello<'a> {
   #[allow(unused_mut)]
   pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
     _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-    args: &'args HelloArgs
+    args: &'args HelloArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Hello<'bldr>> {
     let mut builder = HelloBuilder::new(_fbb);
     builder.add_connection(args.connection);
     builder.add_incarnation(args.incarnation);
     builder.add_capabilities(args.capabilities);
+    if let Some(x) = args.addresses { builder.add_addresses(x); }
     builder.add_lane(args.lane);
     builder.add_max_version(args.max_version);
     builder.add_min_version(args.min_version);
@@ -2320,6 +2322,13 @@ impl<'a> Hello<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Hello::VT_CONNECTION, Some(0)).unwrap()}
   }
+  #[inline]
+  pub fn addresses(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(Hello::VT_ADDRESSES, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Hello<'_> {
@@ -2334,19 +2343,21 @@ impl ::flatbuffers::Verifiable for Hello<'_> {
      .visit_field::<u64>("incarnation", Self::VT_INCARNATION, false)?
      .visit_field::<u16>("lane", Self::VT_LANE, false)?
      .visit_field::<u64>("connection", Self::VT_CONNECTION, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("addresses", Self::VT_ADDRESSES, false)?
      .finish();
     Ok(())
   }
 }
-pub struct HelloArgs {
+pub struct HelloArgs<'a> {
     pub min_version: u16,
     pub max_version: u16,
     pub capabilities: u64,
     pub incarnation: u64,
     pub lane: u16,
     pub connection: u64,
+    pub addresses: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
 }
-impl<'a> Default for HelloArgs {
+impl<'a> Default for HelloArgs<'a> {
   #[inline]
   fn default() -> Self {
     HelloArgs {
@@ -2356,6 +2367,7 @@ impl<'a> Default for HelloArgs {
       incarnation: 0,
       lane: 0,
       connection: 0,
+      addresses: None,
     }
   }
 }
@@ -2390,6 +2402,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> HelloBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u64>(Hello::VT_CONNECTION, connection, 0);
   }
   #[inline]
+  pub fn add_addresses(&mut self, addresses: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Hello::VT_ADDRESSES, addresses);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> HelloBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     HelloBuilder {
@@ -2413,6 +2429,7 @@ impl ::core::fmt::Debug for Hello<'_> {
       ds.field("incarnation", &self.incarnation());
       ds.field("lane", &self.lane());
       ds.field("connection", &self.connection());
+      ds.field("addresses", &self.addresses());
       ds.finish()
   }
 }

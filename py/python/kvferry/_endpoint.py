@@ -1,10 +1,29 @@
 import abc
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from kvferry._errors import InvalidArgumentError
+from kvferry._native import Memory
+from kvferry._types import Buffer, Wish
 
 if TYPE_CHECKING:
     from typing_extensions import Self
+
+
+def wish(transport: str, devices: str | Sequence[str]) -> Wish:
+    return transport, devices.split(",") if isinstance(devices, str) else list(devices)
+
+
+def register_one(buffer: Buffer, register: Callable[[Memory], None]) -> int:
+    if isinstance(buffer, list | tuple):
+        raise TypeError("register takes one buffer")
+    memory = Memory.of([buffer])
+    try:
+        register(memory)
+        return memory.pieces()[0][0]
+    finally:
+        # A traceback would keep the buffer from being resized or closed.
+        del memory
 
 
 class Endpoint(abc.ABC):

@@ -1,11 +1,13 @@
+import functools
 import threading
+from collections.abc import Sequence
 
 from kvferry import _native
-from kvferry._endpoint import Endpoint
+from kvferry._endpoint import Endpoint, register_one, wish
 from kvferry._errors import CancelledError, Error
 from kvferry._native import Memory
 from kvferry._steps import Steps, awaitable, blocking, step
-from kvferry._types import Buffer, Buffers, Positions
+from kvferry._types import Buffer, Buffers, Positions, Transport
 
 
 class Transfer:
@@ -54,12 +56,22 @@ class Engine(Endpoint):
     `address` is `host`, `host:port` or `:port`. With an IP address the engine listens there only, and
     otherwise on every interface. `timeout` is the default for each call, in seconds.
 
+    `transport="auto"` uses RDMA where it works, and else TCP. With `"rdma"`, having none is an error.
+    `devices` names the RDMA devices to use. The default is all that are active.
+
     It is safe to use from many threads. `read` and `write` also have asyncio forms that end in `_async`.
     """
 
-    def __init__(self, address: str = "", *, timeout: float = 30.0) -> None:
+    def __init__(
+        self,
+        address: str = "",
+        *,
+        timeout: float = 30.0,
+        transport: Transport = "auto",
+        devices: str | Sequence[str] = (),
+    ) -> None:
         super().__init__(timeout)
-        self._engine = _native.Engine(address)
+        self._engine = _native.Engine(address, wish(transport, devices))
 
     @property
     def address(self) -> str:
@@ -71,15 +83,9 @@ class Engine(Endpoint):
 
         The engine keeps the buffer alive. One that is read-only stays so for peers.
         """
-        if isinstance(buffer, list | tuple):
-            raise TypeError("register takes one buffer")
-        memory = Memory.of([buffer])
-        try:
-            self._engine.register(memory, True, writable)
-            return memory.pieces()[0][0]
-        finally:
-            # A traceback would keep the buffer from being resized or closed.
-            del memory
+        return register_one(
+            buffer, functools.partial(self._engine.register, readable=True, writable=writable)
+        )
 
     def unregister(self, address: int) -> None:
         """Takes back the buffer that `register` gave this address for. On return no peer can touch it."""

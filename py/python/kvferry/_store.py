@@ -1,11 +1,11 @@
 from collections.abc import Collection, Sequence
 
 from kvferry import _native
-from kvferry._endpoint import Endpoint
+from kvferry._endpoint import Endpoint, register_one, wish
 from kvferry._native import Location, Memory
 from kvferry._results import checked, fetch, present
 from kvferry._steps import Steps, awaitable, blocking, step
-from kvferry._types import Buffers, Key, Pin, Positions
+from kvferry._types import Buffer, Buffers, Key, Pin, Positions, Transport
 
 _EMBEDDED_LEND = "1 GiB"
 
@@ -21,6 +21,8 @@ class Store(Endpoint):
       loopback only.
     - `tenant` names a key space of its own.
     - `timeout` is the default for each call, and `connect_timeout` the wait for the master, in seconds.
+    - `transport="auto"` uses RDMA where it works, and else TCP. With `"rdma"`, having none is an error.
+    - `devices` names the RDMA devices to use. The default is all that are active.
 
     It is safe to use from many threads. Each call that waits also has an asyncio form that ends in `_async`.
     If some keys of a batch fail, the others are still served, and the exception has all `results`.
@@ -35,11 +37,14 @@ class Store(Endpoint):
         tenant: str = "",
         timeout: float = 30.0,
         connect_timeout: float = 3.0,
+        transport: Transport = "auto",
+        devices: str | Sequence[str] = (),
     ) -> None:
         if lend is None:
             lend = _EMBEDDED_LEND if master is None else 0
         lent_bytes = _native.parse_size(lend) if isinstance(lend, str) else lend
         super().__init__(timeout)
+        wished = wish(transport, devices)
         # Closed from the last to the first.
         self._parts: list[_native.Master | _native.Node | _native.Client] = []
         self._node_address: str | None = None
@@ -50,9 +55,9 @@ class Store(Endpoint):
                 self._parts.append(embedded := _native.Master(host or "127.0.0.1"))
                 master = embedded.address
             self._master = master
-            self._client = _native.Client(master, tenant, connect_timeout)
+            self._client = _native.Client(master, tenant, connect_timeout, wished)
             if lent_bytes:
-                self._parts.append(node := _native.Node(master, address, lent_bytes, connect_timeout))
+                self._parts.append(node := _native.Node(master, address, lent_bytes, connect_timeout, wished))
                 self._node_address = node.address
             self._parts.append(self._client)
         except BaseException:
@@ -68,6 +73,17 @@ class Store(Endpoint):
     def address(self) -> str | None:
         """The `host:port` of the memory that this store lends, if it does. It suits `prefer`."""
         return self._node_address
+
+    def register(self, buffer: Buffer) -> int:
+        """Lets RDMA move a buffer's bytes in place instead of through a copy, and returns its address.
+
+        It suits memory that many calls use, such as a KV cache. The store keeps the buffer alive.
+        """
+        return register_one(buffer, self._client.register)
+
+    def unregister(self, address: int) -> None:
+        """Takes back the buffer that `register` gave this address for."""
+        self._client.unregister([address])
 
     def _put_batch(
         self,

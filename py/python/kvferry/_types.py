@@ -32,3 +32,6 @@ Positions: TypeAlias = int | Sequence[int]
 Key: TypeAlias = str | bytes
 Pin: TypeAlias = Literal["soft", "hard"] | None
 Intent: TypeAlias = Literal["probe", "use", "lease"]
+Transport: TypeAlias = Literal["auto", "tcp", "rdma"]
+#: A transport's name, and the RDMA devices.
+Wish: TypeAlias = tuple[str, Sequence[str]]

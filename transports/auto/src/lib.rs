@@ -62,6 +62,7 @@ pub struct Host {
 
 impl Host {
     pub fn start(config: &ShardConfig) -> Result<Self> {
+        kvferry_cuda::install();
         Ok(Self { tcp: kvferry_tcp::network(config)?, nics: OnceLock::new(), fabrics: Mutex::default() })
     }
 

@@ -4,8 +4,10 @@ import functools
 import os
 
 from kvferry import _native
+from kvferry._types import Wish
 
 _DEFAULT_TIMEOUT = 30.0
+_TRANSPORTS = {"": "auto", "tcp": "tcp", "rdma": "prefer-rdma"}
 
 
 def timeout() -> float:
@@ -20,9 +22,11 @@ def timeout() -> float:
     return _DEFAULT_TIMEOUT
 
 
-def note_protocol(protocol: str) -> None:
-    if protocol.strip().lower() not in ("", "tcp"):
-        warn_once(f"protocol {protocol!r} was asked for, but kvferry has only TCP; using that")
+def wish(protocol: str, devices: str) -> Wish:
+    name = protocol.strip().lower()
+    if name not in _TRANSPORTS:
+        warn_once(f"protocol {protocol!r} is not one of kvferry's; using RDMA where it works, and else TCP")
+    return _TRANSPORTS.get(name, "auto"), devices.split(",")
 
 
 @functools.cache

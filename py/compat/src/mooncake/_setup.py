@@ -46,7 +46,7 @@ class Setup:
     def connect(self) -> tuple[_native.Client, _native.Node | None]:
         if 0 < self.global_segment_size < 1024:
             raise InvalidArgumentError(f"a segment of {self.global_segment_size} bytes is too small to lend")
-        _settings.note_protocol(self.protocol)
+        wish = _settings.wish(self.protocol, self.rdma_devices)
         if self.enable_ssd_offload:
             _settings.warn_once("enable_ssd_offload is ignored: kvferry keeps values in memory only")
         if self.enable_client_http_server:
@@ -55,9 +55,9 @@ class Setup:
         host, _ = _native.parse_address(self.local_hostname)
         address = self.local_hostname if self.engine is None else host
         tenant = "" if self.tenant_id == "default" else self.tenant_id
-        client = _native.Client(self.master_server_addr, tenant, _CONNECT_SECONDS)
+        client = _native.Client(self.master_server_addr, tenant, _CONNECT_SECONDS, wish)
         if self.global_segment_size == 0:
             return client, None
         return client, _native.Node(
-            self.master_server_addr, address, self.global_segment_size, _CONNECT_SECONDS
+            self.master_server_addr, address, self.global_segment_size, _CONNECT_SECONDS, wish
         )

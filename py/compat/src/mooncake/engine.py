@@ -54,8 +54,7 @@ class TransferEngine:
                 _settings.warn_once(
                     f"metadata server {metadata_server!r} is not used: name peers as host:port"
                 )
-            _settings.note_protocol(protocol)
-            self._started = _native.Engine(local_hostname)
+            self._started = _native.Engine(local_hostname, _settings.wish(protocol, device_name))
 
         return _code(start)
 

@@ -34,8 +34,8 @@ macro_rules! functions {
                 unsafe {
                     let loaded = libloading::Library::new(LIBRARY)?;
                     Ok(Self {
-                        $($name: *loaded.get(stringify!($name))?,)+
-                        $($newer: loaded.get(stringify!($newer)).ok().map(|symbol| *symbol),)+
+                        $($name: *loaded.get(stringify!($name).as_bytes())?,)+
+                        $($newer: loaded.get(stringify!($newer).as_bytes()).ok().map(|symbol| *symbol),)+
                         _loaded: loaded,
                     })
                 }

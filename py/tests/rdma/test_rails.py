@@ -1,0 +1,158 @@
+"""With no settings: both rails carry the bytes, and losing one or both fails no call."""
+
+import signal
+
+import pytest
+
+import kvferry
+from rigs import SIZE, Engines, Stores, checksum_of, packets_of
+from support import KIB, MIB, eventually
+
+both = pytest.mark.parametrize("rig", [Engines, Stores])
+
+
+@both
+@pytest.mark.parametrize("registered", [True, False], ids=["in-place", "bounced"])
+def test_the_bytes_are_exact_and_take_both_rails(hosts, rig, registered):
+    rig = rig(hosts, registered=registered).join()
+    with packets_of(hosts[0]) as moved:
+        for seed in (1, 2):
+            rig.round_trip(seed)
+    assert sum(moved) >= 4 * SIZE
+    assert min(moved) > SIZE / 4
+    assert "rxe1 GID 1 (198.51.100.1) to rxe1 GID 1 (198.51.100.2) [RoCE v2 in one subnet" in rig.near.log
+
+
+def test_scattered_pieces_of_odd_sizes_land_in_their_places(hosts):
+    rig = Engines(hosts).join()
+    rig.fill(3)
+    rig.near("order = random.Random(0).sample(range(2000), 2000); parts = pieces(source, 1001)[:2000]")
+    rig.near("engine.write(peer, parts, [base + 1001 * n for n in order])")
+    rig.near("engine.read(peer, [back[1001 * n :][:1001] for n in order], [base + 1001 * n for n in order])")
+    assert rig.near("[back[1001 * n :][:1001] for n in order] == parts")
+    assert rig.near("checksum(back)") == rig.far("checksum(region)")
+
+
+@pytest.mark.parametrize("registered", [True, False], ids=["in-place", "bounced"])
+def test_ranges_and_misses_leave_the_other_bytes_alone(hosts, registered):
+    rig = Stores(hosts, registered=registered).join()
+    rig.round_trip(4)
+    rig.near("back[:] = bytes(len(back)); parts = pieces(back, 100 * KIB)[:3]")
+    wanted = "store.get_into_batch([keys[1], 'absent', keys[2]], parts, offsets=[7, 0, 0])"
+    with packets_of(hosts[0]) as moved:
+        assert rig.near(wanted) == [100 * KIB, None, 100 * KIB]
+    assert sum(moved) >= 200 * KIB
+    assert rig.near(
+        "parts[0] == source[MIB + 7 :][: 100 * KIB] and parts[2] == source[2 * MIB :][: 100 * KIB]"
+    )
+    assert rig.near("parts[1] == bytes(100 * KIB)")
+
+
+@both
+@pytest.mark.parametrize("cable", [1, 0], ids=["other-cable", "tcps-cable"])
+def test_a_rail_that_is_cut_before_a_batch_is_left_out_and_comes_back(hosts, rig, cable):
+    rig = rig(hosts).join()
+    rig.round_trip(5)
+    hosts[1].cut(cable)
+    rig.round_trip(6)
+    with packets_of(hosts[0]) as moved:
+        eventually(lambda: rig.round_trip(7) or hosts[0].queue_pairs() > 0)
+    assert moved[1 - cable] >= SIZE
+    eventually(lambda: "1 of 2 RDMA rails until" in rig.near.log)
+    hosts[1].mend(cable)
+    eventually(lambda: rig.near.log.rstrip().rpartition(" has ")[2].startswith("2 of 2"), patience=60)
+    with packets_of(hosts[0]) as moved:
+        rig.round_trip(8)
+    assert moved[cable] > MIB / 4
+
+
+@both
+@pytest.mark.parametrize("cable", [1, 0], ids=["other-cable", "tcps-cable"])
+@pytest.mark.parametrize("call", ["WRITE", "READ"])
+def test_a_rail_that_is_cut_during_a_batch_fails_no_call(hosts, rig, cable, call):
+    rig = rig(hosts).join()
+    rig.fill(9)
+    if call == "READ":
+        rig.near(rig.WRITE)
+    # Slowed down, the batch is sure to be under way when the cut comes.
+    sender = hosts[call == "READ"]
+    sender.shell(f"tc qdisc add dev eth{cable} root netem rate 20mbit limit 10000")
+    before = hosts[0].packets()[cable]
+    rig.near.send(getattr(rig, call))
+    eventually(lambda: hosts[0].packets()[cable] > before + 20)
+    sender.shell(f"tc qdisc change dev eth{cable} root netem loss 100%")
+    rig.near.receive()
+    if call == "WRITE":
+        rig.near(rig.READ)
+    assert rig.near("checksum(back)") == checksum_of(9)
+    assert "has failed" in rig.near.log + rig.far.log or "does not answer" in rig.near.log
+
+
+def test_a_rail_that_is_cut_from_the_start_is_found_later(hosts):
+    hosts[1].cut(1)
+    rig = Engines(hosts)
+    rig.round_trip(10)
+    eventually(lambda: "1 of 2 RDMA rails" in rig.near.log)
+    hosts[1].mend(1)
+    eventually(lambda: "2 of 2 RDMA rails" in rig.near.log, patience=60)
+
+
+def test_a_link_that_goes_down_here_is_left_out(hosts):
+    rig = Engines(hosts).join()
+    hosts[0].shell("ip link set eth1 down")
+    rig.round_trip(11)
+    hosts[0].shell("ip link set eth1 up")
+    eventually(lambda: rig.near.log.count("2 of 2 RDMA rails") == 2, patience=60)
+
+
+@pytest.fixture
+def without_roce(hosts):
+    """Calling it drops RoCE's packets on both cables, and nothing else."""
+
+    def drop():
+        hosts[1].shell("ip rule add ipproto udp blackhole; ip -6 rule add ipproto udp blackhole")
+
+    yield drop
+    hosts[1].shell("for v in 4 6; do while ip -$v rule del blackhole; do :; done; done 2>/dev/null")
+
+
+@both
+def test_with_every_rail_gone_tcp_takes_over(hosts, rig, without_roce):
+    rig = rig(hosts).join()
+    without_roce()
+    rig.round_trip(12)
+    eventually(lambda: "is reached over TCP while no RDMA rail works" in rig.near.log, patience=60)
+
+
+@pytest.mark.parametrize("call", ["read", "write"])
+def test_a_call_to_a_peer_that_is_cut_off_ends_and_leaves_its_buffer_alone(hosts, call):
+    rig = Engines(hosts).join()
+    rig.round_trip(13)
+    for cable in (0, 1):
+        hosts[1].cut(cable)
+    seconds, error = rig.near(f"timed(engine.{call}, peer, back, base, timeout=0.3)")
+    assert isinstance(error, kvferry.DeadlineError)
+    assert seconds < 5
+    rig.near("back[:] = pattern(len(back), 14)")
+    for cable in (0, 1):
+        hosts[1].mend(cable)
+    rig.near("time.sleep(1); engine.read(peer, source, base)")
+    assert rig.near("checksum(back)") == checksum_of(14)
+    assert rig.far("checksum(region)") == checksum_of(13)
+
+
+def test_a_frozen_node_never_touches_the_buffers_of_calls_that_timed_out(hosts):
+    rig = Stores(hosts)
+    node = hosts[1].python()
+    node("lender = kvferry.Store(master, lend='64 MiB')", master=rig.far("store.master"))
+    rig.near("store.put('kept', source[:MIB], prefer=node)", node=node("lender.address"))
+    rig.fill(15)
+    rig.near("store.put('value', source, prefer=node)")
+    node.signal(signal.SIGSTOP)
+    seconds, error = rig.near("timed(store.get_into, 'value', back, timeout=0.5)")
+    assert isinstance(error, kvferry.DeadlineError)
+    assert seconds < 5
+    rig.near("back[:] = pattern(len(back), 16)")
+    node.signal(signal.SIGCONT)
+    assert rig.near("time.sleep(2) or checksum(store.get('value'))") == checksum_of(15)
+    assert rig.near("checksum(back)") == checksum_of(16)

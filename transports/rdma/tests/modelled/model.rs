@@ -1,0 +1,321 @@
+//! Devices that exist in this process only, and complete each request at once.
+//!
+//! Unlike real ones, their cables can be made to hold packets and deliver them late.
+#![allow(unsafe_code, dead_code)]
+
+use std::collections::{HashMap, VecDeque};
+use std::io::{self, Read, Write};
+use std::net::Ipv4Addr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use kvferry_memory::RemoteAccess;
+use kvferry_rdma::nic::*;
+use kvferry_wire::{GidKind, RailEnd, Range};
+use parking_lot::Mutex;
+
+const NO_ANSWER: Completion = Completion::Failed(Fault { cause: "no answer", is_memory: false });
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Cable {
+    #[default]
+    Whole,
+    /// Senders give up, but their writes are kept for [`Switch::deliver_late`].
+    Cut,
+    /// Nothing completes, well or badly.
+    Stuck,
+}
+
+#[derive(Default)]
+pub struct Switch(pub Mutex<State>);
+
+#[derive(Default)]
+pub struct State {
+    pub cables: HashMap<u8, Cable>,
+    /// Payload by cable.
+    pub moved: HashMap<u8, u64>,
+    /// Requests that came with a key to nothing.
+    pub stale_keys: u64,
+    /// For benchmarks: requests complete without a look at them.
+    pub is_instant: bool,
+    /// Writes on their way, each with its queue and its bytes.
+    pub held: Vec<(u32, Request, Vec<u8>)>,
+    regions: HashMap<u32, (Range, RemoteAccess)>,
+    queues: HashMap<u32, End>,
+    numbers: u32,
+}
+
+struct End {
+    peer: u32,
+    completions: VecDeque<Completion>,
+    channel: Arc<Wire>,
+    token: u64,
+    is_armed: bool,
+}
+
+impl Switch {
+    /// A host's devices, one on each cable.
+    pub fn host(self: &Arc<Self>, host: u8, cables: u8) -> Vec<Arc<dyn Nic>> {
+        let nic =
+            |cable| Arc::new(Card { switch: self.clone(), name: format!("model{cable}"), cable, host }) as _;
+        (0..cables).map(nic).collect()
+    }
+
+    pub fn set(&self, cable: u8, state: Cable) {
+        self.0.lock().cables.insert(cable, state);
+    }
+
+    pub fn queues(&self) -> usize {
+        self.0.lock().queues.len()
+    }
+
+    /// Gives how many writes had been held.
+    pub fn deliver_late(&self) -> usize {
+        let mut state = self.0.lock();
+        let held = std::mem::take(&mut state.held);
+        for (queue, request, bytes) in &held {
+            if state.queues.contains_key(queue) {
+                state.execute(&Request { local: bytes.as_ptr().expose_provenance() as u64, ..*request });
+            }
+        }
+        held.len()
+    }
+}
+
+impl State {
+    fn execute(&mut self, request: &Request) -> bool {
+        let needed = if request.write { RemoteAccess::ReadWrite } else { RemoteAccess::Read };
+        let is_open = |(range, access): &(Range, RemoteAccess)| {
+            *access >= needed && within(range, request.remote, request.length)
+        };
+        if !self.regions.get(&request.remote_key).is_some_and(is_open) {
+            self.stale_keys += 1;
+            return false;
+        }
+        let (from, to) =
+            if request.write { (request.local, request.remote) } else { (request.remote, request.local) };
+        // SAFETY: both sides are registered, or are a held copy.
+        unsafe { std::ptr::copy(from as *const u8, to as *mut u8, request.length as usize) };
+        true
+    }
+
+    fn complete(&mut self, queue: u32, completion: Completion) {
+        let end = self.queues.get_mut(&queue).expect("it is open");
+        end.completions.push_back(completion);
+        if std::mem::take(&mut end.is_armed) {
+            (&end.channel.sender).write_all(&end.token.to_ne_bytes()).unwrap();
+        }
+    }
+}
+
+fn within(range: &Range, address: u64, length: u32) -> bool {
+    range.address <= address && address + u64::from(length) <= range.address + range.length
+}
+
+struct Card {
+    switch: Arc<Switch>,
+    name: String,
+    cable: u8,
+    host: u8,
+}
+
+impl Nic for Card {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn location(&self) -> Option<PathBuf> {
+        None
+    }
+
+    fn port_count(&self) -> u8 {
+        1
+    }
+
+    fn largest_region(&self) -> u64 {
+        1 << 30
+    }
+
+    fn largest_message(&self) -> u64 {
+        100_000
+    }
+
+    fn survey(&self, _: u8) -> Vec<RailEnd> {
+        vec![RailEnd {
+            port: 0,
+            name: String::new(),
+            kind: GidKind::RoceV2,
+            gid: Ipv4Addr::new(10, 0, self.cable, self.host).to_ipv6_mapped(),
+            gid_index: 3,
+            prefix_bits: 120,
+            lid: 0,
+            mtu: 1024,
+            reads: 16,
+            megabits: 1000,
+            ruled_out: false,
+        }]
+    }
+
+    fn register(&self, request: &Registering<'_>) -> io::Result<Box<dyn Keys>> {
+        let mut state = self.switch.0.lock();
+        state.numbers += 1;
+        let key = state.numbers;
+        state.regions.insert(key, (request.range, request.access));
+        Ok(Box::new(Key(self.switch.clone(), key)))
+    }
+
+    fn channel(self: Arc<Self>) -> io::Result<Arc<dyn Channel>> {
+        let (sender, receiver) = UnixStream::pair()?;
+        Ok(Arc::new(Wire { card: self, sender, receiver }))
+    }
+}
+
+struct Key(Arc<Switch>, u32);
+
+impl Keys for Key {
+    fn local(&self) -> u32 {
+        self.1
+    }
+
+    fn remote(&self) -> u32 {
+        self.1
+    }
+}
+
+impl Drop for Key {
+    fn drop(&mut self) {
+        self.0.0.lock().regions.remove(&self.1);
+    }
+}
+
+struct Wire {
+    card: Arc<Card>,
+    sender: UnixStream,
+    receiver: UnixStream,
+}
+
+impl Channel for Wire {
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.receiver.as_fd()
+    }
+
+    fn next_event(&self) -> io::Result<u64> {
+        let mut token = [0; 8];
+        (&self.receiver).read_exact(&mut token).map(|()| u64::from_ne_bytes(token))
+    }
+
+    fn queue(self: Arc<Self>, _: u8, token: u64) -> io::Result<Box<dyn Queue>> {
+        let card = self.card.clone();
+        let mut state = card.switch.0.lock();
+        state.numbers += 1;
+        let number = state.numbers;
+        state.queues.insert(
+            number,
+            End { peer: 0, completions: VecDeque::new(), channel: self, token, is_armed: false },
+        );
+        Ok(Box::new(Pair { card: card.clone(), number, is_broken: false }))
+    }
+}
+
+struct Pair {
+    card: Arc<Card>,
+    number: u32,
+    /// What follows a failed request never completes well.
+    is_broken: bool,
+}
+
+impl Pair {
+    /// Runs `arrive` with the peer's queue, if packets get there, and `vanish` if they are held.
+    fn transmit(
+        &mut self,
+        arrive: impl FnOnce(&mut State, u32) -> Completion,
+        vanish: impl FnOnce(&mut State, u32),
+    ) {
+        let mut state = self.card.switch.0.lock();
+        let (peer, cable) = (state.queues[&self.number].peer, state.cables.get(&self.card.cable).copied());
+        let completion = match cable.unwrap_or_default() {
+            _ if self.is_broken => None,
+            Cable::Whole if state.queues.contains_key(&peer) => Some(arrive(&mut state, peer)),
+            Cable::Whole => Some(NO_ANSWER),
+            cable => {
+                vanish(&mut state, peer);
+                (cable == Cable::Cut).then_some(NO_ANSWER)
+            }
+        };
+        self.is_broken = completion != Some(Completion::Done);
+        completion.into_iter().for_each(|completion| state.complete(self.number, completion));
+    }
+}
+
+impl Queue for Pair {
+    fn number(&self) -> u32 {
+        self.number
+    }
+
+    fn connect(&mut self, path: &Path<'_>) -> io::Result<()> {
+        let is_cabled = path.ours.gid.octets()[14] == path.theirs.gid.octets()[14];
+        let mut state = self.card.switch.0.lock();
+        state.queues.get_mut(&self.number).expect("it is open").peer =
+            if is_cabled { path.their_number } else { 0 };
+        Ok(())
+    }
+
+    unsafe fn post(&mut self, requests: &[Request]) -> io::Result<()> {
+        let cable = self.card.cable;
+        let arrive = |state: &mut State, _| {
+            for request in
+                std::hint::black_box(requests).iter().take(if state.is_instant { 0 } else { usize::MAX })
+            {
+                assert!(request.length <= 100_000);
+                assert!(within(&state.regions[&request.local_key].0, request.local, request.length));
+                if !state.execute(request) {
+                    return Completion::Failed(Fault { cause: "remote access error", is_memory: true });
+                }
+                *state.moved.entry(cable).or_default() += u64::from(request.length);
+            }
+            Completion::Done
+        };
+        let hold = |state: &mut State, peer| {
+            for request in requests.iter().filter(|request| request.write) {
+                // SAFETY: the caller vouches for it.
+                let bytes = unsafe {
+                    std::slice::from_raw_parts(request.local as *const u8, request.length as usize)
+                };
+                state.held.push((peer, *request, bytes.to_vec()));
+            }
+        };
+        self.transmit(arrive, hold);
+        Ok(())
+    }
+
+    fn send(&mut self, word: u32) -> io::Result<()> {
+        let arrive = |state: &mut State, peer| {
+            state.complete(peer, Completion::Word(word));
+            Completion::Done
+        };
+        self.transmit(arrive, |_, _| {});
+        Ok(())
+    }
+
+    fn poll(&mut self, into: &mut Vec<Completion>) {
+        into.extend(
+            self.card.switch.0.lock().queues.get_mut(&self.number).expect("it is open").completions.drain(..),
+        );
+    }
+
+    fn arm(&mut self) {
+        self.card.switch.0.lock().queues.get_mut(&self.number).expect("it is open").is_armed = true;
+    }
+
+    fn close(&mut self) {
+        self.card.switch.0.lock().queues.remove(&self.number);
+    }
+}
+
+impl Drop for Pair {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
