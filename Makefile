@@ -6,7 +6,7 @@ SOURCES := Cargo.toml Cargo.lock pyproject.toml $(shell find core transports mas
 	\( -name '*.rs' -o -name '*.py' -o -name '*.pyi' -o -name '*.toml' \) -not -path '*/tests/*')
 CARGO := PYO3_PYTHON=$(abspath $(BIN))/python cargo
 
-.PHONY: demo test test-gpu lint wire install clean
+.PHONY: demo test test-gpu test-rdma bench-rdma lint wire install clean
 
 demo: install
 	$(BIN)/kvferry demo
@@ -16,6 +16,19 @@ test: install
 	$(CARGO) test --locked --workspace --exclude kvferry-py
 	KVFERRY_DRIVER=epoll $(CARGO) test --locked --workspace --exclude kvferry-py --tests
 	$(BIN)/pytest
+
+# Real verbs without a NIC. Needs Debian on x86-64, and root the first time.
+LAB := tools/rdma-lab/lab
+test-rdma: install
+	$(LAB) setup
+	KVFERRY_TEST_LAB=1 $(BIN)/pytest py/tests/rdma --timeout 400 $(ARGS)
+
+in_lab = LIMIT=900 $(LAB) pair 'KVFERRY_LOG=error $(BIN)/python $(1) initiator' 'KVFERRY_LOG=error $(BIN)/python $(1) target'
+bench-rdma: install
+	cargo bench --locked -p kvferry-rdma --bench descriptors
+	$(LAB) setup
+	$(call in_lab,bench/rdma_lab/bandwidth.py)
+	$(call in_lab,bench/rdma_lab/stall.py)
 
 # Needs an NVIDIA GPU, and fails without one. `make test` runs the same file on a stand-in driver.
 test-gpu: install

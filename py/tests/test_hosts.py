@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import pytest
 
 import kvferry
-from support import MIB, command, noise, port_of, run
+from support import MIB, command, noise, port_of, promptly, run
 
 #: What people give as their host's name, though no other host can use it.
 VAGUE_NAMES = ["", "localhost", "0.0.0.0", "[::]"]
@@ -130,3 +130,35 @@ def test_the_bench_runs_across_hosts(processes, hosts):
     result = run(*hosts[0].prefix, command("transfer_bench"), "initiator", hosts[1].ip, *sweep)
     assert result.returncode == 0, result.stderr
     assert len(json.loads(result.stdout)["results"]) == 4
+
+
+def test_calls_take_the_other_cable_when_theirs_is_cut(processes, hosts, near, far):
+    first, second = (host.namespace for host in hosts)
+    ip(f"-n {first} link add spare type veth peer name spare netns {second}")
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(run, "ip", "-n", first, "link", "delete", "spare")
+        for number, namespace in enumerate((first, second), 1):
+            ip(f"-n {namespace} address add 198.51.100.{number}/24 dev spare")
+            ip(f"-n {namespace} link set spare up")
+        # A server names the addresses that it has when it starts.
+        listening = processes.listening(*hosts[0].prefix, command("kvferry-master")).address
+        master = f"{hosts[0].ip}:{port_of(listening)}"
+        near(
+            "store, engine, memory = kvferry.Store(master, lend='8 MiB'), kvferry.Engine(), bytearray(4)",
+            master=master,
+        )
+        address, base = near("engine.address, engine.register(memory)")
+        far("store, engine = kvferry.Store(master), kvferry.Engine()", master=master)
+        far(
+            "store.put('before', b'old'), engine.write(peer, b'old', base)",
+            peer=f"{hosts[0].ip}:{port_of(address)}",
+            base=base,
+        )
+
+        cleanup.callback(run, "ip", "-n", second, "neighbour", "delete", hosts[0].ip, "dev", "wire")
+        ip(f"-n {second} neighbour replace {hosts[0].ip} lladdr 02:00:00:00:00:99 dev wire")
+        with promptly():
+            far("store.put('after', b'new'), engine.write(peer, b'new', base)")
+            assert far("store.get('before')") == b"old"
+        assert near("store.get('after'), memory") == (b"new", b"new\0")
+        assert "so it is reached as 198.51.100.1" in far.log

@@ -63,6 +63,29 @@ fn frame() -> impl Strategy<Value = (Message, u64)> {
                 values.iter().map(|&value| Placement { status: Status::Ok, value, holders: 1 }).collect();
             (Placements { nodes, placements, holders: vec![0; values.len()], has_choice: true }.into(), 0)
         }),
+        (any::<u128>(), 0..32u8, "[a-z_0-9]{0,20}").prop_map(|(gid, port, name)| {
+            let (kind, gid, mtu, megabits) = (GidKind::RoceV2, gid.into(), 4096, 400_000);
+            let (gid_index, prefix_bits, lid, reads, ruled_out) = (3, 120, 7, 16, true);
+            let end = RailEnd {
+                port,
+                name,
+                kind,
+                gid,
+                gid_index,
+                prefix_bits,
+                lid,
+                mtu,
+                reads,
+                megabits,
+                ruled_out,
+            };
+            (Ports { from: Incarnation(5), count: 32, ends: vec![end] }.into(), 0)
+        }),
+        vec(any::<u32>(), 0..8).prop_map(|keys| {
+            let distances = vec![1; keys.len()];
+            let window = Window { address: 4096, length: 1 << 40, writable: true, gpu: 2, keys, distances };
+            (Grants { generation: 9, windows: vec![window] }.into(), 0)
+        }),
         vec(version(), 0..40).prop_map(|drops| (
             Orders { drops, position: 1, floor: 2, expelled: vec![], expulsions: 3 }.into(),
             0

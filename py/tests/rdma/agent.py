@@ -1,4 +1,4 @@
-"""Runs in a guest, and serves `guests`. Python starts slowly there, so each interpreter is a fork of this one."""
+"""Serves `guests` from a guest. Python starts slowly there, so each interpreter is a fork of this one."""
 
 import contextlib
 import glob

@@ -13,7 +13,7 @@ _PERIOD = 65_521
 
 
 def pattern(size, seed):
-    """Its period is a prime, so a piece in the wrong place shows. Emulated CPUs make real noise too slowly."""
+    """Its period is a prime, so a piece in the wrong place shows. Real noise takes a guest too long."""
     return (random.Random(seed).randbytes(_PERIOD) * (size // _PERIOD + 1))[:size]
 
 

@@ -23,7 +23,7 @@ def packets_of(guest):
 
 
 class Engines:
-    """`near` calls, and `far` has the `region`. `near`'s `source` and `back` are registered unless told not."""
+    """`near` calls, and `far` has the `region`. `near`'s `source` and `back` may be registered."""
 
     def __init__(self, hosts, *, registered=True, options=None, near=None, far=None):
         self.hosts = hosts

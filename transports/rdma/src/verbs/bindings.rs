@@ -83,7 +83,7 @@ structs! {
     }
     struct ibv_device_attr {
         fw_ver: [c_char; 64], node_guid: u64, sys_image_guid: u64, max_mr_size: u64, page_size_cap: u64,
-        vendor_id: [u32; 9], max_mr: [c_int; 2], max_qp_rd_atom: c_int, max_ee_rd_atom: [c_int; 2],
+        vendor_id: [u32; 10], max_mr: [c_int; 2], max_qp_rd_atom: c_int, max_ee_rd_atom: [c_int; 2],
         max_qp_init_rd_atom: c_int, max_ee_init_rd_atom: [c_int; 16], max_pkeys: u16, local_ca_ack_delay: u8,
         phys_port_cnt: u8,
     }
