@@ -103,6 +103,11 @@ impl Memory {
         Ok(memory)
     }
 
+    /// One item of raw pointers.
+    pub(crate) fn for_pieces(pieces: Vec<Range>) -> Self {
+        Self { ends: vec![pieces.len()], pieces, ..Self::default() }
+    }
+
     pub(crate) fn object(&self, index: usize) -> &Py<PyAny> {
         &self.objects[index]
     }

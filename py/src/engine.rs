@@ -2,6 +2,7 @@ use std::collections::HashMap;
 
 use kvferry_link::Address;
 use kvferry_memory::RemoteAccess;
+use kvferry_wire::{Range, Result, limits};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 
@@ -65,14 +66,50 @@ impl Engine {
         let (peer, remote) =
             (Address::parse_peer(peer, 0).or_raise()?, placed_at(memory.get().pieces(), remote)?);
         let operation = self.inner.write(&peer, memory.get().readable().or_raise()?, remote);
-        Ok(Operation::new(operation, Some(memory), |py, (), _| Ok(py.None().into_bound(py))))
+        Ok(without_result(operation, Some(memory)))
     }
 
     fn read(&self, peer: &str, memory: Py<Memory>, remote: &Bound<'_, PyAny>) -> PyResult<Operation> {
         let (peer, remote) =
             (Address::parse_peer(peer, 0).or_raise()?, placed_at(memory.get().pieces(), remote)?);
         let operation = self.inner.read(&peer, memory.get().writable().or_raise()?, remote);
-        Ok(Operation::new(operation, Some(memory), |py, (), _| Ok(py.None().into_bound(py))))
+        Ok(without_result(operation, Some(memory)))
+    }
+
+    /// A write or read whose addresses and lengths are packed as 64-bit integers, which spares an object for each.
+    fn transfer_packed(
+        &self,
+        py: Python<'_>,
+        write: bool,
+        peer: &str,
+        local: &[u8],
+        remote: &[u8],
+        lengths: &[u8],
+    ) -> PyResult<Operation> {
+        let (peer, remote) = (Address::parse_peer(peer, 0).or_raise()?, unpack(remote, lengths).or_raise()?);
+        let memory = Memory::for_pieces(unpack(local, lengths).or_raise()?);
+        let operation = match write {
+            true => self.inner.write(&peer, memory.readable().or_raise()?, remote),
+            false => self.inner.read(&peer, memory.writable().or_raise()?, remote),
+        };
+        Ok(without_result(operation, Some(Py::new(py, memory)?)))
+    }
+
+    fn probe(&self, peer: &str) -> PyResult<Operation> {
+        Ok(without_result(self.inner.probe(&Address::parse_peer(peer, 0).or_raise()?), None))
+    }
+
+    fn first_region(&self, peer: &str) -> PyResult<Operation> {
+        Ok(Operation::plain(self.inner.first_region(&Address::parse_peer(peer, 0).or_raise()?), None))
+    }
+
+    fn notify(&self, peer: &str, name: String, text: String) -> PyResult<Operation> {
+        let operation = self.inner.notify(&Address::parse_peer(peer, 0).or_raise()?, name, text);
+        Ok(without_result(operation.or_raise()?, None))
+    }
+
+    fn take_notes(&self) -> PyResult<Vec<(String, String)>> {
+        self.inner.take_notes().or_raise()
     }
 
     fn close(&self, py: Python<'_>) {
@@ -80,4 +117,19 @@ impl Engine {
         let owners = std::mem::take(&mut *self.owners.lock());
         drop(owners);
     }
+}
+
+fn without_result(operation: kvferry_link::Operation<()>, memory: Option<Py<Memory>>) -> Operation {
+    Operation::new(operation, memory, |py, (), _| Ok(py.None().into_bound(py)))
+}
+
+fn unpack(addresses: &[u8], lengths: &[u8]) -> Result<Vec<Range>> {
+    let (addresses, lengths) = (addresses.as_chunks().0, lengths.as_chunks().0);
+    limits::same_length(("addresses", addresses.len()), ("lengths", lengths.len()))?;
+    limits::within(lengths.len() as u64, limits::BATCH_PIECES, "pieces in a batch")?;
+    let range = |(address, length): (&[u8; 8], &[u8; 8])| Range {
+        address: u64::from_ne_bytes(*address),
+        length: u64::from_ne_bytes(*length),
+    };
+    Ok(addresses.iter().zip(lengths).map(range).collect())
 }

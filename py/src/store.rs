@@ -113,6 +113,8 @@ impl Client {
         py.detach(|| kvferry_client::Client::connect(&network, config)).map(Self).or_raise()
     }
 
+    #[pyo3(signature = (keys, memory, replace, replicas, pin, prefer, groups=None))]
+    #[expect(clippy::too_many_arguments)]
     fn put(
         &self,
         keys: &Bound<'_, PyAny>,
@@ -121,6 +123,7 @@ impl Client {
         replicas: i64,
         pin: Option<&str>,
         prefer: Vec<String>,
+        groups: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<Operation> {
         let pin = match pin {
             None => Pin::None,
@@ -131,7 +134,8 @@ impl Client {
                     .or_raise();
             }
         };
-        let options = PutOptions { replace, replicas: replicas.max(0) as u64, pin, prefer };
+        let groups = groups.map(to_keys).transpose()?.unwrap_or_default();
+        let options = PutOptions { replace, replicas: replicas.max(0) as u64, pin, prefer, groups };
         let (sizes, buffers) = (memory.get().sizes().collect(), memory.get().readable().or_raise()?);
         let operation = self.0.put(to_keys(keys)?, sizes, buffers, options);
         Ok(Operation::new(operation, Some(memory), |py, results, _| {
@@ -149,18 +153,23 @@ impl Client {
         intent: &str,
     ) -> PyResult<Operation> {
         let local = memory.get();
-        let wanted = match offsets {
-            None => local.sizes().map(|capacity| Wanted::Whole { capacity }).collect(),
-            Some(offsets) => {
-                limits::same_length(("buffers", local.items().len()), ("offsets", offsets.len()))
-                    .or_raise()?;
-                let ranges = local.items().zip(&offsets).map(|(pieces, starts)| placed_at(pieces, starts));
-                ranges.map(|ranges| ranges.map(Wanted::Ranges)).collect::<PyResult<_>>()?
-            }
-        };
+        let wanted = to_wanted(local, offsets)?;
         let operation =
             self.0.get(to_keys(keys)?, wanted, local.writable().or_raise()?, to_intent(intent), None);
         Ok(Operation::per_key(operation, Some(memory)))
+    }
+
+    /// As `get_into`, but only the values that were located. One that was replaced gives `NotFoundError`.
+    fn get_located(
+        &self,
+        keys: &Bound<'_, PyAny>,
+        memory: Py<Memory>,
+        offsets: Option<Vec<Bound<'_, PyAny>>>,
+        locations: Vec<PyRef<'_, Location>>,
+    ) -> PyResult<Operation> {
+        let (wanted, buffers) = (to_wanted(memory.get(), offsets)?, memory.get().writable().or_raise()?);
+        let locations = locations.iter().map(|location| location.0.clone()).collect();
+        Ok(Operation::per_key(self.0.get_located(to_keys(keys)?, wanted, buffers, locations), Some(memory)))
     }
 
     /// Reads located values into new `bytes`. One that has grown since gives `BufferTooSmallError`.
@@ -203,6 +212,14 @@ impl Client {
         Operation::plain(self.0.remove_all(force), None)
     }
 
+    fn remove_matching(&self, pattern: String, force: bool) -> Operation {
+        Operation::plain(self.0.remove_matching(pattern, force), None)
+    }
+
+    fn nodes(&self) -> Operation {
+        Operation::plain(self.0.nodes(), None)
+    }
+
     fn close(&self, py: Python<'_>) {
         py.detach(|| self.0.close());
     }
@@ -210,6 +227,18 @@ impl Client {
 
 fn master_address(text: &str) -> Result<Address> {
     Address::parse_peer(text, MASTER_PORT).map_err(|error| error.during("master"))
+}
+
+fn to_wanted(local: &Memory, offsets: Option<Vec<Bound<'_, PyAny>>>) -> PyResult<Vec<Wanted>> {
+    let Some(offsets) = offsets else {
+        return Ok(local.sizes().map(|capacity| Wanted::Whole { capacity }).collect());
+    };
+    limits::same_length(("buffers", local.items().len()), ("offsets", offsets.len())).or_raise()?;
+    local
+        .items()
+        .zip(&offsets)
+        .map(|(pieces, starts)| placed_at(pieces, starts).map(Wanted::Ranges))
+        .collect()
 }
 
 fn to_intent(name: &str) -> Intent {

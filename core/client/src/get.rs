@@ -79,6 +79,8 @@ pub(crate) struct Get<'a> {
     wanted: &'a [Wanted],
     starts: Vec<u64>,
     payload: Arc<Payload>,
+    /// Whether a key that was replaced since its lookup gives its new value, or fails.
+    follows: bool,
 }
 
 impl<'a> Get<'a> {
@@ -95,7 +97,11 @@ impl<'a> Get<'a> {
         limits::within(pieces.sum::<usize>() as u64, limits::BATCH_PIECES, "pieces in a batch")?;
         let starts = starts(wanted.iter().map(Wanted::buffer_bytes), buffers.total_bytes())?;
         let (batch, payload) = (Batch::new(session, keys)?, Arc::new(Payload::Get(buffers)));
-        Ok(Self { session, call, batch, wanted, starts, payload })
+        Ok(Self { session, call, batch, wanted, starts, payload, follows: true })
+    }
+
+    pub(crate) fn without_following(self) -> Self {
+        Self { follows: false, ..self }
     }
 
     pub(crate) async fn run(
@@ -176,6 +182,9 @@ impl<'a> Get<'a> {
         let verdict = |(search, now): (Search, Option<Location>)| match now {
             Some(now) if now.value == search.location.value => {
                 (search.key, search.failure.map_or(Ok(None), Err))
+            }
+            Some(_) if !self.follows => {
+                (search.key, Err(Error::new(ErrorKind::NotFound, "the value was replaced after its lookup")))
             }
             now => (search.key, Ok(now)),
         };

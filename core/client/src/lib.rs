@@ -20,7 +20,9 @@ pub use get::Wanted;
 use kvferry_link::{Address, Call, Network, Operation, Peer, Peers, Registry, Scope, Terms};
 use kvferry_memory::{Buffers, Region};
 use kvferry_shard::{Readable, Writable};
-use kvferry_wire::{Done, Intent, Keys, Message, NodeInfo, RemoveAll, Result, Role, limits};
+use kvferry_wire::{
+    Done, Intent, Keys, ListNodes, Message, NodeInfo, Nodes, RemoveAll, RemoveMatching, Result, Role, limits,
+};
 pub use lookup::Location;
 pub use put::PutOptions;
 
@@ -119,6 +121,21 @@ impl Client {
         })
     }
 
+    /// As [`get`](Self::get), but only the very values that were located, so that several calls never mix the
+    /// parts of two. A key that has another value by now fails as `NotFound`.
+    pub fn get_located(
+        &self,
+        keys: Keys,
+        wanted: Vec<Wanted>,
+        buffers: Buffers<Writable>,
+        locations: Vec<Location>,
+    ) -> Operation<Outcomes<Option<u64>>> {
+        self.operation(async move |session, call| {
+            let get = get::Get::new(&session, &call, &keys, &wanted, buffers)?.without_following();
+            get.run(Intent::Probe, Some(locations)).await
+        })
+    }
+
     pub fn exists(&self, keys: Keys, intent: Intent) -> Operation<Outcomes<bool>> {
         self.operation(async move |session, call| lookup::exists(&session, &call, &keys, intent).await)
     }
@@ -139,6 +156,23 @@ impl Client {
             let done: Done =
                 session.ask_master(&call, RemoveAll { prefix: session.prefix.clone(), force }).await?;
             Ok(done.count)
+        })
+    }
+
+    /// As [`remove_all`](Self::remove_all), for the keys in which a regular expression occurs.
+    pub fn remove_matching(&self, pattern: String, force: bool) -> Operation<u64> {
+        self.operation(async move |session, call| {
+            limits::within(pattern.len() as u64, limits::PATTERN_BYTES, "bytes in a pattern")?;
+            let request = RemoveMatching { prefix: session.prefix.clone(), pattern, force };
+            Ok(session.ask_master::<Done>(&call, request).await?.count)
+        })
+    }
+
+    /// The address of each node that lends memory.
+    pub fn nodes(&self) -> Operation<Vec<String>> {
+        self.operation(async move |session, call| {
+            let Nodes { nodes } = session.ask_master(&call, ListNodes {}).await?;
+            Ok(nodes.into_iter().map(|node| node.address).collect())
         })
     }
 

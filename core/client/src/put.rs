@@ -29,11 +29,13 @@ pub struct PutOptions {
     pub pin: Pin,
     /// Nodes to try first, as `host:port` or `host`. Unknown ones are ignored.
     pub prefer: Vec<String>,
+    /// None, or a name for each key. Keys with the same name, unless it is empty, are leased and evicted together.
+    pub groups: Keys,
 }
 
 impl Default for PutOptions {
     fn default() -> Self {
-        Self { replace: false, replicas: 1, pin: Pin::None, prefer: Vec::new() }
+        Self { replace: false, replicas: 1, pin: Pin::None, prefer: Vec::new(), groups: Keys::default() }
     }
 }
 
@@ -63,6 +65,7 @@ pub(crate) async fn put(
     limits::within(options.prefer.len() as u64, limits::PREFERRED_NODES, "preferred nodes")?;
     let longest = options.prefer.iter().map(String::len).max().unwrap_or(0);
     limits::within(longest as u64, limits::ADDRESS_BYTES, "bytes in an address")?;
+    check_groups(session, keys, &options.groups)?;
     let starts = starts(sizes.iter().copied(), buffers.total_bytes())?;
     let mut batch = Batch::new(session, keys)?;
     for (key, size) in sizes.iter().enumerate() {
@@ -107,6 +110,7 @@ impl Put<'_> {
             prefer: self.options.prefer.clone(),
             avoid: self.failed.iter().copied().chain(self.session.health.sick()).collect(),
             timeout_ms: self.call.remaining().as_millis() as u64 + 1,
+            groups: self.groups(open),
         };
         let reply: Placements = self.session.ask_master(self.call, request).await?;
         let mut claims = Vec::with_capacity(open.len());
@@ -120,6 +124,17 @@ impl Put<'_> {
             }
         }
         Ok((claims, reply.has_choice))
+    }
+
+    /// The groups of those keys, as the master knows them.
+    fn groups(&self, open: &[usize]) -> Keys {
+        let mut groups = Keys::default();
+        if !self.options.groups.is_empty() {
+            for name in open.iter().map(|key| self.options.groups.get(*key)) {
+                groups.push(if name.is_empty() { &[] } else { &self.session.prefix }, name);
+            }
+        }
+        groups
     }
 
     /// Gives, for each claim, the mask of the holders that now have its value.
@@ -191,6 +206,14 @@ impl Put<'_> {
         }
         Ok(())
     }
+}
+
+fn check_groups(session: &Session, keys: &Keys, groups: &Keys) -> Result<()> {
+    let Some(longest) = groups.iter().map(<[u8]>::len).max() else { return Ok(()) };
+    limits::same_length(("keys", keys.len()), ("groups", groups.len()))?;
+    limits::within(longest as u64, limits::KEY_BYTES, "bytes in a group's name")?;
+    let bytes = keys.total_bytes() + groups.total_bytes() + (2 * keys.len() * session.prefix.len()) as u64;
+    limits::within(bytes, limits::BATCH_KEY_BYTES, "bytes of keys and groups in a batch")
 }
 
 fn no_space(size: u64) -> Error {

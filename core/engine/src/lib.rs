@@ -11,14 +11,16 @@
 //!   succeeds or the target unregisters the region.
 
 mod initiator;
+mod notes;
 mod target;
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
-use kvferry_link::{Address, Network, Operation, Peers, Registry, Scope, Server, primary_ip};
-use kvferry_memory::{Buffers, Region};
+use kvferry_link::{Address, Network, Operation, Peers, Registry, Scope, Server, Terms, primary_ip};
+use kvferry_memory::{Buffers, Region, RemoteAccess};
 use kvferry_shard::{Readable, Writable};
-use kvferry_wire::{Range, Result, Role};
+use kvferry_wire::{Done, FirstRegion, Incarnation, Message, Notify, Ping, Range, Result, Role, limits};
 
 use crate::initiator::{Batch, Local};
 use crate::target::Target;
@@ -36,7 +38,8 @@ impl Engine {
     /// With an IP address it listens there only, and otherwise on every interface.
     pub fn start(network: &Network, address: Address) -> Result<Self> {
         let scope = Scope::new("engine", network.shards.clone());
-        let target = Arc::new(Target(Registry::new(network, &scope)));
+        let (notes, open) = Default::default();
+        let target = Arc::new(Target { registry: Registry::new(network, &scope), notes, open });
         let server = Server::start(network, address.to_bind(), 0..network.shards.count(), target.clone())?;
         let host = if address.is_unspecific() { primary_ip().to_string() } else { address.host };
         let address = Address { host, port: server.address().port() };
@@ -51,12 +54,19 @@ impl Engine {
 
     /// Opens all of the regions to peers, or none of them.
     pub fn register(&self, regions: Vec<Region>) -> Result<()> {
-        self.target.0.register(regions)
+        let open = regions.iter().filter(|region| region.access() != RemoteAccess::None);
+        let open: Vec<_> = open.map(Region::address).collect();
+        self.target.registry.register(regions)?;
+        self.target.open.lock().extend(open);
+        Ok(())
     }
 
     /// Takes back the regions that start at these addresses. On return no peer can touch them any more.
     pub fn unregister(&self, addresses: &[u64]) -> Result<()> {
-        self.target.0.unregister(addresses)
+        self.target.registry.unregister(addresses)?;
+        let gone: HashSet<_> = addresses.iter().collect();
+        self.target.open.lock().retain(|address| !gone.contains(address));
+        Ok(())
     }
 
     /// Copies `local` to the `remote` ranges. Each side is taken as its pieces laid end to end.
@@ -69,17 +79,48 @@ impl Engine {
         self.transfer(peer, Local::Into(local), remote)
     }
 
+    /// Succeeds if an engine answers at that address.
+    pub fn probe(&self, peer: &Address) -> Operation<()> {
+        self.ask(peer, Ping {}.into()).map(drop)
+    }
+
+    /// Where the peer's oldest region starts, of those that this engine may use.
+    pub fn first_region(&self, peer: &Address) -> Operation<Option<u64>> {
+        self.ask(peer, FirstRegion {}.into()).map(|address| (address != 0).then_some(address))
+    }
+
+    /// Leaves a note for the peer's program. Once this has succeeded, the peer can take it.
+    pub fn notify(&self, peer: &Address, name: String, text: String) -> Result<Operation<()>> {
+        let note = Notify { id: Incarnation::random().0, name, text };
+        limits::within(note.bytes(), limits::NOTE_BYTES, "bytes in a notification")?;
+        Ok(self.ask(peer, note.into()).map(drop))
+    }
+
+    /// The name and text of each note that has come since the last call, in order.
+    pub fn take_notes(&self) -> Result<Vec<(String, String)>> {
+        let _open = self.scope.enter()?;
+        let notes = self.target.notes.lock().take();
+        Ok(notes.into_iter().map(|note| (note.name, note.text)).collect())
+    }
+
     /// Ends the operations under way. On return the port is free and no transfer touches any memory.
     pub fn close(&self) {
         self.scope.close();
         self.server.close();
-        self.target.0.close();
+        self.target.registry.close();
         self.peers.disconnect();
+    }
+
+    fn ask(&self, peer: &Address, request: Message) -> Operation<u64> {
+        let (peers, peer) = (self.peers.clone(), peer.clone());
+        self.scope.operation(async move |call| {
+            Ok(peers.get(&peer).ask::<Done>(&call, Terms::default(), request).await?.count)
+        })
     }
 
     fn transfer(&self, peer: &Address, local: Local, remote: Vec<Range>) -> Operation<()> {
         let (network, peers, peer) = (self.network.clone(), self.peers.clone(), peer.clone());
-        let direct = self.target.0.direct.clone();
+        let direct = self.target.registry.direct.clone();
         self.scope.operation(async move |call| {
             Batch::new(call, peers.get(&peer), local, remote)?.run(&network, direct).await
         })

@@ -3,19 +3,36 @@
 use futures_lite::future::or;
 use kvferry_link::{Connection, Registry, Service, serve_other};
 use kvferry_memory::RemoteAccess;
-use kvferry_wire::{Done, Error, ErrorKind, Message, Result, Role};
+use kvferry_wire::{Done, Error, ErrorKind, Message, Result, Role, Transfer};
+use parking_lot::Mutex;
 
-pub(crate) struct Target(pub(crate) Registry);
+use crate::notes::Notes;
+
+pub(crate) struct Target {
+    pub(crate) registry: Registry,
+    pub(crate) notes: Mutex<Notes>,
+    /// Where the regions that peers may use start, the oldest first.
+    pub(crate) open: Mutex<Vec<u64>>,
+}
 
 impl Service for Target {
     const ROLE: Role = Role::Engine;
 
     async fn serve(&self, request: Message, connection: &mut Connection) -> Result<()> {
-        let Message::Transfer(transfer) = request else {
-            return serve_other::<Self>(self.0.direct.as_ref(), request, connection).await;
+        let count = match request {
+            Message::Transfer(transfer) => return self.transfer(transfer, connection).await,
+            Message::Notify(note) => self.notes.lock().accept(note).map(|()| 0)?,
+            Message::FirstRegion(_) => self.open.lock().first().copied().unwrap_or(0),
+            other => return serve_other::<Self>(self.registry.direct.as_ref(), other, connection).await,
         };
+        connection.send(&Done { count }.into(), &[]).await
+    }
+}
+
+impl Target {
+    async fn transfer(&self, transfer: Transfer, connection: &mut Connection) -> Result<()> {
         let needed = if transfer.write { RemoteAccess::ReadWrite } else { RemoteAccess::Read };
-        let held = self.0.regions.hold(&transfer.ranges, needed)?;
+        let held = self.registry.regions.hold(&transfer.ranges, needed)?;
         let (stripe, done) =
             (transfer.start..transfer.end, Done { count: transfer.end - transfer.start }.into());
         let serve = async {

@@ -87,9 +87,16 @@ fn check_lists(message: &Message) -> Result<()> {
     match message {
         Message::Claim(claim) => {
             same_length(("keys", claim.keys.len()), ("sizes", claim.sizes.len()))?;
+            if !claim.groups.is_empty() {
+                same_length(("keys", claim.keys.len()), ("groups", claim.groups.len()))?;
+            }
             claim.sizes.iter().try_for_each(|size| check_value_size(*size))?;
             within(claim.prefer.len() as u64, limits::PREFERRED_NODES, "preferred nodes")?;
             check_replicas(claim.replicas.into())
+        }
+        Message::Notify(note) => within(note.bytes(), limits::NOTE_BYTES, "bytes in a notification"),
+        Message::RemoveMatching(request) => {
+            within(request.pattern.len() as u64, limits::PATTERN_BYTES, "bytes in a pattern")
         }
         Message::Placements(placements) => check_placements(placements),
         Message::Commit(commit) => {

@@ -26,6 +26,14 @@ pub const VALUE_BYTES: u64 = 64 * GIB;
 pub const REPLICAS: u64 = 16;
 /// Nodes that a put may prefer.
 pub const PREFERRED_NODES: u64 = 64;
+/// A regular expression that selects keys.
+pub const PATTERN_BYTES: u64 = 4 * KIB;
+/// A notification's name and text together.
+pub const NOTE_BYTES: u64 = MIB;
+/// Notifications that an engine keeps for a program that is slow to take them.
+pub const WAITING_NOTES: u64 = 1 << 16;
+/// Those notifications together.
+pub const WAITING_NOTE_BYTES: u64 = 64 * MIB;
 /// Expulsions that masters and nodes remember for each other.
 pub const EXPULSIONS: u64 = 1024;
 /// RDMA ports that one endpoint uses.

@@ -102,6 +102,12 @@ messages! {
         end: u64,
     }
 
+    /// A note for the target's program. Answered by [`Done`]. One that is sent again has the same `id`.
+    Notify(NotifyArgs, body_as_notify) { id: u64, name: String, text: String }
+
+    /// Answered by [`Done`] with the address of the oldest region that peers may use, or zero.
+    FirstRegion(FirstRegionArgs, body_as_first_region) {}
+
     /// Answered by [`Placements`] with `locate`, and otherwise by [`Statuses`].
     Lookup(LookupArgs, body_as_lookup) { keys: Keys, intent: Intent, locate: bool }
 
@@ -118,6 +124,8 @@ messages! {
         avoid: Vec<NodeId>,
         /// The writer will have given up after this long.
         timeout_ms: u64,
+        /// None, or the group of each key. An empty name is no group.
+        groups: Keys,
     }
 
     Placements(PlacementsArgs, body_as_placements) {
@@ -141,6 +149,14 @@ messages! {
 
     /// Answered by [`Done`] with the number of keys removed.
     RemoveAll(RemoveAllArgs, body_as_remove_all) { prefix: Vec<u8>, force: bool }
+
+    /// As [`RemoveAll`], for the keys in which a regular expression occurs after the prefix.
+    RemoveMatching(RemoveMatchingArgs, body_as_remove_matching) { prefix: Vec<u8>, pattern: String, force: bool }
+
+    /// Answered by [`Nodes`].
+    ListNodes(ListNodesArgs, body_as_list_nodes) {}
+
+    Nodes(NodesArgs, body_as_nodes) { nodes: Vec<NodeInfo> }
 
     /// Reads or writes parts of values on a node. Answered by [`Statuses`], one for each value.
     ///
@@ -256,6 +272,12 @@ impl Placements {
         self.placements.iter().map(move |placement| {
             (placement, rest.split_off(..usize::from(placement.holders)).expect("holders were counted"))
         })
+    }
+}
+
+impl Notify {
+    pub fn bytes(&self) -> u64 {
+        (self.name.len() + self.text.len()) as u64
     }
 }
 

@@ -374,10 +374,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for GidKind {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 29;
+pub const ENUM_MAX_BODY: u8 = 34;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 30] = [
+pub const ENUM_VALUES_BODY: [Body; 35] = [
   Body::NONE,
   Body::Hello,
   Body::Failure,
@@ -408,6 +408,11 @@ pub const ENUM_VALUES_BODY: [Body; 30] = [
   Body::Sever,
   Body::Resolve,
   Body::Grants,
+  Body::Notify,
+  Body::FirstRegion,
+  Body::RemoveMatching,
+  Body::ListNodes,
+  Body::Nodes,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -445,9 +450,14 @@ impl Body {
   pub const Sever: Self = Self(27);
   pub const Resolve: Self = Self(28);
   pub const Grants: Self = Self(29);
+  pub const Notify: Self = Self(30);
+  pub const FirstRegion: Self = Self(31);
+  pub const RemoveMatching: Self = Self(32);
+  pub const ListNodes: Self = Self(33);
+  pub const Nodes: Self = Self(34);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 29;
+  pub const ENUM_MAX: u8 = 34;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -479,6 +489,11 @@ impl Body {
     Self::Sever,
     Self::Resolve,
     Self::Grants,
+    Self::Notify,
+    Self::FirstRegion,
+    Self::RemoveMatching,
+    Self::ListNodes,
+    Self::Nodes,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -513,6 +528,11 @@ impl Body {
       Self::Sever => Some("Sever"),
       Self::Resolve => Some("Resolve"),
       Self::Grants => Some("Grants"),
+      Self::Notify => Some("Notify"),
+      Self::FirstRegion => Some("FirstRegion"),
+      Self::RemoveMatching => Some("RemoveMatching"),
+      Self::ListNodes => Some("ListNodes"),
+      Self::Nodes => Some("Nodes"),
       _ => None,
     }
   }
@@ -3042,6 +3062,214 @@ impl ::core::fmt::Debug for Transfer<'_> {
       ds.finish()
   }
 }
+pub enum NotifyOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Notify<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Notify<'a> {
+  type Inner = Notify<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Notify<'a> {
+  pub const VT_ID: ::flatbuffers::VOffsetT = 4;
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 6;
+  pub const VT_TEXT: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Notify { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args NotifyArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Notify<'bldr>> {
+    let mut builder = NotifyBuilder::new(_fbb);
+    builder.add_id(args.id);
+    if let Some(x) = args.text { builder.add_text(x); }
+    if let Some(x) = args.name { builder.add_name(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn id(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Notify::VT_ID, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn name(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Notify::VT_NAME, None)}
+  }
+  #[inline]
+  pub fn text(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Notify::VT_TEXT, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Notify<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("id", Self::VT_ID, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("text", Self::VT_TEXT, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct NotifyArgs<'a> {
+    pub id: u64,
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub text: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for NotifyArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    NotifyArgs {
+      id: 0,
+      name: None,
+      text: None,
+    }
+  }
+}
+
+pub struct NotifyBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> NotifyBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_id(&mut self, id: u64) {
+    self.fbb_.push_slot::<u64>(Notify::VT_ID, id, 0);
+  }
+  #[inline]
+  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Notify::VT_NAME, name);
+  }
+  #[inline]
+  pub fn add_text(&mut self, text: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Notify::VT_TEXT, text);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> NotifyBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    NotifyBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Notify<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Notify<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Notify");
+      ds.field("id", &self.id());
+      ds.field("name", &self.name());
+      ds.field("text", &self.text());
+      ds.finish()
+  }
+}
+pub enum FirstRegionOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct FirstRegion<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for FirstRegion<'a> {
+  type Inner = FirstRegion<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> FirstRegion<'a> {
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    FirstRegion { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    _args: &'args FirstRegionArgs
+  ) -> ::flatbuffers::WIPOffset<FirstRegion<'bldr>> {
+    let mut builder = FirstRegionBuilder::new(_fbb);
+    builder.finish()
+  }
+
+}
+
+impl ::flatbuffers::Verifiable for FirstRegion<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct FirstRegionArgs {
+}
+impl<'a> Default for FirstRegionArgs {
+  #[inline]
+  fn default() -> Self {
+    FirstRegionArgs {
+    }
+  }
+}
+
+pub struct FirstRegionBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> FirstRegionBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> FirstRegionBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    FirstRegionBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<FirstRegion<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for FirstRegion<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("FirstRegion");
+      ds.finish()
+  }
+}
 pub enum LookupOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -3196,6 +3424,7 @@ impl<'a> Claim<'a> {
   pub const VT_PREFER: ::flatbuffers::VOffsetT = 14;
   pub const VT_AVOID: ::flatbuffers::VOffsetT = 16;
   pub const VT_TIMEOUT_MS: ::flatbuffers::VOffsetT = 18;
+  pub const VT_GROUPS: ::flatbuffers::VOffsetT = 20;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -3208,6 +3437,7 @@ impl<'a> Claim<'a> {
   ) -> ::flatbuffers::WIPOffset<Claim<'bldr>> {
     let mut builder = ClaimBuilder::new(_fbb);
     builder.add_timeout_ms(args.timeout_ms);
+    if let Some(x) = args.groups { builder.add_groups(x); }
     if let Some(x) = args.avoid { builder.add_avoid(x); }
     if let Some(x) = args.prefer { builder.add_prefer(x); }
     if let Some(x) = args.sizes { builder.add_sizes(x); }
@@ -3275,6 +3505,13 @@ impl<'a> Claim<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Claim::VT_TIMEOUT_MS, Some(0)).unwrap()}
   }
+  #[inline]
+  pub fn groups(&self) -> Option<Keys<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Keys>>(Claim::VT_GROUPS, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Claim<'_> {
@@ -3291,6 +3528,7 @@ impl ::flatbuffers::Verifiable for Claim<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("prefer", Self::VT_PREFER, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u64>>>("avoid", Self::VT_AVOID, false)?
      .visit_field::<u64>("timeout_ms", Self::VT_TIMEOUT_MS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Keys>>("groups", Self::VT_GROUPS, false)?
      .finish();
     Ok(())
   }
@@ -3304,6 +3542,7 @@ pub struct ClaimArgs<'a> {
     pub prefer: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
     pub avoid: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u64>>>,
     pub timeout_ms: u64,
+    pub groups: Option<::flatbuffers::WIPOffset<Keys<'a>>>,
 }
 impl<'a> Default for ClaimArgs<'a> {
   #[inline]
@@ -3317,6 +3556,7 @@ impl<'a> Default for ClaimArgs<'a> {
       prefer: None,
       avoid: None,
       timeout_ms: 0,
+      groups: None,
     }
   }
 }
@@ -3359,6 +3599,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ClaimBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u64>(Claim::VT_TIMEOUT_MS, timeout_ms, 0);
   }
   #[inline]
+  pub fn add_groups(&mut self, groups: ::flatbuffers::WIPOffset<Keys<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Keys>>(Claim::VT_GROUPS, groups);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ClaimBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ClaimBuilder {
@@ -3384,6 +3628,7 @@ impl ::core::fmt::Debug for Claim<'_> {
       ds.field("prefer", &self.prefer());
       ds.field("avoid", &self.avoid());
       ds.field("timeout_ms", &self.timeout_ms());
+      ds.field("groups", &self.groups());
       ds.finish()
   }
 }
@@ -3870,6 +4115,310 @@ impl ::core::fmt::Debug for RemoveAll<'_> {
     let mut ds = f.debug_struct("RemoveAll");
       ds.field("prefix", &self.prefix());
       ds.field("force", &self.force());
+      ds.finish()
+  }
+}
+pub enum RemoveMatchingOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct RemoveMatching<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for RemoveMatching<'a> {
+  type Inner = RemoveMatching<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> RemoveMatching<'a> {
+  pub const VT_PREFIX: ::flatbuffers::VOffsetT = 4;
+  pub const VT_PATTERN: ::flatbuffers::VOffsetT = 6;
+  pub const VT_FORCE: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    RemoveMatching { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args RemoveMatchingArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<RemoveMatching<'bldr>> {
+    let mut builder = RemoveMatchingBuilder::new(_fbb);
+    if let Some(x) = args.pattern { builder.add_pattern(x); }
+    if let Some(x) = args.prefix { builder.add_prefix(x); }
+    builder.add_force(args.force);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn prefix(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(RemoveMatching::VT_PREFIX, None)}
+  }
+  #[inline]
+  pub fn pattern(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(RemoveMatching::VT_PATTERN, None)}
+  }
+  #[inline]
+  pub fn force(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(RemoveMatching::VT_FORCE, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for RemoveMatching<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("prefix", Self::VT_PREFIX, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("pattern", Self::VT_PATTERN, false)?
+     .visit_field::<bool>("force", Self::VT_FORCE, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct RemoveMatchingArgs<'a> {
+    pub prefix: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub pattern: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub force: bool,
+}
+impl<'a> Default for RemoveMatchingArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    RemoveMatchingArgs {
+      prefix: None,
+      pattern: None,
+      force: false,
+    }
+  }
+}
+
+pub struct RemoveMatchingBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RemoveMatchingBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_prefix(&mut self, prefix: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(RemoveMatching::VT_PREFIX, prefix);
+  }
+  #[inline]
+  pub fn add_pattern(&mut self, pattern: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(RemoveMatching::VT_PATTERN, pattern);
+  }
+  #[inline]
+  pub fn add_force(&mut self, force: bool) {
+    self.fbb_.push_slot::<bool>(RemoveMatching::VT_FORCE, force, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RemoveMatchingBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    RemoveMatchingBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<RemoveMatching<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for RemoveMatching<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("RemoveMatching");
+      ds.field("prefix", &self.prefix());
+      ds.field("pattern", &self.pattern());
+      ds.field("force", &self.force());
+      ds.finish()
+  }
+}
+pub enum ListNodesOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct ListNodes<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ListNodes<'a> {
+  type Inner = ListNodes<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ListNodes<'a> {
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ListNodes { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    _args: &'args ListNodesArgs
+  ) -> ::flatbuffers::WIPOffset<ListNodes<'bldr>> {
+    let mut builder = ListNodesBuilder::new(_fbb);
+    builder.finish()
+  }
+
+}
+
+impl ::flatbuffers::Verifiable for ListNodes<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ListNodesArgs {
+}
+impl<'a> Default for ListNodesArgs {
+  #[inline]
+  fn default() -> Self {
+    ListNodesArgs {
+    }
+  }
+}
+
+pub struct ListNodesBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ListNodesBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ListNodesBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ListNodesBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ListNodes<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ListNodes<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ListNodes");
+      ds.finish()
+  }
+}
+pub enum NodesOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Nodes<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Nodes<'a> {
+  type Inner = Nodes<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Nodes<'a> {
+  pub const VT_NODES: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Nodes { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args NodesArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Nodes<'bldr>> {
+    let mut builder = NodesBuilder::new(_fbb);
+    if let Some(x) = args.nodes { builder.add_nodes(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn nodes(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<NodeInfo<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<NodeInfo>>>>(Nodes::VT_NODES, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Nodes<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<NodeInfo>>>>("nodes", Self::VT_NODES, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct NodesArgs<'a> {
+    pub nodes: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<NodeInfo<'a>>>>>,
+}
+impl<'a> Default for NodesArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    NodesArgs {
+      nodes: None,
+    }
+  }
+}
+
+pub struct NodesBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> NodesBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_nodes(&mut self, nodes: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<NodeInfo<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Nodes::VT_NODES, nodes);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> NodesBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    NodesBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Nodes<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Nodes<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Nodes");
+      ds.field("nodes", &self.nodes());
       ds.finish()
   }
 }
@@ -6419,6 +6968,81 @@ impl<'a> Header<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_notify(&self) -> Option<Notify<'a>> {
+    if self.body_type() == Body::Notify {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Notify::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_first_region(&self) -> Option<FirstRegion<'a>> {
+    if self.body_type() == Body::FirstRegion {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { FirstRegion::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_remove_matching(&self) -> Option<RemoveMatching<'a>> {
+    if self.body_type() == Body::RemoveMatching {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { RemoveMatching::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_list_nodes(&self) -> Option<ListNodes<'a>> {
+    if self.body_type() == Body::ListNodes {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { ListNodes::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_nodes(&self) -> Option<Nodes<'a>> {
+    if self.body_type() == Body::Nodes {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Nodes::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Header<'_> {
@@ -6458,6 +7082,11 @@ impl ::flatbuffers::Verifiable for Header<'_> {
           Body::Sever => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Sever>>("Body::Sever", pos),
           Body::Resolve => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Resolve>>("Body::Resolve", pos),
           Body::Grants => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Grants>>("Body::Grants", pos),
+          Body::Notify => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Notify>>("Body::Notify", pos),
+          Body::FirstRegion => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<FirstRegion>>("Body::FirstRegion", pos),
+          Body::RemoveMatching => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<RemoveMatching>>("Body::RemoveMatching", pos),
+          Body::ListNodes => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ListNodes>>("Body::ListNodes", pos),
+          Body::Nodes => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Nodes>>("Body::Nodes", pos),
           _ => Ok(()),
         }
      })?
@@ -6710,6 +7339,41 @@ impl ::core::fmt::Debug for Header<'_> {
         },
         Body::Grants => {
           if let Some(x) = self.body_as_grants() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Notify => {
+          if let Some(x) = self.body_as_notify() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::FirstRegion => {
+          if let Some(x) = self.body_as_first_region() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::RemoveMatching => {
+          if let Some(x) = self.body_as_remove_matching() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::ListNodes => {
+          if let Some(x) = self.body_as_list_nodes() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Nodes => {
+          if let Some(x) = self.body_as_nodes() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

@@ -30,6 +30,7 @@ fn frame() -> impl Strategy<Value = (Message, u64)> {
             let (sizes, avoid) = (values.iter().map(|value| value.size).collect(), vec![NodeId(7)]);
             (
                 Claim {
+                    groups: keys.clone(),
                     keys,
                     sizes,
                     replace: true,

@@ -9,6 +9,7 @@ use kvferry_wire::Value;
 use slab::Slab;
 
 use super::Millis;
+use super::groups::Groups;
 use super::queues::{Copy, Lane, NONE, Queues};
 
 /// A table that grows rehashes only its own share: 2,500 of ten million keys.
@@ -40,6 +41,10 @@ impl Entry {
         now < self.leased_until
     }
 
+    pub(super) fn is_plain(&self, now: Millis) -> bool {
+        matches!(self.lane(now), Lane::Plain)
+    }
+
     fn lane(&self, now: Millis) -> Lane {
         match (now < self.pinned_until, self.is_leased(now)) {
             _ if self.pinned_until == FOREVER => Lane::HardPinned,
@@ -66,13 +71,14 @@ pub(super) struct Catalog {
     /// By the member's slot.
     queues: Vec<Queues>,
     uses: u64,
+    pub(super) groups: Groups,
 }
 
 impl Catalog {
     pub(super) fn new(seed: u64) -> Self {
         let tables = (0..TABLES).map(|_| HashTable::new()).collect();
-        let (entries, copies, queues) = Default::default();
-        Self { hasher: FixedState::with_seed(seed), tables, entries, copies, queues, uses: 0 }
+        let (entries, copies, queues, groups) = Default::default();
+        Self { hasher: FixedState::with_seed(seed), tables, entries, copies, queues, uses: 0, groups }
     }
 
     pub(super) fn key<'a>(&self, bytes: &'a [u8]) -> Key<'a> {
@@ -125,8 +131,16 @@ impl Catalog {
         self.queues[node].used_bytes += footprint(entry.value.size);
     }
 
-    /// Makes an entry the most recently used, and leases it if `until` is given.
+    /// Makes an entry and its group the most recently used, and leases them if `until` is given.
     pub(super) fn touch(&mut self, index: u32, now: Millis, until: Option<Millis>) {
+        // With this very lease it got its group's too. So a batch that names all members visits each twice.
+        if until != Some(self.entry(index).leased_until) {
+            self.groups.mates(index).into_iter().for_each(|mate| self.touch_one(mate, now, until));
+        }
+        self.touch_one(index, now, until);
+    }
+
+    fn touch_one(&mut self, index: u32, now: Millis, until: Option<Millis>) {
         let entry = &mut self.entries[index as usize];
         match until {
             Some(until) => entry.leased_until = until,
@@ -149,6 +163,7 @@ impl Catalog {
         while self.entry(index).first_copy != NONE {
             self.remove_copy(self.entry(index).first_copy);
         }
+        self.groups.leave(index);
         let hash = self.entries.remove(index as usize).hash;
         self.tables[table_of(hash)].find_entry(hash, |other| *other == index).expect("it is listed").remove();
     }

@@ -14,6 +14,8 @@ pub(super) struct OpenClaim {
     pub(super) hash: u64,
     pub(super) size: u64,
     pub(super) pin: Pin,
+    /// The hash of its group's name.
+    pub(super) group: Option<u64>,
     pub(super) replaces: bool,
     /// By id, since a slot may have a new member by the time of the commit.
     pub(super) nodes: SmallVec<[NodeId; 2]>,

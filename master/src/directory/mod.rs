@@ -1,12 +1,14 @@
 //! The master's decisions. Requests and the time go in, and replies come out.
 //!
 //! - [`catalog`] has the keys and which nodes hold them, and [`queues`] the order of their eviction.
+//! - [`groups`] ties keys together, and [`selection`] picks keys for a removal in bulk.
 //! - [`claims`] has the puts under way, and [`members`] the nodes and the orders on their way to them.
 //! - [`lookup`], [`put`], [`removal`] and [`membership`] serve the requests.
 //! - [`recovery`] decides which values from before this master may come back.
 
 mod catalog;
 mod claims;
+mod groups;
 mod lookup;
 mod members;
 mod membership;
@@ -16,18 +18,20 @@ mod queues;
 mod recovery;
 mod removal;
 mod reply;
+mod selection;
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
 use kvferry_link::unserved;
-use kvferry_wire::{Error, Message, Result, Role};
+use kvferry_wire::{Error, Message, Nodes, Result, Role};
 
 use self::catalog::Catalog;
 use self::claims::Claims;
 use self::members::Members;
 use self::recovery::Recovery;
 use self::removal::{HeldReply, Sweep};
+use self::selection::Selection;
 
 /// Milliseconds since the directory was made.
 pub type Millis = u64;
@@ -114,7 +118,15 @@ impl Directory {
             Message::Claim(claim) => self.claim(&claim).map(Some),
             Message::Commit(commit) => Ok(self.commit(ticket, &commit)),
             Message::Remove(remove) => Ok(self.remove(ticket, &remove)),
-            Message::RemoveAll(request) => Ok(self.remove_all(ticket, request)),
+            Message::RemoveAll(request) => {
+                Ok(self.remove_all(ticket, Selection::all(request.prefix), request.force))
+            }
+            Message::RemoveMatching(request) => Selection::matching(request.prefix, &request.pattern)
+                .map(|selection| self.remove_all(ticket, selection, request.force)),
+            Message::ListNodes(_) => {
+                let nodes = self.members.present().map(|(_, member)| member.info.clone()).collect();
+                Ok(Some(Nodes { nodes }.into()))
+            }
             Message::Join(join) => self.join(join).map(Some),
             Message::Inventory(inventory) => self.take_inventory(&inventory).map(Some),
             Message::Poll(poll) => self.poll(ticket, &poll).map(|()| None),

@@ -104,7 +104,12 @@ impl Directory {
             node.refused = Some((needed, verdict));
             return Err(verdict);
         }
-        victims.into_iter().for_each(|entry| self.discard(entry));
+        for entry in victims {
+            // It may have gone with the group of an earlier victim.
+            if self.catalog.entry_at(entry).is_some() {
+                self.evict(entry);
+            }
+        }
         Ok(())
     }
 

@@ -19,8 +19,10 @@ impl Directory {
     pub(super) fn claim(&mut self, request: &Claim) -> Result<Message> {
         let Some(mut plan) = self.plan(request) else { return self.claim_without_nodes(request) };
         let mut reply = PlacementsBuilder::default();
+        let mut groups = request.groups.iter();
         for (key, &size) in request.keys.iter().zip(&request.sizes) {
-            match self.claim_one(request, &mut plan, self.catalog.key(key), size) {
+            let group = groups.next().filter(|name| !name.is_empty()).map(|name| self.catalog.key(name).hash);
+            match self.claim_one(request, &mut plan, self.catalog.key(key), size, group) {
                 Ok((version, slots)) => reply.on(Value { version, size }, &slots),
                 Err(status) => reply.nowhere(status),
             }
@@ -45,6 +47,7 @@ impl Directory {
         plan: &mut Plan,
         key: Key<'_>,
         size: u64,
+        group: Option<u64>,
     ) -> Result<(Version, Slots), Status> {
         if !request.replace {
             if let Some(entry) = self.readable(key) {
@@ -62,6 +65,7 @@ impl Directory {
             hash: key.hash,
             size,
             pin: request.pin,
+            group,
             replaces: request.replace,
             nodes: slots.iter().map(|slot| self.members[*slot].info.id).collect(),
             made: self.now,
@@ -96,6 +100,9 @@ impl Directory {
         }
         let value = Value { version, size: claim.size };
         let entry = self.catalog.insert(claim.key, claim.hash, value, self.pin_end(claim.pin));
+        if let Some(group) = claim.group {
+            self.catalog.groups.join(entry, group);
+        }
         slots.into_iter().for_each(|slot| self.catalog.add_copy(entry, slot, self.now));
         Status::Ok
     }

@@ -6,6 +6,7 @@ use kvferry_wire::{NodeId, limits};
 
 use super::Millis;
 use super::catalog::Key;
+use super::selection::Selection;
 
 /// For one TTL after its start, and while any inventory is arriving, the master remembers what it removes
 /// and keeps that out of the inventories. A node that comes later than that may keep its values only if
@@ -15,7 +16,7 @@ pub(super) struct Recovery {
     is_remembering: bool,
     /// Hashes of keys. A collision only costs a miss.
     removed: BTreeSet<u64>,
-    cleared: BTreeSet<Vec<u8>>,
+    cleared: Vec<Selection>,
     has_forgotten: bool,
     /// The latest expulsions. Every node is told of them, and tells the next master.
     expelled: VecDeque<NodeId>,
@@ -61,15 +62,16 @@ impl Recovery {
         }
     }
 
-    pub(super) fn note_cleared(&mut self, prefix: &[u8]) {
+    pub(super) fn note_cleared(&mut self, selection: &Selection) {
         match self.is_remembering {
-            true => _ = self.cleared.insert(prefix.to_vec()),
+            true if self.cleared.contains(selection) => {}
+            true => self.cleared.push(selection.clone()),
             false => self.has_forgotten = true,
         }
     }
 
     pub(super) fn was_removed(&self, key: Key<'_>) -> bool {
-        self.removed.contains(&key.hash) || self.cleared.iter().any(|prefix| key.bytes.starts_with(prefix))
+        self.removed.contains(&key.hash) || self.cleared.iter().any(|selection| selection.has(key.bytes))
     }
 
     pub(super) fn note_expelled(&mut self, node: NodeId) {

@@ -1,8 +1,9 @@
 //! Removing values, and knowing when they are really gone.
 
-use kvferry_wire::{Done, Message, NodeId, Remove, RemoveAll, Status, Statuses, Version};
+use kvferry_wire::{Done, Message, NodeId, Remove, Status, Statuses, Version};
 
 use super::members::Member;
+use super::selection::Selection;
 use super::{Directory, SLICE, Ticket};
 
 /// A reply that waits until each of these nodes has obeyed its orders up to a position, or has departed.
@@ -15,7 +16,8 @@ pub(super) struct HeldReply {
 /// A `remove_all` under way.
 pub(super) struct Sweep {
     ticket: Ticket,
-    request: RemoveAll,
+    selection: Selection,
+    force: bool,
     /// Values claimed since it began are spared.
     began: Version,
     cursor: u32,
@@ -42,10 +44,22 @@ impl Directory {
         self.reply_when_gone(ticket, &removed, Statuses { statuses }.into())
     }
 
-    pub(super) fn remove_all(&mut self, ticket: Ticket, request: RemoveAll) -> Option<Message> {
-        self.revoke(self.claims.matching(|claim| claim.key.starts_with(&request.prefix)));
-        self.recovery.note_cleared(&request.prefix);
-        self.sweeps.push_back(Sweep { ticket, request, began: self.claims.next(), cursor: 0, removed: 0 });
+    pub(super) fn remove_all(
+        &mut self,
+        ticket: Ticket,
+        selection: Selection,
+        force: bool,
+    ) -> Option<Message> {
+        self.revoke(self.claims.matching(|claim| selection.has(&claim.key)));
+        self.recovery.note_cleared(&selection);
+        self.sweeps.push_back(Sweep {
+            ticket,
+            selection,
+            force,
+            began: self.claims.next(),
+            cursor: 0,
+            removed: 0,
+        });
         None
     }
 
@@ -55,8 +69,8 @@ impl Directory {
         for index in sweep.cursor..end {
             let Some(entry) = self.catalog.entry_at(index) else { continue };
             let is_new = entry.value.version.epoch == sweep.began.epoch && entry.value.version >= sweep.began;
-            let is_spared = is_new || (!sweep.request.force && entry.is_leased(self.now));
-            if !is_spared && entry.key.starts_with(&sweep.request.prefix) {
+            let is_spared = is_new || (!sweep.force && entry.is_leased(self.now));
+            if !is_spared && sweep.selection.has(&entry.key) {
                 sweep.removed +=
                     u64::from(self.catalog.holders(index).any(|slot| self.members.is_present(slot)));
                 self.discard(index);
@@ -72,6 +86,16 @@ impl Directory {
             reply: Done { count: sweep.removed }.into(),
             awaited,
         });
+    }
+
+    /// Discards an entry, with those of its group that are neither leased nor pinned.
+    pub(super) fn evict(&mut self, index: u32) {
+        for mate in self.catalog.groups.mates(index) {
+            if self.catalog.entry(mate).is_plain(self.now) {
+                self.discard(mate);
+            }
+        }
+        self.discard(index);
     }
 
     /// Takes an entry out of the catalog, and tells its holders to drop it.

@@ -34,7 +34,17 @@ pub fn keys(names: &[&str]) -> Keys {
 
 pub fn claim(names: &[&str], size: u64) -> Claim {
     let (keys, sizes, prefer, avoid) = (keys(names), vec![size; names.len()], vec![], vec![]);
-    Claim { keys, sizes, replace: false, replicas: 1, pin: Pin::None, prefer, avoid, timeout_ms: 30_000 }
+    Claim {
+        keys,
+        sizes,
+        replace: false,
+        replicas: 1,
+        pin: Pin::None,
+        prefer,
+        avoid,
+        timeout_ms: 30_000,
+        groups: Keys::default(),
+    }
 }
 
 /// The nodes of each placement.

@@ -1,5 +1,6 @@
 //! The directory, driven by messages and a clock that the tests move. Nothing here sleeps.
 
+mod groups;
 mod harness;
 mod model;
 mod puts;
