@@ -14,6 +14,7 @@ NO_AVAILABLE_HANDLE = -200
 INVALID_PARAMS = -600
 OBJECT_NOT_FOUND = -704
 OBJECT_HAS_LEASE = -706
+LEASE_EXPIRED = -707
 RPC_FAIL = -900
 RPC_TIMEOUT = -901
 
@@ -39,12 +40,26 @@ def report(error: kvferry.Error) -> int:
     return next((code for kind, code in _CODES.items() if isinstance(error, kind)), INTERNAL_ERROR)
 
 
-def for_each(count: int, call: Callable[[], Sequence[int | kvferry.Error | None]], none: int) -> list[int]:
-    """The code of each of `count` keys. A result of None becomes `none`."""
+def for_one(call: Callable[[], int | None]) -> int:
     try:
-        results = call()
+        return call() or OK
     except kvferry.Error as error:
-        return [report(error)] * count
+        return report(error)
+
+
+def outcomes(
+    keys: Sequence[str], call: Callable[[], Sequence[T | kvferry.Error]]
+) -> Sequence[T | kvferry.Error]:
+    """The result of each key. If the call fails as a whole, that is every key's."""
+    try:
+        return call()
+    except kvferry.Error as error:
+        # The frames of its traceback hold the caller's buffers.
+        return [error.with_traceback(None)] * len(keys)
+
+
+def codes(results: Sequence[int | kvferry.Error | None], none: int) -> list[int]:
+    """A result of None becomes `none`. Each cause is logged once."""
     reported: dict[kvferry.Error, int] = {}
 
     def code(error: kvferry.Error) -> int:
@@ -53,3 +68,20 @@ def for_each(count: int, call: Callable[[], Sequence[int | kvferry.Error | None]
     return [
         none if result is None else +result if isinstance(result, int) else code(result) for result in results
     ]
+
+
+def for_each(
+    keys: Sequence[str], call: Callable[[], Sequence[int | kvferry.Error | None]], none: int
+) -> list[int]:
+    """The code of each key of a call that looks keys up. The empty key is merely absent."""
+    found = codes(outcomes(keys, call), none)
+    if "" in keys:
+        return [none if key == "" else code for key, code in zip(keys, found, strict=True)]
+    return found
+
+
+def values(results: Sequence[T | kvferry.Error | None]) -> list[T | None]:
+    """For calls that have no codes: a failure is logged, and counts as a miss."""
+    for error in {result: None for result in results if isinstance(result, kvferry.Error)}:
+        report(error)
+    return [None if isinstance(result, kvferry.Error) else result for result in results]

@@ -1,7 +1,10 @@
 import enum
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from kvferry import InvalidArgumentError
 from kvferry._types import Pin
+from mooncake import _settings
 
 
 class SoftPinAction(enum.IntEnum):
@@ -10,9 +13,22 @@ class SoftPinAction(enum.IntEnum):
     DISABLE = 2
 
 
+class ObjectDataType(enum.IntEnum):
+    UNKNOWN = 0
+    KVCACHE = 1
+    TENSOR = 2
+    WEIGHT = 3
+    SAMPLE = 4
+    ACTIVATION = 5
+    GRADIENT = 6
+    OPTIMIZER_STATE = 7
+    METADATA = 8
+    GENERAL = 9
+
+
 @dataclass(slots=True)
 class ReplicateConfig:
-    """How a put places and pins its values."""
+    """How a put places, pins and groups its values."""
 
     replica_num: int = 1
     with_soft_pin: bool = False
@@ -22,13 +38,33 @@ class ReplicateConfig:
     preferred_segments: list[str] = field(default_factory=list)
     #: A batch stays on few nodes in any case.
     prefer_alloc_in_same_node: bool = False
+    #: One name for each key. Keys of one name, unless it is empty, are leased and evicted together.
+    group_ids: list[str] | None = None
+    #: All values are treated alike.
+    data_type: ObjectDataType = ObjectDataType.UNKNOWN
+    # These are ignored, with a warning.
+    soft_pin_ttl_ms: int | None = None
+    nof_replica_num: int = 0
+    dfs_replica_num: int = 0
+    preferred_nof_segments: list[str] = field(default_factory=list)
 
 
-def pin_of(config: ReplicateConfig) -> Pin:
-    if config.with_hard_pin:
-        return "hard"
-    return "soft" if config.with_soft_pin or config.soft_pin_action == SoftPinAction.ENABLE else None
-
-
-def preferred_by(config: ReplicateConfig) -> list[str]:
-    return [name for name in (config.preferred_segment, *config.preferred_segments) if name]
+def put_options(config: ReplicateConfig, keys: int) -> tuple[int, Pin, list[str], Sequence[str] | None]:
+    """The replicas, pin, preferred nodes and groups of a put of so many keys."""
+    if not isinstance(config, ReplicateConfig):
+        raise TypeError(f"config must be a ReplicateConfig, not {type(config).__name__}")
+    if config.soft_pin_ttl_ms is not None:
+        _settings.warn_once(
+            "soft_pin_ttl_ms is ignored: the master's --default_kv_soft_pin_ttl holds for all"
+        )
+    if config.nof_replica_num or config.dfs_replica_num:
+        _settings.warn_once(
+            "nof_replica_num and dfs_replica_num are ignored: replicas are kept in memory only"
+        )
+    groups = config.group_ids
+    if groups is not None and len(groups) != keys:
+        raise InvalidArgumentError(f"{keys} keys but {len(groups)} group_ids: the lists must be equally long")
+    is_soft = config.with_soft_pin or config.soft_pin_action == SoftPinAction.ENABLE
+    pin: Pin = "hard" if config.with_hard_pin else "soft" if is_soft else None
+    preferred = [name for name in (config.preferred_segment, *config.preferred_segments) if name]
+    return config.replica_num, pin, preferred, groups

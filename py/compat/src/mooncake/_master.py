@@ -1,10 +1,17 @@
 """`mooncake_master`: kvferry's master behind Mooncake's flags."""
 
+import contextlib
+import functools
+import json
 import sys
-from collections.abc import Sequence
 
-from kvferry import _commands
+from kvferry import Error, InvalidArgumentError, _commands, _native
+from mooncake import _command, _http, _settings
+from mooncake._flags import Flags, text_of
+from mooncake._records import Records
+from mooncake._setup import Setup
 
+_PROGRAM = "mooncake_master"
 _HELP = """\
 Runs kvferry's master with Mooncake's flags, written --name=value or --name value.
 
@@ -14,6 +21,12 @@ Runs kvferry's master with Mooncake's flags, written --name=value or --name valu
   --default_kv_soft_pin_ttl       how long a soft pin lasts, in ms or with a unit (30m)
   --client_ttl, --client_active_ttl_sec
                                   how long a node may be silent before it is expelled, in seconds (10)
+  --enable_http_metadata_server   also keep the addresses of engines by name
+  --http_metadata_server_host, --http_metadata_server_port
+                                  where to serve those (all, 8080)
+  --metrics_host, --metrics_port  where to serve /health and /get_all_segments (as --rpc_address, 9003)
+  --config_path                   a JSON or YAML file of these flags; the command line wins
+  --flagfile                      a file with one flag on each line
 
 Other flags are ignored with a warning.
 
@@ -22,44 +35,82 @@ Example:
 
 #: kvferry-master's option for each flag, and the unit of a bare number. A later row wins over an earlier.
 _OPTIONS = {
-    "port": ("--port", ""),
-    "rpc_port": ("--port", ""),
     "rpc_address": ("--host", ""),
     "default_kv_lease_ttl": ("--lease", "ms"),
     "default_kv_soft_pin_ttl": ("--soft-pin", "ms"),
     "client_ttl": ("--node-ttl", "s"),
     "client_active_ttl_sec": ("--node-ttl", "s"),
 }
-
-
-def _parse(words: Sequence[str]) -> dict[str, str]:
-    """Reads gflags' spellings. A flag without a value is a boolean."""
-    flags, rest = {}, list(words)
-    while rest:
-        word = rest.pop(0)
-        if not word.startswith("-"):
-            sys.exit(f"mooncake_master: {word!r} is not a flag; see --help")
-        name, equals, value = word.lstrip("-").partition("=")
-        if not equals and rest and not rest[0].startswith("-"):
-            value = rest.pop(0)
-        flags[name.replace("-", "_")] = value
-    return flags
+_VALUED = [
+    *_OPTIONS,
+    "port",
+    "rpc_port",
+    "config_path",
+    "metrics_host",
+    "metrics_port",
+    "http_metadata_server_host",
+    "http_metadata_server_port",
+]
 
 
 def main() -> int:
-    flags = _parse(sys.argv[1:])
-    if flags.keys() & {"help", "h"}:
-        print(_HELP)
-        return 0
-    if "version" in flags:
-        return _commands.master(["mooncake_master", "--version"])
-    if flags.get("rpc_port") == "0":
-        del flags["rpc_port"]
-    if ignored := [name for name in flags if name not in _OPTIONS]:
-        print(f"mooncake_master: ignoring flags that mean nothing to kvferry: {ignored}", file=sys.stderr)
-    options = {
-        option: flags[name] + (unit if flags[name].isdigit() else "")
-        for name, (option, unit) in _OPTIONS.items()
-        if name in flags
-    }
-    return _commands.master(["mooncake_master", *(f"{option}={value}" for option, value in options.items())])
+    with _command.exit_on_error(_PROGRAM), contextlib.ExitStack() as servers:
+        flags = Flags(sys.argv[1:], _VALUED, ["enable_http_metadata_server"])
+        flags.answer_questions(_PROGRAM, _HELP)
+        if path := flags.get("config_path"):
+            flags.add_defaults(_read_config(path))
+        flags.warn_of_others(_PROGRAM)
+        _settings.note_environment(functools.partial(_command.say, _PROGRAM))
+        port = flags.port("rpc_port", 0) or flags.port("port", 50051)
+        if flags.is_on("enable_http_metadata_server"):
+            at = flags.get("http_metadata_server_host", ""), flags.port("http_metadata_server_port", 8080)
+            address = servers.enter_context(_http.serving(*at, Records()))
+            _command.say(_PROGRAM, f"metadata server at http://{address}/metadata")
+        # The pages ask the master like any client, so they must know its port.
+        if port:
+            _serve_pages(flags, port, servers)
+        options = {
+            option: flags[name] + (unit if flags[name].isdigit() else "")
+            for name, (option, unit) in _OPTIONS.items()
+            if name in flags
+        }
+        words = (f"{option}={value}" for option, value in options.items())
+        return _commands.master([_PROGRAM, f"--port={port}", *words])
+
+
+def _read_config(path: str) -> dict[object, object]:
+    import yaml
+
+    text = text_of(path)
+    try:
+        values = json.loads(text) if path.endswith(".json") else yaml.safe_load(text)
+    except (ValueError, yaml.YAMLError) as cause:
+        raise InvalidArgumentError(f"cannot read {path!r}: {cause}") from cause
+    if not isinstance(values, dict):
+        raise InvalidArgumentError(f"{path!r} does not map flags to values")
+    return values
+
+
+def _serve_pages(flags: Flags, port: int, servers: contextlib.ExitStack) -> None:
+    """SGLang polls these until the pool has memory."""
+    host, _ = _native.parse_address(flags.get("rpc_address", ""))
+    master = _settings.join_address("127.0.0.1" if host in ("", "0.0.0.0", "::") else host, port)
+    client = functools.cache(Setup("", "", 0, 0, "tcp", "", master).client)
+
+    def page(request: _http.Request) -> tuple[int, bytes]:
+        if request.path not in ("/health", "/get_all_segments"):
+            return 404, b"the pages are /health and /get_all_segments"
+        try:
+            nodes = client().nodes().wait(_http.PATIENCE_SECONDS)
+        except Error as error:
+            return 503, str(error).encode()
+        return 200, b"OK" if request.path == "/health" else "".join(f"{node}\n" for node in nodes).encode()
+
+    at = flags.get("metrics_host", host), flags.port("metrics_port", 9003)
+    try:
+        _command.say(_PROGRAM, f"pages at http://{servers.enter_context(_http.serving(*at, page))}")
+    except Error as error:
+        if "metrics_port" in flags:
+            raise
+        # Several masters may share a host, and few need the pages.
+        _command.say(_PROGRAM, f"serving no pages: {error}; choose another --metrics_port")

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from kvferry import InvalidArgumentError, _native
 from mooncake import _settings
+from mooncake._running import InnerTransferEngine
 
 #: Engines start beside their master, and often before it.
-_CONNECT_SECONDS = 4.0
+CONNECT_SECONDS = 4.0
 
 
 @dataclass
@@ -19,12 +20,19 @@ class Setup:
     protocol: str
     rdma_devices: str
     master_server_addr: str
-    engine: object = None
+    engine: InnerTransferEngine | None = None
     enable_ssd_offload: bool = False
     ssd_offload_path: str = ""
     tenant_id: str = "default"
     enable_client_http_server: bool = False
     client_http_port: int = 9300
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.engine, InnerTransferEngine | None):
+            raise TypeError(f"engine must come from get_engine(), not be a {type(self.engine).__name__}")
+        if self.engine is not None:
+            # vLLM names no devices when it shares an engine.
+            self.rdma_devices = self.rdma_devices or self.engine._devices
 
     @classmethod
     def from_mapping(cls, config: Mapping[str, object]) -> "Setup":
@@ -41,23 +49,28 @@ class Setup:
             master_server_addr=text("master_server_addr", "master_server_address", default="127.0.0.1"),
             enable_ssd_offload=text("enable_ssd_offload").lower() in ("1", "true"),
             tenant_id=text("tenant_id", default="default"),
+            enable_client_http_server=text("enable_client_http_server").lower() in ("1", "true"),
         )
 
     def connect(self) -> tuple[_native.Client, _native.Node | None]:
         if 0 < self.global_segment_size < 1024:
             raise InvalidArgumentError(f"a segment of {self.global_segment_size} bytes is too small to lend")
+        _settings.note_environment()
         _settings.note_protocol(self.protocol)
         if self.enable_ssd_offload:
             _settings.warn_once("enable_ssd_offload is ignored: kvferry keeps values in memory only")
         if self.enable_client_http_server:
             _settings.warn_once("enable_client_http_server is ignored: kvferry's clients serve no HTTP")
-        # A shared engine has already bound the port in the name.
-        host, _ = _native.parse_address(self.local_hostname)
-        address = self.local_hostname if self.engine is None else host
-        tenant = "" if self.tenant_id == "default" else self.tenant_id
-        client = _native.Client(self.master_server_addr, tenant, _CONNECT_SECONDS)
+        host, port = _native.parse_address(self.local_hostname)
+        client = self.client()
         if self.global_segment_size == 0:
             return client, None
-        return client, _native.Node(
-            self.master_server_addr, address, self.global_segment_size, _CONNECT_SECONDS
-        )
+        # A shared engine has already bound the port in the name.
+        return client, _settings.listen(host, 0 if self.engine else port, _settings.STORE_PORTS, self._node)
+
+    def client(self) -> _native.Client:
+        tenant = "" if self.tenant_id == "default" else self.tenant_id
+        return _native.Client(self.master_server_addr, tenant, CONNECT_SECONDS)
+
+    def _node(self, address: str) -> _native.Node:
+        return _native.Node(self.master_server_addr, address, self.global_segment_size, CONNECT_SECONDS)

@@ -1,70 +1,75 @@
 """`TransferEngine`. Failures are negative codes, and their causes go to the log."""
 
-import functools
-import itertools
+import mmap
+import threading
 from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
-from kvferry import (
-    ClosedError,
-    DeadlineError,
-    Error,
-    InvalidArgumentError,
-    NotFoundError,
-    OverlapError,
-    _native,
-)
+from kvferry import Error, InvalidArgumentError, NotFoundError, OverlapError, _native
 from kvferry._native import Memory
-from mooncake import _settings
+from mooncake import _host
+from mooncake._running import InnerTransferEngine
+from mooncake._transfers import FAILED, TransferNotify, TransferOpcode, Transfers, code_of
 
-__all__ = ["TransferEngine"]
+__all__ = ["InnerTransferEngine", "TransferEngine", "TransferNotify", "TransferOpcode"]
 
+_T = TypeVar("_T")
 _Ints = Sequence[int]
-_Direction = Callable[[_native.Engine, str, Memory, int | _Ints], "_native.Operation[None]"]
-_FAILED = -1
-_TIMED_OUT = -2
 _NOT_REGISTERED = -3
 _OVERLAP = -7
+_NO_ANSWER = -102
+#: SGLang probes all of its failed peers in turn, on one thread.
+_PROBE_SECONDS = 5.0
 
 
-def _code(call: Callable[[], object], special: tuple[type[Error], int] | None = None) -> int:
+def _value(call: Callable[[], _T], failed: _T) -> _T:
     try:
-        call()
+        return call()
     except Error as error:
         _native.warn(str(error))
-        return special[1] if special and isinstance(error, special[0]) else _FAILED
-    return 0
+        return failed
 
 
-class TransferEngine:
-    """The hints that its transfers take choose among Mooncake's transports, and mean nothing here."""
+class TransferEngine(Transfers):
+    """Reads and writes the registered memory of peers. Any number of threads may use it at once."""
+
+    TransferOpcode = TransferOpcode
 
     def __init__(self) -> None:
-        self._started: _native.Engine | None = None
-        self._timeout = _settings.timeout()
-        self._batch_ids = itertools.count(1)
-        self._batches: dict[int, _native.Pending[None]] = {}
+        super().__init__()
+        self._lock = threading.Lock()
+        self._managed: dict[int, mmap.mmap] = {}
 
     def initialize(
         self, local_hostname: str, metadata_server: str, protocol: str, device_name: str, /
     ) -> int:
         def start() -> None:
-            if self._started is not None:
-                raise InvalidArgumentError("the engine is already initialized")
-            if metadata_server != "P2PHANDSHAKE":
-                _settings.warn_once(
-                    f"metadata server {metadata_server!r} is not used: name peers as host:port"
-                )
-            _settings.note_protocol(protocol)
-            self._started = _native.Engine(local_hostname)
+            with self._lock:
+                if self._started is not None:
+                    raise InvalidArgumentError("the engine is already initialized")
+                self._started = InnerTransferEngine(local_hostname, metadata_server, protocol, device_name)
 
-        return _code(start)
+        return code_of(start)
+
+    def initialize_ext(
+        self,
+        local_hostname: str,
+        metadata_server: str,
+        protocol: str,
+        device_name: str,
+        metadata_type: str,
+        /,
+    ) -> int:
+        """`metadata_type` is `etcd`, `redis` or `http`, for a server that is given without its scheme."""
+        if "://" not in metadata_server and metadata_server not in ("", "P2PHANDSHAKE"):
+            metadata_server = f"{metadata_type}://{metadata_server}"
+        return self.initialize(local_hostname, metadata_server, protocol, device_name)
 
     def get_rpc_port(self) -> int:
-        return _native.parse_address(self._started.address)[1] if self._started else _FAILED
+        return _native.parse_address(self._started._core.address)[1] if self._started else FAILED
 
-    def get_engine(self) -> object:
-        """An opaque handle for the `engine` argument of a store's `setup`."""
-        return self
+    def get_engine(self) -> InnerTransferEngine | None:
+        return self._started
 
     def register_memory(
         self, buffer_addr: int, capacity: int, location: str = "*", remote_accessible: bool = True
@@ -78,116 +83,65 @@ class TransferEngine:
         return self.batch_unregister_memory([buffer_addr])
 
     def batch_unregister_memory(self, buffer_addresses: _Ints, /) -> int:
-        return _code(lambda: self._engine().unregister(buffer_addresses), (NotFoundError, _NOT_REGISTERED))
+        return code_of(
+            lambda: self._inner()._core.unregister(buffer_addresses), (NotFoundError, _NOT_REGISTERED)
+        )
 
-    def transfer_sync_write(
-        self,
-        target_hostname: str,
-        buffer: int,
-        peer_buffer_address: int,
-        length: int,
-        transport_hint: str = "",
-        nic_hint: str = "",
-    ) -> int:
-        return self._wait(_native.Engine.write, target_hostname, [buffer], peer_buffer_address, [length])
+    def allocate_managed_buffer(self, length: int, /) -> int:
+        """Returns the address of registered host memory, or 0 on failure."""
 
-    def transfer_sync_read(
-        self,
-        target_hostname: str,
-        buffer: int,
-        peer_buffer_address: int,
-        length: int,
-        transport_hint: str = "",
-        nic_hint: str = "",
-    ) -> int:
-        return self._wait(_native.Engine.read, target_hostname, [buffer], peer_buffer_address, [length])
+        def allocate() -> int:
+            buffer = _host.allocate(length or 1, mmap.mmap)
+            self._inner()._core.register(Memory.of([buffer]), True, True)
+            address = _host.address_of(buffer)
+            self._managed[address] = buffer
+            return address
 
-    def batch_transfer_sync_write(
-        self,
-        target_hostname: str,
-        buffers: _Ints,
-        peer_buffer_addresses: _Ints,
-        lengths: _Ints,
-        transport_hint: str = "",
-        nic_hint: str = "",
-    ) -> int:
-        return self._wait(_native.Engine.write, target_hostname, buffers, peer_buffer_addresses, lengths)
+        return _value(allocate, 0)
 
-    def batch_transfer_sync_read(
-        self,
-        target_hostname: str,
-        buffers: _Ints,
-        peer_buffer_addresses: _Ints,
-        lengths: _Ints,
-        transport_hint: str = "",
-        nic_hint: str = "",
-    ) -> int:
-        return self._wait(_native.Engine.read, target_hostname, buffers, peer_buffer_addresses, lengths)
+    def free_managed_buffer(self, buffer_addr: int, length: int, /) -> int:
+        def free() -> None:
+            if self._managed.pop(buffer_addr, None) is None:
+                raise InvalidArgumentError(f"no managed buffer starts at {buffer_addr:#x}")
+            self._inner()._core.unregister([buffer_addr])
 
-    def batch_transfer_async_write(
-        self,
-        target_hostname: str,
-        buffers: _Ints,
-        peer_buffer_addresses: _Ints,
-        lengths: _Ints,
-        transport_hint: str = "",
-        nic_hint: str = "",
-    ) -> int:
-        """Returns a batch id, or 0 on failure."""
-        return self._start(_native.Engine.write, target_hostname, buffers, peer_buffer_addresses, lengths)
+        return code_of(free)
 
-    def batch_transfer_async_read(
-        self,
-        target_hostname: str,
-        buffers: _Ints,
-        peer_buffer_addresses: _Ints,
-        lengths: _Ints,
-        transport_hint: str = "",
-        nic_hint: str = "",
-    ) -> int:
-        """Returns a batch id, or 0 on failure."""
-        return self._start(_native.Engine.read, target_hostname, buffers, peer_buffer_addresses, lengths)
+    def write_bytes_to_buffer(self, dest_address: int, data: Any, length: int, /) -> int:
+        """Copies the start of `data`, which is bytes or text, into host memory."""
 
-    def transfer_check_status(self, batch_id: int, /) -> int:
-        """1 if the whole batch is done, 0 if it is under way, -1 if it failed and -2 if it timed out."""
-        pending = self._batches.get(batch_id)
-        if pending is not None and not pending.done():
-            return 0
-        return _code(lambda: self._finish(batch_id), (DeadlineError, _TIMED_OUT)) or 1
+        def write() -> None:
+            view = memoryview(data.encode() if isinstance(data, str) else data).cast("B")
+            if not 0 <= length <= len(view):
+                raise InvalidArgumentError(f"cannot write {length} bytes from data that has {len(view)}")
+            _host.poke(dest_address, view[:length])
 
-    def get_batch_transfer_status(self, batch_ids: _Ints, /) -> int:
-        """Waits for all of the batches. 0 if they all succeeded."""
-        return min((_code(functools.partial(self._finish, batch_id)) for batch_id in batch_ids), default=0)
+        return code_of(write)
 
-    def _engine(self) -> _native.Engine:
-        if self._started is None:
-            raise ClosedError("the engine is not initialized")
-        return self._started
+    def read_bytes_from_buffer(self, source_address: int, length: int, /) -> bytes:
+        """A copy of host memory, or nothing on failure."""
+        return _value(lambda: _host.peek(source_address, length), b"")
+
+    def get_first_buffer_address(self, segment_name: str, /) -> int:
+        """Where the memory starts that the peer registered first, or 0."""
+
+        def ask(engine: _native.Engine, address: str) -> int:
+            return engine.first_region(address).wait(self._timeout) or 0
+
+        return _value(lambda: self._ask(segment_name, ask), 0)
+
+    def send_probe(self, peer_server_name: str) -> int:
+        def probe(engine: _native.Engine, address: str) -> None:
+            engine.probe(address).wait(min(self._timeout, _PROBE_SECONDS))
+
+        return code_of(lambda: self._ask(peer_server_name, probe), (OSError, _NO_ANSWER))
+
+    def get_notifies(self) -> list[TransferNotify]:
+        """Takes the notifications that have come, the oldest first."""
+        return _value(lambda: [TransferNotify(*note) for note in self._inner()._core.take_notes()], [])
 
     def _register(self, addresses: _Ints, sizes: _Ints, remote: bool) -> int:
-        return _code(
-            lambda: self._engine().register(Memory.at(addresses, sizes), remote, remote),
+        return code_of(
+            lambda: self._inner()._core.register(Memory.at(addresses, sizes), remote, remote),
             (OverlapError, _OVERLAP),
         )
-
-    def _wait(
-        self, direction: _Direction, peer: str, local: _Ints, remote: int | _Ints, lengths: _Ints
-    ) -> int:
-        return _code(
-            lambda: direction(self._engine(), peer, Memory.at(local, lengths), remote).wait(self._timeout)
-        )
-
-    def _start(self, direction: _Direction, peer: str, local: _Ints, remote: _Ints, lengths: _Ints) -> int:
-        batch_id = next(self._batch_ids)
-
-        def start() -> None:
-            operation = direction(self._engine(), peer, Memory.at(local, lengths), remote)
-            self._batches[batch_id] = operation.start(self._timeout)
-
-        return 0 if _code(start) else batch_id
-
-    def _finish(self, batch_id: int) -> None:
-        pending = self._batches.pop(batch_id, None)
-        if pending is None:
-            raise InvalidArgumentError(f"there is no batch {batch_id}, or its end was already reported")
-        pending.wait()

@@ -1,0 +1,55 @@
+"""Where a value is, in Mooncake's terms."""
+
+import enum
+from dataclasses import dataclass
+from typing import NoReturn
+
+from kvferry._native import Location
+
+
+class ReplicaStatus(enum.IntEnum):
+    UNDEFINED = 0
+    INITIALIZED = 1
+    PROCESSING = 2
+    COMPLETE = 3
+    REMOVED = 4
+    FAILED = 5
+
+
+@dataclass(frozen=True)
+class Descriptor:
+    size: int
+    #: The node, as its `get_hostname` gives it.
+    transport_endpoint: str
+    #: Always 0: a node does not expose its memory.
+    buffer_address: int = 0
+
+
+@dataclass(frozen=True)
+class MemoryDescriptor:
+    buffer_descriptor: Descriptor
+
+
+@dataclass(frozen=True)
+class ReplicaDescriptor:
+    _memory: MemoryDescriptor
+    status: ReplicaStatus = ReplicaStatus.COMPLETE
+
+    def is_memory_replica(self) -> bool:
+        return True
+
+    def is_disk_replica(self) -> bool:
+        return False
+
+    def is_local_disk_replica(self) -> bool:
+        return False
+
+    def get_memory_descriptor(self) -> MemoryDescriptor:
+        return self._memory
+
+    def get_disk_descriptor(self) -> NoReturn:
+        raise RuntimeError("this replica is in memory, not on a disk")
+
+
+def replicas_at(location: Location) -> list[ReplicaDescriptor]:
+    return [ReplicaDescriptor(MemoryDescriptor(Descriptor(location.size, node))) for node in location.nodes]
