@@ -1,9 +1,11 @@
+import contextlib
 import socket
 
 import pytest
 
 import kvferry
-from support import LOOPBACK, MIB, Processes
+from mooncake.store import MooncakeDistributedStore
+from support import LOOPBACK, MIB, Processes, initialized
 
 
 @pytest.fixture
@@ -60,3 +62,44 @@ def taken():
     """An address that accepts connections and never answers."""
     with socket.create_server((LOOPBACK, 0)) as listener:
         yield f"{LOOPBACK}:{listener.getsockname()[1]}"
+
+
+@pytest.fixture
+def spare_ports():
+    """Gives ports for servers that cannot pick their own. The kernel hands them to nobody else meanwhile."""
+    with contextlib.ExitStack() as holders:
+
+        def reserve():
+            holder = holders.enter_context(socket.socket())
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            holder.bind((LOOPBACK, 0))
+            return holder.getsockname()[1]
+
+        yield reserve
+
+
+@pytest.fixture
+def spare_port(spare_ports):
+    return spare_ports()
+
+
+# The `mooncake` package
+
+
+@pytest.fixture
+def unset():
+    store = MooncakeDistributedStore()
+    yield store
+    assert store.close() == 0
+
+
+@pytest.fixture
+def lender(unset, master):
+    """A store that lends 1 MiB."""
+    assert unset.setup(LOOPBACK, "P2PHANDSHAKE", MIB, 16 * MIB, "tcp", "", master.address) == 0
+    return unset
+
+
+@pytest.fixture
+def initiator():
+    return initialized()

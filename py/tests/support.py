@@ -14,6 +14,7 @@ import sysconfig
 import tempfile
 import textwrap
 import time
+from http.client import HTTPConnection
 from pathlib import Path
 
 KIB = 1 << 10
@@ -56,6 +57,14 @@ def port_of(address):
     return int(address.rpartition(":")[2])
 
 
+def http(address, method, path, body=None, **headers):
+    """The status and the body of the answer."""
+    with contextlib.closing(HTTPConnection(address, timeout=PATIENCE)) as connection:
+        connection.request(method, path, body, headers)
+        answer = connection.getresponse()
+        return answer.status, answer.read()
+
+
 def connect(address):
     return socket.create_connection((LOOPBACK, port_of(address)), timeout=PATIENCE)
 
@@ -82,6 +91,15 @@ def unread_bytes(address):
     rows = [line.split() for table in tables for line in table.read_text().splitlines()[1:]]
     established = [row for row in rows if row[1].endswith(f":{port_of(address):04X}") and row[3] == "01"]
     return sum(int(row[4].partition(":")[2], 16) for row in established)
+
+
+def initialized(name=LOOPBACK, metadata_server="P2PHANDSHAKE"):
+    """An engine of the `mooncake` package."""
+    from mooncake.engine import TransferEngine
+
+    engine = TransferEngine()
+    assert engine.initialize(name, metadata_server, "tcp", "") == 0
+    return engine
 
 
 def command(name):
@@ -187,6 +205,19 @@ class Processes(contextlib.ExitStack):
         node = self.start(command("kvferry"), "node", "--master", master, "--lend", lend, "--host", LOOPBACK)
         node.address = node.expect(r"node (\S+) lends")[1]
         return node
+
+    def mooncake_client(self, master, *flags):
+        usual = (
+            f"--host={LOOPBACK}",
+            "--port=0",
+            "--global_segment_size=4MB",
+            "--master_server_address",
+            master,
+        )
+        return self.listening(command("mooncake_client"), *usual, *flags)
+
+    def http_metadata_server(self, port=0):
+        return self.listening(command("mooncake_http_metadata_server"), "--host", LOOPBACK, f"--port={port}")
 
     def target(self, size):
         """An engine with a registered `memory` of zeros, which starts at `base`."""

@@ -10,7 +10,14 @@ import pytest
 import kvferry
 from support import LOOPBACK, MIB, command, port_of, run
 
-COMMANDS = ["kvferry", "kvferry-master", "transfer_bench", "mooncake_master"]
+COMMANDS = [
+    "kvferry",
+    "kvferry-master",
+    "transfer_bench",
+    "mooncake_master",
+    "mooncake_client",
+    "mooncake_http_metadata_server",
+]
 BRIEF = ["--duration", "20ms", "--span", "4MiB"]
 
 
@@ -51,7 +58,18 @@ def test_help_has_an_example_and_version_is_the_packages(name):
         ("kvferry-master --host 127.0.0.1 --port {port}", "{port}"),
         ("mooncake_master 50051", "not a flag"),
         ("mooncake_master --port=many", "--port"),
-        ("mooncake_master --rpc_address 127.0.0.1 --rpc_port {port}", "{port}"),
+        ("mooncake_master --rpc_address 127.0.0.1 --metrics_port 0 --rpc_port {port}", "{port}"),
+        ("mooncake_master --port", "needs a value"),
+        ("mooncake_master --enable_http_metadata_server=perhaps", "true or false"),
+        ("mooncake_master --flagfile=/nowhere", "/nowhere"),
+        ("mooncake_master --config_path=/dev/null", "does not map"),
+        ("mooncake_master --fromenv=port", "FLAGS_port"),
+        ("mooncake_master --rpc_address 127.0.0.1 --metrics_port {port}", "{port}"),
+        ("mooncake_client --global_segment_size=plenty", "not a size"),
+        ("mooncake_client --port=-1", "--port"),
+        ("mooncake_client --host 127.0.0.1 --master_server_address {refusing}", "{refusing}"),
+        ("mooncake_http_metadata_server --host 127.0.0.1 --port {port}", "{port}"),
+        ("mooncake_http_metadata_server --host 127.0.0.1 --port 65536", "65536"),
         ("transfer_bench --suite disk", "--suite"),
         ("transfer_bench --batch 0", "--batch"),
         ("transfer_bench --block 0", "block"),
@@ -70,6 +88,8 @@ def test_a_bad_command_line_fails_with_its_cause(refusing, taken, line, message)
 SERVERS = {
     "kvferry-master": lambda processes: processes.master(),
     "mooncake_master": mooncake_master,
+    "mooncake_client": lambda processes: processes.mooncake_client(processes.master().address),
+    "mooncake_http_metadata_server": lambda processes: processes.http_metadata_server(),
     "kvferry node": lambda processes: processes.node(processes.master().address),
     "transfer_bench target": bench_target,
 }

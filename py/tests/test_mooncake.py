@@ -5,34 +5,9 @@ import pytest
 import kvferry
 from mooncake.engine import TransferEngine
 from mooncake.store import MooncakeDistributedStore, ReplicateConfig, SoftPinAction
-from support import KIB, LOOPBACK, MIB, address_of, eventually, noise, port_of, promptly
+from support import KIB, LOOPBACK, MIB, address_of, eventually, initialized, noise, port_of, promptly
 
 P2P = "P2PHANDSHAKE"
-
-
-@pytest.fixture
-def unset():
-    store = MooncakeDistributedStore()
-    yield store
-    assert store.close() == 0
-
-
-@pytest.fixture
-def lender(unset, master):
-    """A store that lends 1 MiB."""
-    assert unset.setup(LOOPBACK, P2P, MIB, 16 * MIB, "tcp", "", master.address) == 0
-    return unset
-
-
-@pytest.fixture
-def initiator():
-    return initialized()
-
-
-def initialized():
-    engine = TransferEngine()
-    assert engine.initialize(LOOPBACK, P2P, "tcp", "") == 0
-    return engine
 
 
 def end_of(engine, batch):
