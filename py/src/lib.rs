@@ -5,6 +5,7 @@
 //! take it.
 
 mod buffers;
+mod copy;
 mod cuda_array;
 mod engine;
 mod errors;
@@ -24,6 +25,8 @@ mod _native {
 
     #[pymodule_export]
     use crate::buffers::{Memory, Pointer};
+    #[pymodule_export]
+    use crate::copy::{copy_from_host, copy_to_host};
     #[pymodule_export]
     use crate::engine::Engine;
     use crate::errors::OrRaise;

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from mooncake.engine import TransferEngine
-from mooncake.store import MooncakeDistributedStore
+from mooncake.store import MooncakeDistributedStore, MooncakeHostMemAllocator
 from support import run, script
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -20,8 +20,8 @@ def test_the_manuals_examples_run():
     assert result.returncode == 0, result.stderr
 
 
-@pytest.mark.parametrize("owner", [MooncakeDistributedStore, TransferEngine])
+@pytest.mark.parametrize("owner", [MooncakeDistributedStore, MooncakeHostMemAllocator, TransferEngine])
 def test_the_migration_guide_lists_exactly_the_calls_that_exist(owner):
     rows = re.search(rf"\| `{owner.__name__}` (.*\n(\| \|.*\n)*)", (DOCS / "migrating.md").read_text("utf-8"))
-    calls = {name for name, it in vars(owner).items() if inspect.isfunction(it) and name[0] != "_"}
+    calls = {name for name, _ in inspect.getmembers(owner, inspect.isfunction) if name[0] != "_"}
     assert set(re.findall(r"`(\w+)`", rows[1])) == calls

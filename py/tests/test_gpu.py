@@ -16,7 +16,7 @@ import kvferry
 from gpu import IS_REAL, Cuda, isolated, needs_stand_in
 from mooncake.engine import TransferEngine
 from mooncake.store import MooncakeDistributedStore
-from support import KIB, LOOPBACK, MIB, eventually, noise, promptly, run, script, unread_bytes
+from support import KIB, LOOPBACK, MIB, eventually, initialized, noise, promptly, run, script, unread_bytes
 
 #: From one byte to several rounds in each stripe, ending off every boundary.
 SIZES = [1, 100 * KIB, 9 * MIB + 3]
@@ -170,6 +170,19 @@ def test_the_mooncake_package_takes_gpu_pointers(cuda, embedded):
     assert store.batch_put_from_multi_buffers(["key"], [[region.address]], [[MIB]]) == [0]
     assert store.batch_get_into_multi_buffers(["key"], [[sink.address]], [[MIB]]) == [MIB]
     assert sink.read() == noise(MIB)
+
+
+@isolated
+def test_the_mooncake_packages_local_copies_take_gpu_pointers(cuda, embedded):
+    layer, engine, store = cuda.array(4), initialized(), MooncakeDistributedStore()
+    assert store.setup(LOOPBACK, "", 0, 0, "tcp", "", embedded.master) == 0
+    assert store.batch_put_session_start(["key"], [8]) == [0]
+    for offset, data in [(4, b"last"), (0, b"one ")]:
+        assert engine.write_bytes_to_buffer(layer.address, data, 4) == 0
+        assert engine.read_bytes_from_buffer(layer.address, 4) == layer.read() == data
+        assert store.batch_put_from_multi_buffer_ranges(["key"], [[layer.address]], [[4]], [[offset]]) == [4]
+    assert store.batch_put_session_end(["key"]) == [0]
+    assert store.get("key") == b"one last"
 
 
 # Kinds of buffer

@@ -112,8 +112,7 @@ def test_managed_buffers_are_open_until_they_are_freed(initiator, peer):
     assert peer.allocate_managed_buffer(1 << 62) == TransferEngine().allocate_managed_buffer(8) == 0
 
 
-def test_the_byte_helpers_refuse_memory_that_the_host_cannot_touch(initiator):
-    # To the host, a device's memory looks like this.
+def test_the_byte_helpers_refuse_stray_pointers(initiator):
     with mmap.mmap(-1, mmap.PAGESIZE) as page:
         at = address_of(page)
         assert initiator.write_bytes_to_buffer(at, "é", 2) == 0

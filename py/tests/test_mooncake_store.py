@@ -134,6 +134,23 @@ def test_a_session_never_mixes_two_values(lender):
     assert read() == -707
 
 
+def test_a_put_session_shows_its_value_only_at_the_end(lender):
+    room, config = bytearray(b"abcd"), ReplicateConfig(group_ids=["group"] * 6)
+    at, write = address_of(room), lender.batch_put_from_multi_buffer_ranges
+    assert lender.put("old", b"value") == 0
+    keys, sizes = ["a", "b", "huge", "old", "a", "empty"], [6, 1, 2 * MIB, 1, 1, 0]
+    assert lender.batch_put_session_start(keys, sizes, config) == [0, 0, 0, -705, -705, -600]
+    config.replica_num = 0
+    assert lender.batch_put_session_start(["a", "revoked"], [1, 1]) == [-600, 0]
+    assert write(["a", "old"], [[at, at + 2], [at]], [[2, 2], [1]], [[4, 0], [0]]) == [4, -600]
+    assert write(["a"] * 3, [[at], [at], [8]], [[2]] * 3, [[5], [-1], [2]]) == [-600] * 3
+    room[:] = b"...."
+    assert lender.batch_probe_key(["a"]) == [0]
+    assert lender.batch_put_session_revoke(["revoked", "old"]) == [0, -600]
+    assert lender.batch_put_session_end(["a", "revoked", "b", "huge", "a"]) == [0, -600, 0, -200, -600]
+    assert (lender.get("a"), lender.remove("b")) == (b"cd\0\0ab", -706)
+
+
 def test_get_into_ranges_gives_a_code_for_each_fragment(lender):
     first, second = bytearray(b"........"), bytearray(b"..")
     assert lender.register_buffer(address_of(first), 6) == 0

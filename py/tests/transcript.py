@@ -26,6 +26,10 @@ DIFFERENCES = {
     "a.put('large', bytes(5 << 20))": (-600, 0),
     "a.batch_get_into_multi_buffers(['ten'], [[at]], [[11]])": ([-800], [10]),
     "a.put_from('twice', at, 64), a.get_batch(['twice'] * 2) == [near[:64]] * 2": ([0, False], [0, True]),
+    "a.batch_put_session_start(['vast'], [65 << 20]), a.batch_put_session_end(['vast'])": (
+        [[-200], [-600]],
+        [[0], [-200]],
+    ),
     "a.get_batch([])": ([repr(b"")], []),
     "a.put_from_with_metadata('bare', at, at, 0, 3), a.get_size('bare')": ([0, -704], [0, 3]),
     "a.get_into_ranges([far], [['ten']], [[[0]]], [[[0]]], [[[2]]])": ([[[-600]]], [[[2]]]),
@@ -112,6 +116,7 @@ def store_call(rng):
     offsets = [[pick([0, 0, 1, 60]) for _ in row] for row in lengths]
     into = [[next(slots) * SLOT for _ in row] for row in lengths]
     short = slice(1 if rng.random() < 0.1 else 0, None)
+    backwards = [[sum(row[n + 1 :]) for n in range(len(row))] for row in lengths]
     cut = int(rng.random() < 0.2)
     ranges = f"{store}.batch_get_into_multi_buffer_ranges{keys, pieces, lengths, offsets}"
     call = pick(
@@ -135,7 +140,11 @@ def store_call(rng):
             f"(n := {store}.get_size({key!r})) > 1 and {store}.batch_get_into_multi_buffers("
             f"[{key!r}], [[at, at + 16 * {SLOT}]], [[n // 2, n - n // 2 - {cut}]])",
             f"{store}.get_into_ranges{[Text('at')], [keys], [into], [offsets], [lengths]}",
-            f"{store}.batch_get_session_start({keys[short]}), {ranges}, {store}.batch_get_session_end({keys})",
+            f"{store}.batch_get_session_start({keys[short]}), {ranges}, "
+            f"{store}.batch_get_session_end({keys})",
+            f"{store}.batch_put_session_start{keys, [sum(row) for row in lengths], how}, "
+            f"{store}.batch_put_from_multi_buffer_ranges{keys, pieces, lengths, backwards}, "
+            f"{store}.batch_put_session_{pick(['end', 'end', 'revoke'])}({keys})",
             f"{store}.is_exist({key!r})",
             f"{store}.batch_is_exist({asked})",
             f"described({store}.get_replica_desc({key!r}))",

@@ -34,6 +34,15 @@ fn what_is_removed_or_replaced_before_a_node_is_back_stays_so() {
 }
 
 #[test]
+fn a_pattern_keeps_only_what_it_matches_from_coming_back() {
+    let mut master = replicated(&["x/1", "x/a", "y/1"]);
+    master.restart();
+    master.ask::<Done>(RemoveMatching { prefix: b"x/".to_vec(), pattern: r"^\d".into(), force: false });
+    assert!(master.join(1));
+    assert_eq!(["x/1", "x/a", "y/1"].map(|key| master.has(key)), [false, true, true]);
+}
+
+#[test]
 fn a_late_node_keeps_its_values_only_if_nothing_was_removed() {
     for removes in [false, true] {
         let mut master = replicated(&["key"]);

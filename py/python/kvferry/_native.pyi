@@ -18,6 +18,8 @@ __all__ = [
     "Operation",
     "Pending",
     "Pointer",
+    "copy_from_host",
+    "copy_to_host",
     "driver",
     "parse_address",
     "parse_size",
@@ -29,6 +31,8 @@ __all__ = [
 
 VERSION: str
 
+def copy_to_host(source: Memory, host: Memory) -> None: ...
+def copy_from_host(host: Memory, sink: Memory) -> None: ...
 def driver() -> str: ...
 def parse_size(text: str) -> int: ...
 def parse_address(text: str) -> tuple[str, int]: ...

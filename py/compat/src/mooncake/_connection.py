@@ -1,5 +1,6 @@
 """A store's life, from `setup` to `close`."""
 
+import mmap
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -7,8 +8,18 @@ from typing import Any
 
 from kvferry import ClosedError, InvalidArgumentError, _native
 from mooncake import _client, _codes, _settings
+from mooncake._config import ReplicateConfig
 from mooncake._registered import RegisteredBuffers
 from mooncake._setup import Setup
+
+
+@dataclass
+class Draft:
+    """The value of a put session so far."""
+
+    value: mmap.mmap
+    config: ReplicateConfig
+    group: str
 
 
 @dataclass
@@ -20,6 +31,7 @@ class Connected:
     buffers: RegisteredBuffers
     #: The value that each key's read session began with.
     sessions: dict[str, _native.Location] = field(default_factory=dict)
+    drafts: dict[str, Draft] = field(default_factory=dict)
 
 
 class Connection:

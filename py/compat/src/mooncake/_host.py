@@ -1,10 +1,8 @@
-"""Host memory that this package allocates or copies."""
+"""Host memory that this package allocates."""
 
 import contextlib
-import ctypes
 import mmap
 import os
-from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
@@ -75,38 +73,3 @@ def bind_to_numa_node(node: int) -> None:
         os.sched_setaffinity(0, {core for end in ends for core in range(int(end[0]), int(end[-1]) + 1)})
     except (OSError, ValueError) as cause:
         _native.warn(f"cannot bind to NUMA node {node}: {cause}")
-
-
-def peek(address: int, size: int) -> bytes:
-    with _through_the_kernel(address, size) as (file, view):
-        _repeat(size, lambda done: os.pwrite(file, view[done:], done))
-        with open(file, "rb", closefd=False) as reader:
-            return reader.read()
-
-
-def poke(address: int, data: memoryview) -> None:
-    with _through_the_kernel(address, len(data)) as (file, view):
-        _repeat(len(data), lambda done: os.pwrite(file, data[done:], done))
-        _repeat(len(data), lambda done: os.preadv(file, [view[done:]], done))
-
-
-def _repeat(size: int, move: Callable[[int], int]) -> None:
-    done = 0
-    while done < size:
-        done += move(done)
-
-
-@contextlib.contextmanager
-def _through_the_kernel(address: int, size: int) -> Iterator[tuple[int, memoryview]]:
-    """A file and a view for system calls only. They refuse a stray or device pointer where we would crash."""
-    if not 0 < address <= address + size < 1 << 63:
-        raise InvalidArgumentError(f"{size} bytes at {address:#x} are no buffer")
-    file = os.memfd_create("kvferry")
-    try:
-        yield file, memoryview((ctypes.c_char * size).from_address(address))
-    except OSError as cause:
-        raise InvalidArgumentError(
-            f"{size} bytes at {address:#x} are not usable host memory: {cause}"
-        ) from cause
-    finally:
-        os.close(file)

@@ -108,19 +108,25 @@ class TransferEngine(Transfers):
         return code_of(free)
 
     def write_bytes_to_buffer(self, dest_address: int, data: Any, length: int, /) -> int:
-        """Copies the start of `data`, which is bytes or text, into host memory."""
+        """Copies the start of `data`, which is bytes or text, to that address."""
 
         def write() -> None:
             view = memoryview(data.encode() if isinstance(data, str) else data).cast("B")
             if not 0 <= length <= len(view):
                 raise InvalidArgumentError(f"cannot write {length} bytes from data that has {len(view)}")
-            _host.poke(dest_address, view[:length])
+            _native.copy_from_host(Memory.of([view[:length]]), Memory.at([dest_address], [length]))
 
         return code_of(write)
 
     def read_bytes_from_buffer(self, source_address: int, length: int, /) -> bytes:
-        """A copy of host memory, or nothing on failure."""
-        return _value(lambda: _host.peek(source_address, length), b"")
+        """A copy of the bytes at that address, or nothing on failure."""
+
+        def read() -> bytes:
+            source, room = Memory.at([source_address], [length]), _host.allocate(length, mmap.mmap)
+            _native.copy_to_host(source, Memory.of([room]))
+            return room[:]
+
+        return _value(read, b"") if length else b""
 
     def get_first_buffer_address(self, segment_name: str, /) -> int:
         """Where the memory starts that the peer registered first, or 0."""

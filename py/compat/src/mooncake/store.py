@@ -8,6 +8,7 @@ from kvferry._types import Intent
 from mooncake import _codes
 from mooncake._codes import OBJECT_NOT_FOUND, OK
 from mooncake._config import ObjectDataType, ReplicateConfig, SoftPinAction
+from mooncake._drafts import Drafts
 from mooncake._host import BufferHandle, MooncakeHostMemAllocator, bind_to_numa_node
 from mooncake._ranges import Ranges
 from mooncake._replicas import Descriptor, MemoryDescriptor, ReplicaDescriptor, ReplicaStatus, replicas_at
@@ -28,7 +29,7 @@ __all__ = [
 ]
 
 
-class MooncakeDistributedStore(Tensors, Ranges):
+class MooncakeDistributedStore(Tensors, Ranges, Drafts):
     """A client of the pool, which may also lend memory to it. Any number of threads may use it at once."""
 
     # The calls that need only the master are here, and those that move bytes in the base classes.
