@@ -1,4 +1,5 @@
 import contextlib
+import os
 import socket
 
 import pytest
@@ -6,6 +7,9 @@ import pytest
 import kvferry
 from mooncake.store import MooncakeDistributedStore
 from support import LOOPBACK, MIB, Processes, initialized
+
+# A paused process still answers over RDMA, which these tests do not expect. `rdma/` has tests of its own.
+os.environ["KVFERRY_TRANSPORT"] = "tcp"
 
 
 @pytest.fixture

@@ -9,7 +9,6 @@ class InnerTransferEngine:
 
     def __init__(self, name: str, metadata_server: str, protocol: str, devices: str) -> None:
         _settings.note_environment()
-        _settings.note_protocol(protocol)
         self._protocol, self._devices = protocol, devices
         server = _metadata.connect(metadata_server)
         host, port = _native.parse_address(name) if server is None else _names.place_of(name)
@@ -21,7 +20,7 @@ class InnerTransferEngine:
             raise
 
     def _start(self, address: str) -> _native.Engine:
-        return _native.Engine(address)
+        return _native.Engine(address, _settings.wish(self._protocol, self._devices))
 
     def _address_of(self, peer: str) -> str:
         return peer if self._names is None else self._names.resolve(peer)

@@ -8,10 +8,12 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from kvferry import AddressInUseError, InvalidArgumentError, _native
+from kvferry._types import Wish
 
 T = TypeVar("T")
 
 _DEFAULT_TIMEOUT = 30.0
+_TRANSPORTS = {"": "auto", "tcp": "tcp", "rdma": "prefer-rdma"}
 #: The variable for each end of a range of ports, and Mooncake's default for it.
 ENGINE_PORTS = {"MC_MIN_RPC_PORT": 15000, "MC_MAX_RPC_PORT": 17000}
 STORE_PORTS = {"MC_STORE_CLIENT_MIN_PORT": 12300, "MC_STORE_CLIENT_MAX_PORT": 14300}
@@ -59,9 +61,11 @@ def note_environment(warn: Callable[[str], None] | None = None) -> None:
         (warn or warn_once)(f"ignoring variables that mean nothing to kvferry: {names}")
 
 
-def note_protocol(protocol: str) -> None:
-    if protocol.strip().lower() not in ("", "tcp"):
-        warn_once(f"protocol {protocol!r} was asked for, but kvferry has only TCP; using that")
+def wish(protocol: str, devices: str) -> Wish:
+    name = protocol.strip().lower()
+    if name not in _TRANSPORTS:
+        warn_once(f"protocol {protocol!r} is not one of kvferry's; using RDMA where it works, and else TCP")
+    return _TRANSPORTS.get(name, "auto"), devices.split(",")
 
 
 def join_address(host: str, port: int) -> str:

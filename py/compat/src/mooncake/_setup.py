@@ -56,7 +56,6 @@ class Setup:
         if 0 < self.global_segment_size < 1024:
             raise InvalidArgumentError(f"a segment of {self.global_segment_size} bytes is too small to lend")
         _settings.note_environment()
-        _settings.note_protocol(self.protocol)
         if self.enable_ssd_offload:
             _settings.warn_once("enable_ssd_offload is ignored: kvferry keeps values in memory only")
         if self.enable_client_http_server:
@@ -70,7 +69,9 @@ class Setup:
 
     def client(self) -> _native.Client:
         tenant = "" if self.tenant_id == "default" else self.tenant_id
-        return _native.Client(self.master_server_addr, tenant, CONNECT_SECONDS)
+        wish = _settings.wish(self.protocol, self.rdma_devices)
+        return _native.Client(self.master_server_addr, tenant, CONNECT_SECONDS, wish)
 
     def _node(self, address: str) -> _native.Node:
-        return _native.Node(self.master_server_addr, address, self.global_segment_size, CONNECT_SECONDS)
+        wish = _settings.wish(self.protocol, self.rdma_devices)
+        return _native.Node(self.master_server_addr, address, self.global_segment_size, CONNECT_SECONDS, wish)
