@@ -55,6 +55,19 @@ def test_a_shared_engine_must_come_from_get_engine(unset, master):
         unset.setup(LOOPBACK, P2P, 0, 0, "tcp", "", master.address, TransferEngine())
 
 
+def test_a_shared_engines_memory_is_registered_with_the_store(unset, master, initiator):
+    room = bytearray(48)
+    before, after, both = range(address_of(room), address_of(room) + 48, 16)
+    assert initiator.register_memory(before, 16) == 0
+    assert unset.setup(LOOPBACK, "", 0, 0, "tcp", "", master.address, engine=initiator.get_engine()) == 0
+    assert unset.register_buffer(both, 16) == initiator.batch_register_memory([after, both], [16, 16]) == 0
+    assert unset.register_buffer(before, 16) == unset.register_buffer(after, 16) == -600
+    assert unset.unregister_buffer(before) == -600
+    assert initiator.batch_unregister_memory([before, both]) == 0
+    assert unset.register_buffer(before, 16) == unset.unregister_buffer(both) == unset.close() == 0
+    assert initiator.unregister_memory(after) == initiator.register_memory(after, 16) == 0
+
+
 def test_health_check(unset, master):
     assert unset.health_check() == 1
     assert unset.setup(LOOPBACK, P2P, 0, 0, "tcp", "", master.address) == 0

@@ -89,6 +89,8 @@ class Connection:
                     raise InvalidArgumentError("the store is already set up; close it first")
                 client, node = setup.connect()
                 self._connected = Connected(client, node, RegisteredBuffers(client))
+                if setup.engine is not None:
+                    setup.engine._regions.share_with(self._connected.buffers)
                 self._hostname = node.address if node else setup.local_hostname
 
         return _codes.for_one(connect)

@@ -2,6 +2,7 @@
 
 from kvferry import _native
 from mooncake import _metadata, _names, _settings
+from mooncake._registered import EngineRegions
 
 
 class InnerTransferEngine:
@@ -13,6 +14,7 @@ class InnerTransferEngine:
         server = _metadata.connect(metadata_server)
         host, port = _native.parse_address(name) if server is None else _names.place_of(name)
         self._core = _settings.listen(host, port, _settings.ENGINE_PORTS, self._start)
+        self._regions = EngineRegions(self._core)
         try:
             self._names = None if server is None else _names.Names(server, self._core, name)
         except BaseException:

@@ -84,7 +84,7 @@ class TransferEngine(Transfers):
 
     def batch_unregister_memory(self, buffer_addresses: _Ints, /) -> int:
         return code_of(
-            lambda: self._inner()._core.unregister(buffer_addresses), (NotFoundError, _NOT_REGISTERED)
+            lambda: self._inner()._regions.remove(buffer_addresses), (NotFoundError, _NOT_REGISTERED)
         )
 
     def allocate_managed_buffer(self, length: int, /) -> int:
@@ -92,7 +92,7 @@ class TransferEngine(Transfers):
 
         def allocate() -> int:
             buffer = _host.allocate(length or 1, mmap.mmap)
-            self._inner()._core.register(Memory.of([buffer]), True, True)
+            self._inner()._regions.add(Memory.of([buffer]), True)
             address = _host.address_of(buffer)
             self._managed[address] = buffer
             return address
@@ -101,9 +101,10 @@ class TransferEngine(Transfers):
 
     def free_managed_buffer(self, buffer_addr: int, length: int, /) -> int:
         def free() -> None:
-            if self._managed.pop(buffer_addr, None) is None:
+            if buffer_addr not in self._managed:
                 raise InvalidArgumentError(f"no managed buffer starts at {buffer_addr:#x}")
-            self._inner()._core.unregister([buffer_addr])
+            self._inner()._regions.remove([buffer_addr])
+            del self._managed[buffer_addr]
 
         return code_of(free)
 
@@ -148,6 +149,6 @@ class TransferEngine(Transfers):
 
     def _register(self, addresses: _Ints, sizes: _Ints, remote: bool) -> int:
         return code_of(
-            lambda: self._inner()._core.register(Memory.at(addresses, sizes), remote, remote),
+            lambda: self._inner()._regions.add(Memory.at(addresses, sizes), remote),
             (OverlapError, _OVERLAP),
         )
