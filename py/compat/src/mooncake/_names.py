@@ -16,6 +16,8 @@ from mooncake._metadata import Server
 #: An address is used for this long without asking whether an engine is still there.
 _TRUST_SECONDS = 1.0
 _PROBE_SECONDS = 1.0
+#: An engine loses its name to another only after this long without an answer.
+_CONTEST_SECONDS = 5.0
 
 
 def place_of(name: str) -> tuple[str, int]:
@@ -55,7 +57,7 @@ class Names:
             return address
         if address is None:
             address = self._look_up(name)
-        elif not self._answers(address):
+        elif not self._answers(address, _PROBE_SECONDS):
             # If the server cannot help, the transfer's own error says more.
             with contextlib.suppress(Error):
                 address = self._look_up(name)
@@ -70,7 +72,8 @@ class Names:
         key = self._prefix + name
         if self._server.get(key) is not None:
             with contextlib.suppress(NotFoundError, ProtocolError):
-                if (holder := self._look_up(name)) != self._engine.address and self._answers(holder):
+                holder = self._look_up(name)
+                if holder != self._engine.address and self._answers(holder, _CONTEST_SECONDS):
                     raise AddressInUseError(f"the name {name!r} belongs to the running engine at {holder}")
             # Its engine has died. An HTTP server refuses to change such a record.
             self._server.delete(key)
@@ -91,9 +94,9 @@ class Names:
         except (ValueError, LookupError, TypeError) as cause:
             raise ProtocolError(f"{self._server} has a bad record for {name!r}: {cause!r}") from cause
 
-    def _answers(self, address: str) -> bool:
+    def _answers(self, address: str, seconds: float) -> bool:
         with contextlib.suppress(Error):
-            self._engine.probe(address).wait(_PROBE_SECONDS)
+            self._engine.probe(address).wait(seconds)
             return True
         return False
 
