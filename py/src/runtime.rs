@@ -18,8 +18,8 @@ const MOST_SHARDS: usize = 4;
 /// Only locked with the GIL held, so a fork never finds it locked.
 static HOST: Mutex<Option<Arc<Host>>> = Mutex::new(None);
 
-/// A transport's name, and the RDMA devices.
-pub(crate) type Wish = (String, Vec<String>);
+/// A transport's name, the RDMA devices, and whether to listen on every interface if there are any.
+pub(crate) type Wish = (String, Vec<String>, bool);
 
 pub(crate) fn host(py: Python<'_>) -> PyResult<Arc<Host>> {
     let is_ours = |host: &Arc<Host>| host.tcp().shards.process().is_current();
@@ -33,9 +33,10 @@ pub(crate) fn host(py: Python<'_>) -> PyResult<Arc<Host>> {
     Ok(shared.get_or_insert(Arc::new(started)).clone())
 }
 
-pub(crate) fn network(py: Python<'_>, (transport, devices): Wish) -> PyResult<Network> {
+pub(crate) fn network(py: Python<'_>, (transport, devices, everywhere): Wish) -> PyResult<Network> {
     let (host, choice) = (host(py)?, Choice { transport: Transport::named(&transport).or_raise()?, devices });
-    py.detach(|| host.network(&choice)).or_raise()
+    let network = py.detach(|| host.network(&choice)).or_raise()?;
+    Ok(Network { listens_everywhere: everywhere && network.fabric.is_some(), ..network })
 }
 
 pub(crate) fn start_logging() {

@@ -38,7 +38,9 @@ impl Route {
     ) -> Result<(Arc<Peer>, Option<Arc<dyn link::Route>>)> {
         let peer = session.node(&self.node)?;
         let direct = match &session.registry.direct {
-            Some(direct) if self.bytes >= LEAST_DIRECT_BYTES => direct.route(call, &peer).await?,
+            Some(direct) if self.bytes >= LEAST_DIRECT_BYTES => {
+                direct.route(call, &peer, self.has_choice).await?
+            }
             _ => None,
         };
         Ok((peer, direct))

@@ -62,7 +62,7 @@ impl Batch {
 
     /// Gives how many bytes from the start it has moved.
     async fn move_directly(&self, direct: &dyn Direct) -> Result<u64> {
-        let Some(route) = direct.route(&self.call, &self.peer).await? else {
+        let Some(route) = direct.route(&self.call, &self.peer, false).await? else {
             return direct.fence(&self.call, &self.peer).await.map(|()| 0);
         };
         self.peer.settle(&self.call).await?;

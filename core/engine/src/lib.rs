@@ -107,7 +107,7 @@ impl Engine {
     pub fn is_direct(&self, peer: &Address) -> Operation<bool> {
         let (direct, peers, peer) = (self.target.registry.direct.clone(), self.peers.clone(), peer.clone());
         self.scope.operation(async move |call| match direct {
-            Some(direct) => Ok(direct.route(&call, &peers.get(&peer)).await?.is_some()),
+            Some(direct) => Ok(direct.route(&call, &peers.get(&peer), false).await?.is_some()),
             None => Ok(false),
         })
     }

@@ -37,6 +37,12 @@ pub(crate) fn to_announce(bound: SocketAddr) -> Vec<String> {
     ips.take(MOST_ADDRESSES).map(|ip| ip.to_string()).collect()
 }
 
+/// Every interface in place of one. Loopback, and an address that this host lacks, stay as they are.
+pub(crate) fn widen(bind: SocketAddr) -> SocketAddr {
+    let is_ours = routable_interfaces().any(|interface| interface.ip() == bind.ip());
+    if is_ours { Address { host: String::new(), port: bind.port() }.to_bind() } else { bind }
+}
+
 fn is_on_subnet(ip: IpAddr, interface: &IfAddr) -> bool {
     match (ip, interface) {
         (IpAddr::V4(ip), IfAddr::V4(ours)) => ip & ours.netmask == ours.ip & ours.netmask,

@@ -62,10 +62,12 @@ pub trait Direct: Send + Sync {
     fn fence<'a>(&'a self, call: &'a Call, peer: &'a Peer) -> LocalBoxFuture<'a, Result<()>>;
 
     /// The path to a peer, if there is one now. It fails only if the user's settings demand one.
+    /// With `has_choice` of peers, it does not wait long for one that is silent.
     fn route<'a>(
         &'a self,
         call: &'a Call,
         peer: &'a Arc<Peer>,
+        has_choice: bool,
     ) -> LocalBoxFuture<'a, Result<Option<Arc<dyn Route>>>>;
 
     /// Moves bytes between `local` and these `bytes` of an offer. False if it could not move them all.

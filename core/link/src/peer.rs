@@ -1,11 +1,11 @@
 //! The connections to one address.
 
-use std::fmt;
 use std::net::IpAddr;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
+use std::{fmt, io};
 
 use async_lock::Semaphore;
 use kvferry_shard::{now, sleep, timeout};
@@ -64,6 +64,7 @@ pub struct Peer {
     /// The hellos of connections that were given up with a write under way, which could still land.
     abandoned: Mutex<Vec<Hello>>,
     any_abandoned: AtomicBool,
+    refuses: AtomicBool,
 }
 
 impl Peer {
@@ -71,8 +72,8 @@ impl Peer {
         let limits = std::iter::repeat_n(CONNECTIONS_PER_SHARD, network.shards.count());
         let lane = |limit| Lane { idle: Mutex::default(), turns: Semaphore::new(limit) };
         let lanes = limits.chain([CONNECTIONS_FOR_CALLERS]).map(lane).collect();
-        let (down_since, detours, abandoned, any_abandoned) = Default::default();
-        Self { address, role, network, ours, lanes, down_since, detours, abandoned, any_abandoned }
+        let (down_since, detours, abandoned, any_abandoned, refuses) = Default::default();
+        Self { address, role, network, ours, lanes, down_since, detours, abandoned, any_abandoned, refuses }
     }
 
     pub fn address(&self) -> &Address {
@@ -131,6 +132,11 @@ impl Peer {
             self.exchange(call, Terms::default(), async |_| Ok(())).await?;
         }
         Ok(())
+    }
+
+    /// Whether the last dial found nothing listening. The process that had the address has then ended.
+    pub fn refuses(&self) -> bool {
+        self.refuses.load(SeqCst)
     }
 
     /// Whether it has closed an idle connection since the last time that this was asked, as when it ends.
@@ -240,7 +246,11 @@ impl Exchange<'_> {
                 Some(detours) => Box::pin(detours.connect(address)),
                 None => self.peer.network.transport.connect(address),
             };
-            cause = match timeout(limit, connect).await {
+            let outcome = timeout(limit, connect).await;
+            let is_refusal =
+                matches!(&outcome, Some(Err(cause)) if cause.kind() == io::ErrorKind::ConnectionRefused);
+            self.peer.refuses.store(is_refusal, SeqCst);
+            cause = match outcome {
                 Some(Ok(stream)) => {
                     let is_detour = stream.peer_address() != address;
                     return Ok((stream, is_detour));

@@ -63,6 +63,7 @@ impl Server {
         shards: Range<usize>,
         service: Arc<S>,
     ) -> Result<Self> {
+        let bind = if network.listens_everywhere { detour::widen(bind) } else { bind };
         let listener = network.transport.listen(bind)?;
         let (address, scope) = (listener.address(), Scope::new("server", network.shards.clone()));
         let host = Host {

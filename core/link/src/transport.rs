@@ -45,6 +45,8 @@ pub struct Network {
     pub shards: Shards,
     pub transport: Arc<dyn Transport>,
     pub fabric: Option<Arc<dyn Fabric>>,
+    /// A server that is given one interface's address listens on the others too, so that peers have detours.
+    pub listens_everywhere: bool,
 }
 
 impl Network {

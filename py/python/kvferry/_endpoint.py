@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 def wish(transport: str, devices: str | Sequence[str]) -> Wish:
-    return transport, devices.split(",") if isinstance(devices, str) else list(devices)
+    return transport, devices.split(",") if isinstance(devices, str) else list(devices), False
 
 
 def register_one(buffer: Buffer, register: Callable[[Memory], None]) -> int:

@@ -33,5 +33,5 @@ Key: TypeAlias = str | bytes
 Pin: TypeAlias = Literal["soft", "hard"] | None
 Intent: TypeAlias = Literal["probe", "use", "lease"]
 Transport: TypeAlias = Literal["auto", "tcp", "rdma"]
-#: A transport's name, and the RDMA devices.
-Wish: TypeAlias = tuple[str, Sequence[str]]
+#: A transport's name, the RDMA devices, and whether to listen on every interface if there are any.
+Wish: TypeAlias = tuple[str, Sequence[str], bool]

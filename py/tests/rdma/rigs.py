@@ -6,7 +6,7 @@ import zlib
 from inside import pattern
 from support import MIB, eventually, port_of
 
-SIZE = 8 * MIB
+SIZE = 4 * MIB
 _MTU = 4096
 
 
@@ -44,9 +44,9 @@ class Engines:
     def aim(self):
         self.near("None", peer=f"{self.hosts[1].ips[0]}:{self.port}", base=self.base)
 
-    def join(self):
+    def join(self, rails=2):
         self.near("engine.read(peer, back[:1], base)")
-        eventually(lambda: "2 of 2 RDMA rails" in self.near.log)
+        eventually(lambda: f"{rails} of {rails} RDMA rails" in self.near.log)
         return self
 
     def fill(self, seed):

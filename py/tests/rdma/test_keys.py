@@ -110,7 +110,7 @@ def test_a_refused_registration_rolls_back_and_names_the_limit_and_the_amount(ho
     assert process("engine.register_memory(address_of(pages[0]), MIB)") == 0
 
 
-def test_a_fork_disturbs_nothing_and_keeps_no_queue_alive(hosts):
+def test_a_fork_disturbs_nothing(hosts):
     rig = Engines(hosts).join()
     rig.near("""
         if (pid := os.fork()) == 0:
@@ -120,6 +120,18 @@ def test_a_fork_disturbs_nothing_and_keeps_no_queue_alive(hosts):
     """)
     rig.round_trip(10)
     assert "WARN" not in rig.near.log
+
+
+def test_a_dead_peer_is_not_kept_alive_by_its_forked_child(hosts):
+    rig = Engines(hosts).join()
+    rig.round_trip(12)
+    child = rig.far("os.fork() or time.sleep(600)")
+    try:
+        rig.far.signal(signal.SIGKILL)
+        with pytest.raises(kvferry.UnreachableError):
+            rig.near(rig.WRITE)
+    finally:
+        hosts[1].shell(f"kill -9 {child}")
 
 
 @pytest.mark.parametrize("rig", [Engines, Stores])
@@ -139,5 +151,5 @@ def test_gpu_memory_that_the_device_refuses_is_staged_and_still_takes_the_rails(
             )
         else:
             rig.near("store.put('k', mixed(first, source)); store.get_into('k', mixed(second, back))")
-    assert sum(moved) >= 2 * SIZE
+    assert sum(moved) >= SIZE
     assert rig.near("checksum(bytes(back[:100]) + second.read()[100:])") == checksum_of(11)

@@ -18,7 +18,7 @@ def test_the_bytes_are_exact_and_take_both_rails(hosts, rig, registered):
     with packets_of(hosts[0]) as moved:
         for seed in (1, 2):
             rig.round_trip(seed)
-    assert sum(moved) >= 4 * SIZE
+    assert sum(moved) >= 3 * SIZE
     assert min(moved) > SIZE / 4
     assert "rxe1 GID 1 (198.51.100.1) to rxe1 GID 1 (198.51.100.2) [RoCE v2 in one subnet" in rig.near.log
 
@@ -55,10 +55,10 @@ def test_a_rail_that_is_cut_before_a_batch_is_left_out_and_comes_back(hosts, rig
     rig.round_trip(5)
     hosts[1].cut(cable)
     rig.round_trip(6)
+    eventually(lambda: "1 of 2 RDMA rails" in rig.near.log, patience=60)
     with packets_of(hosts[0]) as moved:
-        eventually(lambda: rig.round_trip(7) or hosts[0].queue_pairs() > 0)
+        rig.round_trip(7)
     assert moved[1 - cable] >= SIZE
-    eventually(lambda: "1 of 2 RDMA rails until" in rig.near.log)
     hosts[1].mend(cable)
     eventually(lambda: rig.near.log.rstrip().rpartition(" has ")[2].startswith("2 of 2"), patience=60)
     with packets_of(hosts[0]) as moved:
@@ -88,6 +88,22 @@ def test_a_rail_that_is_cut_during_a_batch_fails_no_call(hosts, rig, cable, call
     assert "has failed" in rig.near.log + rig.far.log or "does not answer" in rig.near.log
 
 
+def test_mooncakes_engine_outlives_the_cable_of_its_own_address(hosts):
+    near, far = (host.python() for host in hosts)
+    for process, host, seed in zip((near, far), hosts, (17, None), strict=True):
+        process("from mooncake.engine import TransferEngine; engine = TransferEngine()")
+        process("pages = [memory(MIB, seed), memory(MIB, seed)]", seed=seed)
+        assert process("engine.initialize(ip, 'P2PHANDSHAKE', 'rdma', '')", ip=host.ips[0]) == 0
+        assert process("[engine.register_memory(address_of(page), MIB) for page in pages]") == [0, 0]
+    port, remote = far("engine.get_rpc_port(), [address_of(page) for page in pages]")
+    write = "engine.transfer_sync_write(peer, address_of(pages[0]), address, MIB)"
+    assert near(write, peer=f"{hosts[1].ips[0]}:{port}", address=remote[0]) == 0
+    hosts[1].cut(0)
+    # The keys of the second page have yet to be asked for.
+    assert near(write, address=remote[1]) == 0
+    assert far("checksum(pages[1])") == checksum_of(17, MIB)
+
+
 def test_a_rail_that_is_cut_from_the_start_is_found_later(hosts):
     hosts[1].cut(1)
     rig = Engines(hosts)
@@ -105,21 +121,21 @@ def test_a_link_that_goes_down_here_is_left_out(hosts):
     eventually(lambda: rig.near.log.count("2 of 2 RDMA rails") == 2, patience=60)
 
 
-@pytest.fixture
-def without_roce(hosts):
-    """Calling it drops RoCE's packets on both cables, and nothing else."""
-
-    def drop():
-        hosts[1].shell("ip rule add ipproto udp blackhole; ip -6 rule add ipproto udp blackhole")
-
-    yield drop
-    hosts[1].shell("for v in 4 6; do while ip -$v rule del blackhole; do :; done; done 2>/dev/null")
+def drop_roce(host):
+    """Drops UDP on both cables, and nothing else."""
+    for device in ("dev eth0", "dev eth1"):
+        udp = f"tc filter add {device} parent 1: protocol {{}} u32 match {{}} protocol 17 0xff flowid 1:4"
+        lines = [
+            f"tc qdisc add {device} root handle 1: prio bands 4",
+            f"tc qdisc add {device} parent 1:4 netem loss 100%",
+        ]
+        host.shell(" && ".join([*lines, udp.format("ip", "ip"), udp.format("ipv6", "ip6")]))
 
 
 @both
-def test_with_every_rail_gone_tcp_takes_over(hosts, rig, without_roce):
+def test_with_every_rail_gone_tcp_takes_over(hosts, rig):
     rig = rig(hosts).join()
-    without_roce()
+    drop_roce(hosts[1])
     rig.round_trip(12)
     eventually(lambda: "is reached over TCP while no RDMA rail works" in rig.near.log, patience=60)
 

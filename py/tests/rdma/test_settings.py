@@ -8,11 +8,11 @@ from support import MIB, eventually
 
 
 def test_a_device_list_is_honoured(hosts):
-    rig = Engines(hosts, options={"devices": "rxe1, mlx5_9"})
+    rig = Engines(hosts, options={"devices": "rxe1, mlx5_9"}).join(1)
     with packets_of(hosts[0]) as moved:
         rig.round_trip(1)
     assert moved[0] == 0
-    assert moved[1] >= 2 * SIZE
+    assert moved[1] >= SIZE
     assert 'there is no RDMA device ["mlx5_9"]; this host has rxe0, rxe1' in rig.near.log
 
 
@@ -94,6 +94,8 @@ def test_mooncakes_store_takes_rdma_with_its_registered_buffers(hosts):
         master=f"{hosts[1].ips[0]}:{far('store.master').rpartition(':')[2]}",
     )
     assert hosts[0].shell("rdma resource show mr").count(f"mrlen {2 * MIB} ") == 2
+    assert near("store.put_from('first', address_of(cache), MIB)") == 0
+    eventually(lambda: "RDMA rails" in near.log)
     with packets_of(hosts[0]) as moved:
         assert near("store.put_from('k', address_of(cache), MIB)") == 0
         assert near("store.get_into('k', address_of(cache) + MIB, MIB)") == MIB

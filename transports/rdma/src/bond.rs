@@ -4,6 +4,8 @@
 use std::collections::BTreeMap;
 use std::future::poll_fn;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use async_lock::Semaphore;
@@ -42,13 +44,14 @@ pub(crate) struct Bond {
     pub(crate) news: Event,
     traffic: Mutex<Traffic>,
     wanted: Mutex<Instant>,
+    has_event: AtomicBool,
 }
 
 impl Bond {
     pub(crate) fn new(peer: Incarnation, shard: usize) -> Self {
-        let (keyring, bell, news, traffic) = Default::default();
+        let (keyring, bell, news, traffic, has_event) = Default::default();
         let (bounces, wanted) = (Semaphore::new(BOUNCE_BUFFERS), Mutex::new(now()));
-        Self { peer, shard, keyring, bounces, bell, news, traffic, wanted }
+        Self { peer, shard, keyring, bounces, bell, news, traffic, wanted, has_event }
     }
 
     pub(crate) fn look<T>(&self, look: impl FnOnce(&Traffic) -> T) -> T {
@@ -76,6 +79,12 @@ impl Bond {
         self.look(|traffic| traffic.open_rails().next().is_some())
     }
 
+    /// One of its queues has had an event.
+    pub(crate) fn signal(&self) {
+        self.has_event.store(true, SeqCst);
+        self.bell.ring();
+    }
+
     pub(crate) fn renew_lease(&self) {
         *self.wanted.lock() = now();
     }
@@ -87,8 +96,12 @@ impl Bond {
 
         impl Drop for Running<'_> {
             fn drop(&mut self) {
-                let job = self.0.traffic.lock().take_job(self.1);
-                if !job.is_over() {
+                let mut traffic = self.0.traffic.lock();
+                let job = traffic.take_job(self.1);
+                let has_closed_rails = traffic.has_news;
+                // Its pins may be the last, and deregistering is slow.
+                drop((traffic, job));
+                if has_closed_rails {
                     self.0.bell.ring();
                 }
             }
@@ -116,6 +129,9 @@ impl Bond {
                 let mut traffic = self.traffic.lock();
                 if time.saturating_duration_since(*self.wanted.lock()) > LEASE {
                     traffic.close_all();
+                }
+                if self.has_event.swap(false, SeqCst) {
+                    traffic.disarm();
                 }
                 let is_busy = traffic.advance(time) || traffic.arm();
                 let (has_news, scrap) =

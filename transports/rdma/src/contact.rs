@@ -17,8 +17,8 @@ use crate::events::Bell;
 /// How long calls wait for a peer to name its ports, and then for the first rail, before they take TCP.
 const MEETING_WAIT: Duration = Duration::from_secs(1);
 const SPLICING_WAIT: Duration = Duration::from_secs(2);
-/// A peer that was reached this lately is not worth a system call to see whether it has ended.
-const TRUSTED_IDLE: Duration = Duration::from_millis(1);
+/// It takes a system call to see whether the peer has ended, so calls do that no more often than this.
+const TRUSTED: Duration = Duration::from_millis(1);
 
 /// One process at an address, and the bond with it.
 pub(crate) struct Acquaintance {
@@ -96,17 +96,18 @@ impl Contact {
     /// Notes a call, and has the peer met again if it may be another process by now.
     pub(crate) fn touch(&self) {
         let (mut state, time) = (self.state.lock(), now());
-        let has_rested = time - std::mem::replace(&mut state.used, time) >= TRUSTED_IDLE;
+        let is_due = time - state.used >= TRUSTED;
+        state.used = if is_due { time } else { state.used };
         let is_lost =
             state.phase == Phase::Absent && !state.known.as_ref().is_some_and(|known| known.bond.has_rails());
-        if is_lost || (has_rested && self.peer.has_hung_up()) {
+        if is_lost || (is_due && self.peer.has_hung_up()) {
             state.phase = Phase::Meeting(time);
             self.bell.ring();
         }
     }
 
     /// `None` leaves the call to TCP.
-    pub(crate) async fn route(&self, call: &Call) -> Result<Option<Arc<Acquaintance>>> {
+    pub(crate) async fn route(&self, call: &Call, has_choice: bool) -> Result<Option<Arc<Acquaintance>>> {
         let mut changed = None;
         loop {
             let give_up = {
@@ -118,7 +119,12 @@ impl Contact {
                     (Phase::Splicing(since), None) => since + SPLICING_WAIT,
                     (_, None) => return state.refusal.clone().map_or(Ok(None), Err),
                 };
-                if state.insists { now() + call.remaining() } else { give_up }
+                let may_be_frozen = matches!(state.phase, Phase::Meeting(_));
+                if state.insists && !(has_choice && may_be_frozen) {
+                    now() + call.remaining()
+                } else {
+                    give_up
+                }
             };
             // The first time round only starts listening, which a call that finds its rails never needs.
             let Some(listener) = changed.replace(self.changed.listen()) else { continue };

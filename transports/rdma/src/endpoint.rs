@@ -84,8 +84,7 @@ impl Endpoint {
         let channel = nic.clone().channel().map_err(failed)?;
         let (events, this) = (Events::new(channel.clone()).map_err(failed)?, self.shared());
         self.scope.spawn(shard, async move || {
-            let ring =
-                |token| this.known_bond(Incarnation(token)).into_iter().for_each(|bond| bond.bell.ring());
+            let ring = |token| this.known_bond(Incarnation(token)).into_iter().for_each(|bond| bond.signal());
             let cause = events.forward(ring).await;
             warn_throttled!("{} no longer reports completions: {cause}", nic.name());
             this.channels.lock().remove(&(shard, port));
@@ -209,8 +208,11 @@ impl Direct for Endpoint {
         &'a self,
         call: &'a Call,
         peer: &'a Arc<Peer>,
+        has_choice: bool,
     ) -> LocalBoxFuture<'a, Result<Option<Arc<dyn Route>>>> {
-        Box::pin(async { Ok(self.contact(call, peer).route(call).await?.map(|known| known as _)) })
+        Box::pin(async move {
+            Ok(self.contact(call, peer).route(call, has_choice).await?.map(|known| known as _))
+        })
     }
 
     fn redeem<'a>(

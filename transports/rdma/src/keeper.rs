@@ -20,6 +20,8 @@ use crate::traffic::Traffic;
 const STEP_TIMEOUT: Duration = Duration::from_secs(10);
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+/// The pauses are this much longer where no rail has ever worked, since each round then tries every pair.
+const HOPELESS: u32 = 8;
 /// With every rail up, it only renews the bond's lease.
 const RENEWAL: Duration = Duration::from_secs(60);
 const IDLE_LIMIT: Duration = Duration::from_secs(300);
@@ -53,6 +55,8 @@ struct History {
 struct Findings {
     working: Vec<Candidate>,
     first_failure: Option<String>,
+    /// The peer's own attempts kept the ports busy.
+    is_cut_short: bool,
 }
 
 impl Keeper {
@@ -76,7 +80,11 @@ impl Keeper {
                 tracing::debug!("no RDMA rails are made for now: {error}");
                 self.contact.update(|state| {
                     state.phase = Phase::Absent;
-                    state.known.iter().for_each(|known| known.bond.change(Traffic::doubt));
+                    // A forked child can keep the queues of a process that has ended answering.
+                    match self.contact.peer.refuses() {
+                        true => state.known.take().inspect(|known| known.bond.change(Traffic::close_all)),
+                        false => state.known.clone().inspect(|known| known.bond.change(Traffic::doubt)),
+                    };
                 });
             }
             self.rest().await;
@@ -103,6 +111,7 @@ impl Keeper {
             return or(self.contact.bell.wait(), sleep(pause)).await;
         };
         let pause = if self.is_whole(&known) { RENEWAL } else { self.backoff.next_pause() };
+        let pause = if self.history.has_had_rails { pause } else { pause * HOPELESS };
         let had = known.bond.look(|traffic| traffic.open_rails().count());
         let lost = async {
             Some(known.bond.until(|now| (now.open_rails().count() < had).then_some(now.faults)).await)
@@ -129,8 +138,13 @@ impl Keeper {
         let allowed =
             |ends: &[RailEnd]| ends.iter().filter(|end| !end.ruled_out).cloned().collect::<Vec<_>>();
         self.contact.update(|state| state.insists = self.endpoint.ports.settings.strict || is_pinned);
-        let failure = self.round(&known, &allowed(&ours), &allowed(&theirs), false).await?.first_failure;
-        let failure = failure.unwrap_or_else(|| "the two ends have no active ports of one kind".to_owned());
+        let mut findings = self.round(&known, &allowed(&ours), &allowed(&theirs), false).await?;
+        while findings.is_cut_short && !known.bond.has_rails() {
+            findings = self.round(&known, &allowed(&ours), &allowed(&theirs), false).await?;
+        }
+        let failure = findings
+            .first_failure
+            .unwrap_or_else(|| "the two ends have no active ports of one kind".to_owned());
         self.history.has_had_rails |= known.bond.has_rails();
         let mut refusal = None;
         if !self.history.has_had_rails {
@@ -145,7 +159,7 @@ impl Keeper {
         Ok(())
     }
 
-    /// `None` if the peer has no RDMA.
+    /// `None` if the peer has no RDMA, or is this very endpoint.
     async fn meet(&mut self) -> Result<Option<(Arc<Acquaintance>, Vec<RailEnd>)>> {
         let (peer, process) = (self.contact.peer.clone(), OnceLock::new());
         let terms = Terms { incarnation: Some(&process), ..Terms::default() };
@@ -162,6 +176,10 @@ impl Keeper {
                 }
                 answer => answer?,
             };
+        if from == self.endpoint.id {
+            self.settle(None);
+            return Ok(None);
+        }
         let same = self.contact.state.lock().known.clone().filter(|known| known.bond.peer == from);
         let known = same.unwrap_or_else(|| {
             (self.history, self.backoff) = (History::default(), Backoff::new(FIRST_PAUSE, LONGEST_PAUSE));
@@ -192,6 +210,7 @@ impl Keeper {
             let mut taken: Vec<_> =
                 known.bond.look(|traffic| traffic.open_rails().map(|rail| rail.ports).collect());
             taken.extend(findings.working.iter().map(|pair| (pair.ours.port, pair.theirs.port)));
+            known.bond.renew_lease();
             let call = &self.step();
             let attempt = async |pair| (dial(known, call, &pair, is_trial).await, pair);
             let mut wave: FuturesUnordered<_> = round.next_wave(&taken).into_iter().map(attempt).collect();
@@ -218,7 +237,7 @@ impl Keeper {
                 sleep(BUSY_PAUSE).await;
             }
         }
-        Ok(findings)
+        Ok(Findings { is_cut_short: busy_waves == MOST_BUSY_WAVES, ..findings })
     }
 
     fn settle(&self, refusal: Option<Error>) {

@@ -17,7 +17,7 @@ use rustix::process::{Resource, getrlimit};
 use crate::nic::{Keys, Registering};
 use crate::ports::{Port, Ports};
 use crate::ranges::{Finder, HasWindow, Walk, containing};
-use crate::topology::Place;
+use crate::topology::{OUT_OF_REACH, Place};
 
 /// From here, registering takes long enough to give each device a thread.
 const PARALLEL_BYTES: u64 = 256 * MIB;
@@ -54,18 +54,27 @@ impl Pin {
         let dma_buf = gpu.as_ref().and_then(|_| export_dma_buf(range).ok());
         let wanted = Registering { range, access, writable: true, dma_buf: dma_buf.as_ref() };
         let outcomes = match range.length >= PARALLEL_BYTES && gpu.is_none() {
-            false => ports.all.iter().map(|port| register(port, wanted)).collect::<Result<Vec<_>>>(),
+            false => ports.all.iter().map(|port| register(port, wanted)).collect::<Vec<_>>(),
             true => std::thread::scope(|scope| {
                 let threads: Vec<_> =
                     ports.all.iter().map(|port| scope.spawn(move || register(port, wanted))).collect();
                 threads.into_iter().map(|thread| thread.join().expect("registering does not panic")).collect()
             }),
         };
-        let (registered, writable): (Vec<_>, Vec<_>) = outcomes?.into_iter().unzip();
+        // A port that cannot reach a GPU, such as a management card's, must not keep the others from it.
+        let may_differ = gpu.is_some() && outcomes.iter().any(Result::is_ok);
+        let optional = |outcome: Result<_>| if may_differ { Ok(outcome.ok()) } else { outcome.map(Some) };
+        let registered = outcomes.into_iter().map(optional).collect::<Result<Vec<_>>>()?;
+        let keys = |key: fn(&dyn Keys) -> u32| {
+            registered.iter().map(|port| port.as_ref().map_or(0, |port| key(&*port.0))).collect()
+        };
         let distances = match &gpu {
             Some(gpu) => {
                 let place = Place::of_gpu(Path::new("/sys"), &gpu.bus_id);
-                ports.all.iter().map(|port| place.gpu_distance(&port.place)).collect()
+                let distance = |(port, keys): (&Port, &Option<_>)| {
+                    keys.as_ref().map_or(OUT_OF_REACH, |_| place.gpu_distance(&port.place))
+                };
+                ports.all.iter().zip(&registered).map(distance).collect()
             }
             None => {
                 let place = Place::of_page(range.address);
@@ -78,15 +87,15 @@ impl Pin {
                 length: range.length,
                 writable: access == RemoteAccess::ReadWrite,
                 gpu: gpu.map_or(0, |gpu| gpu_number(gpu.bus_id)),
-                keys: registered.iter().map(|keys| keys.remote()).collect(),
+                keys: keys(|keys| keys.remote()),
                 distances,
             },
-            local_keys: registered.iter().map(|keys| keys.local()).collect(),
+            local_keys: keys(|keys| keys.local()),
             region: range.address,
             access,
-            takes_reads: writable.into_iter().all(|writable| writable),
+            takes_reads: registered.iter().flatten().all(|(_, writable)| *writable),
             is_granted: AtomicBool::new(false),
-            _registered: registered,
+            _registered: registered.into_iter().flatten().map(|(keys, _)| keys).collect(),
         })
     }
 

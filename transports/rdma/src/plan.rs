@@ -10,6 +10,7 @@ use crate::nic::Request;
 use crate::pins::Pin;
 use crate::ports::Ports;
 use crate::ranges::{Finder, Walk};
+use crate::topology::OUT_OF_REACH;
 
 /// A chunk is a chain of slices on one rail, with one completion. One more request may follow them.
 pub(crate) const CHUNK_SLICES: usize = 63;
@@ -105,7 +106,8 @@ impl Plan {
     pub(crate) fn distance(&self, slice: usize, (ours, theirs): (u8, u8)) -> u8 {
         let Slice { pin, window, .. } = self.slices[slice];
         let there = self.windows[window as usize].distances.get(usize::from(theirs));
-        self.pins[pin as usize].window.distances[usize::from(ours)].saturating_add(*there.unwrap_or(&u8::MAX))
+        self.pins[pin as usize].window.distances[usize::from(ours)]
+            .saturating_add(*there.unwrap_or(&OUT_OF_REACH))
     }
 
     pub(crate) fn requests(

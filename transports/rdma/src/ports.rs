@@ -26,6 +26,19 @@ pub(crate) struct Port {
     pub(crate) scratch_keys: Box<dyn Keys>,
 }
 
+impl Port {
+    /// The error says why it is of no use.
+    fn open(nic: Arc<dyn Nic>, number: u8, scratch: &Registering<'_>) -> Result<Self, String> {
+        let (name, size) = (nic.name(), ByteSize(scratch.range.length));
+        let scratch_keys = nic
+            .register(scratch)
+            .map_err(|cause| format!("{name} cannot register {size}: {cause}; {}", lock_limit()))?;
+        let queue = nic.clone().channel().and_then(|channel| channel.queue(number, 0));
+        queue.map_err(|cause| format!("{name} cannot make a reliable connected queue pair: {cause}"))?;
+        Ok(Self { place: Place::of_device(nic.location()), nic, number, scratch_keys })
+    }
+}
+
 /// Those that were active at the start, and those that the user named. Their order never changes.
 pub(crate) struct Ports {
     pub(crate) all: Vec<Port>,
@@ -44,13 +57,15 @@ impl Ports {
         let range = Range { address: scratch.address(), length: scratch.length() };
         let registering =
             Registering { range, access: RemoteAccess::ReadWrite, writable: true, dma_buf: None };
-        let mut all = Vec::new();
+        let (mut all, mut refusals) = (Vec::new(), Vec::new());
         for (nic, number) in wanted(nics, &settings)?.into_iter().take(limits::RDMA_PORTS as usize) {
-            let scratch_keys = nic.register(&registering).map_err(|cause| {
-                let (name, size) = (nic.name(), ByteSize(range.length));
-                unusable(format!("{name} cannot register {size}: {cause}; {}", lock_limit()))
-            })?;
-            all.push(Port { place: Place::of_device(nic.location()), nic, number, scratch_keys });
+            Port::open(nic, number, &registering)
+                .map_or_else(|why| refusals.push(why), |port| all.push(port));
+        }
+        match refusals.first() {
+            Some(why) if all.is_empty() => return Err(unusable(why.clone())),
+            Some(_) => tracing::warn!("some RDMA ports are not used: {}", refusals.join("; ")),
+            None => {}
         }
         let least = |limit: fn(&dyn Nic) -> u64| all.iter().map(|port| limit(&*port.nic)).min().unwrap_or(0);
         let ports = Self {

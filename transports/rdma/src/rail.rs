@@ -6,7 +6,6 @@ use std::time::{Duration, Instant};
 use std::{io, ops};
 
 use async_lock::SemaphoreGuardArc;
-use kvferry_wire::limits::MIB;
 
 use crate::nic::{Completion, QUEUE_DEPTH, Queue, Request};
 use crate::notice::Notice;
@@ -14,8 +13,6 @@ use crate::plan::{CHUNK_SLICES, Plan};
 use crate::ports::SCRATCH_BYTES;
 use crate::schedule::Pace;
 
-/// Enough for 800 Gb/s while the shard takes 80 µs to look again. A small call waits behind at most this.
-const WINDOW_BYTES: u64 = 8 * MIB;
 /// Requests that chunks leave free, for notices and heartbeats.
 const RESERVED_REQUESTS: usize = 16;
 /// The device gives up sooner. This is for the faults that it does not notice.
@@ -71,7 +68,7 @@ pub(crate) struct Rail {
     pub(crate) moved: Instant,
     queued_requests: usize,
     flights: VecDeque<Flight>,
-    is_armed: bool,
+    pub(crate) is_armed: bool,
     chain: Vec<Request>,
 }
 
@@ -101,7 +98,7 @@ impl Rail {
     }
 
     pub(crate) fn takes_chunk(&self) -> bool {
-        self.queued_bytes < WINDOW_BYTES
+        self.queued_bytes < self.pace.window_bytes()
             && self.queued_requests + CHUNK_SLICES + RESERVED_REQUESTS < QUEUE_DEPTH
     }
 
@@ -177,7 +174,6 @@ impl Rail {
 
     pub(crate) fn poll(&mut self, into: &mut Vec<Completion>, now: Instant) {
         self.fittings.queue.poll(into);
-        self.is_armed &= into.is_empty();
         let done = into.iter().filter(|completion| **completion == Completion::Done).count();
         if done > 0 {
             self.pace

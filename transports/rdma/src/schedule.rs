@@ -1,13 +1,18 @@
 //! Which rail takes the next chunk.
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use kvferry_wire::limits::KIB;
+use kvferry_wire::limits::{KIB, MIB};
 
-use crate::topology::GPU_STEP;
+use crate::topology::{GPU_STEP, OUT_OF_REACH};
 
 /// The time of fewer bytes is mostly the round trip's.
 const LEAST_SAMPLE_BYTES: u64 = 256 * KIB;
+/// What a rail is given at once, in time: a small call waits behind it, and so does a switch's buffer.
+const WINDOW_SECONDS: f64 = 0.002;
+/// The most lasts 80 µs at 800 Gb/s, by when the shard has looked again.
+const WINDOW_BYTES: RangeInclusive<u64> = MIB..=8 * MIB;
 /// How much slower host memory is taken to be for each end that has it on another NUMA node.
 const NUMA_PENALTY: f64 = 0.5;
 
@@ -30,6 +35,10 @@ impl Pace {
         }
     }
 
+    pub(crate) fn window_bytes(&self) -> u64 {
+        ((WINDOW_SECONDS / self.seconds) as u64).clamp(*WINDOW_BYTES.start(), *WINDOW_BYTES.end())
+    }
+
     /// A rail that was slow once would otherwise never be measured again.
     pub(crate) fn forget(&mut self) {
         self.seconds = self.nominal;
@@ -50,6 +59,7 @@ pub(crate) fn choose(bids: impl Iterator<Item = Bid>, bytes: u64) -> Option<usiz
         let slowdown = 1.0 + NUMA_PENALTY * f64::from(bid.distance % GPU_STEP);
         (bid.distance / GPU_STEP, (bid.queued_bytes + bytes) as f64 * bid.pace.seconds * slowdown, bid.rail)
     };
+    let bids = bids.filter(|bid| bid.distance != OUT_OF_REACH);
     bids.map(cost).min_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1))).map(|best| best.2)
 }
 
@@ -87,6 +97,10 @@ mod tests {
     fn host_memory_leans_to_its_numa_node_and_a_gpu_keeps_to_its_nearest() {
         let pace = Pace::new(400_000);
         assert_eq!(shares(&[(0, pace), (2, pace)]), [40, 20]);
+        assert_eq!(
+            choose([Bid { rail: 0, distance: OUT_OF_REACH, queued_bytes: 0, pace }].into_iter(), 1),
+            None
+        );
         assert_eq!(shares(&[(GPU_STEP, pace), (1, pace), (3 * GPU_STEP, pace)]), [0, 60, 0]);
         assert_eq!(shares(&[(2 * GPU_STEP, pace), (2 * GPU_STEP, pace), (3 * GPU_STEP, pace)]), [30, 30, 0]);
     }

@@ -7,6 +7,8 @@ use std::path::{Path, PathBuf};
 /// A distance counts steps between a GPU and a device in units of this, and those of host memory in ones.
 /// So the sum for a rail's two ends ranks by the GPUs first.
 pub(crate) const GPU_STEP: u8 = 8;
+/// The port has no key to the memory.
+pub(crate) const OUT_OF_REACH: u8 = u8::MAX;
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Place {

@@ -34,7 +34,12 @@ pub struct Tcp;
 
 /// Starts shards that talk TCP.
 pub fn network(config: &ShardConfig) -> Result<Network> {
-    Ok(Network { shards: Shards::start(config)?, transport: Arc::new(Tcp), fabric: None })
+    Ok(Network {
+        shards: Shards::start(config)?,
+        transport: Arc::new(Tcp),
+        fabric: None,
+        listens_everywhere: false,
+    })
 }
 
 impl Transport for Tcp {

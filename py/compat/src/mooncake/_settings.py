@@ -65,7 +65,7 @@ def wish(protocol: str, devices: str) -> Wish:
     name = protocol.strip().lower()
     if name not in _TRANSPORTS:
         warn_once(f"protocol {protocol!r} is not one of kvferry's; using RDMA where it works, and else TCP")
-    return _TRANSPORTS.get(name, "auto"), devices.split(",")
+    return _TRANSPORTS.get(name, "auto"), devices.split(","), True
 
 
 def join_address(host: str, port: int) -> str:

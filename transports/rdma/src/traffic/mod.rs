@@ -63,6 +63,11 @@ impl Traffic {
         self.rails.iter_mut().fold(false, |any, rail| rail.arm() | any)
     }
 
+    /// Call it after reading an event. Until then, some devices ignore a request for the next.
+    pub(crate) fn disarm(&mut self) {
+        self.rails.iter_mut().for_each(|rail| rail.is_armed = false);
+    }
+
     /// When `advance` must be called if nothing happens.
     pub(crate) fn due(&self) -> Option<Instant> {
         self.rails.iter().map(Rail::due).min()

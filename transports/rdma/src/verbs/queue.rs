@@ -7,7 +7,6 @@ use std::{io, ptr};
 
 use ibv_qp_attr_mask as mask;
 use kvferry_shard::Descriptor;
-use kvferry_wire::GidKind;
 
 use super::device::Device;
 use super::sys::*;
@@ -184,10 +183,8 @@ impl Queue for Pair {
             (to.max_dest_rd_atomic, to.min_rnr_timer) = (reads, RNR_TIMER);
             let address = &mut to.ah_attr;
             (address.dlid, address.sl, address.port_num) = (theirs.lid, path.service_level, self.port);
-            // Within one InfiniBand subnet, the LID is enough.
-            let by_lid =
-                ours.kind == GidKind::InfiniBand && ours.gid.octets()[..8] == theirs.gid.octets()[..8];
-            address.is_global = (!by_lid || ours.lid == 0 || path.traffic_class != 0).into();
+            // RoCE needs the global header, and so does a virtual InfiniBand function.
+            address.is_global = 1;
             address.grh.dgid.raw = theirs.gid.octets();
             (address.grh.sgid_index, address.grh.hop_limit) = (ours.gid_index, HOP_LIMIT);
             address.grh.traffic_class = path.traffic_class;

@@ -192,6 +192,16 @@ fn both_ends_dialling_at_once_share_their_rails() {
     }
 }
 
+#[test]
+fn an_engine_that_calls_itself_makes_no_rail_and_is_not_refused() {
+    let switch = Arc::<Switch>::default();
+    let rdma = Rdma::new(&switch.host(1, CABLES), Settings { strict: true, ..Settings::default() }).unwrap();
+    let network = Network { fabric: Some(Arc::new(rdma)), ..network(&switch, 1) };
+    let engine = Engine::start(&network, loopback()).unwrap();
+    assert_eq!(engine.is_direct(engine.address()).wait(), Ok(false));
+    assert_eq!(switch.queues(), 0);
+}
+
 /// Cuts and mends cables, as the seed says, while `work` runs with each of a few more.
 fn with_cables_failing(switch: &Switch, seed: u64, mut work: impl FnMut(u64)) {
     let is_done = AtomicBool::new(false);

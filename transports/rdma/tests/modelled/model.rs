@@ -53,6 +53,8 @@ struct End {
     channel: Arc<Wire>,
     token: u64,
     is_armed: bool,
+    /// As on a ConnectX, it cannot be armed until its last event has been read.
+    has_unread_event: bool,
 }
 
 impl Switch {
@@ -105,7 +107,10 @@ impl State {
         let end = self.queues.get_mut(&queue).expect("it is open");
         end.completions.push_back(completion);
         if std::mem::take(&mut end.is_armed) {
-            (&end.channel.sender).write_all(&end.token.to_ne_bytes()).unwrap();
+            end.has_unread_event = true;
+            (&end.channel.sender)
+                .write_all(&[end.token.to_ne_bytes(), u64::from(queue).to_ne_bytes()].concat())
+                .unwrap();
         }
     }
 }
@@ -202,8 +207,13 @@ impl Channel for Wire {
     }
 
     fn next_event(&self) -> io::Result<u64> {
-        let mut token = [0; 8];
-        (&self.receiver).read_exact(&mut token).map(|()| u64::from_ne_bytes(token))
+        let mut event = [[0; 8]; 2];
+        (&self.receiver).read_exact(event.as_flattened_mut())?;
+        let [token, queue] = event.map(u64::from_ne_bytes);
+        if let Some(end) = self.card.switch.0.lock().queues.get_mut(&(queue as u32)) {
+            end.has_unread_event = false;
+        }
+        Ok(token)
     }
 
     fn queue(self: Arc<Self>, _: u8, token: u64) -> io::Result<Box<dyn Queue>> {
@@ -213,7 +223,14 @@ impl Channel for Wire {
         let number = state.numbers;
         state.queues.insert(
             number,
-            End { peer: 0, completions: VecDeque::new(), channel: self, token, is_armed: false },
+            End {
+                peer: 0,
+                completions: VecDeque::new(),
+                channel: self,
+                token,
+                is_armed: false,
+                has_unread_event: false,
+            },
         );
         Ok(Box::new(Pair { card: card.clone(), number, is_broken: false }))
     }
@@ -306,7 +323,9 @@ impl Queue for Pair {
     }
 
     fn arm(&mut self) {
-        self.card.switch.0.lock().queues.get_mut(&self.number).expect("it is open").is_armed = true;
+        let mut state = self.card.switch.0.lock();
+        let end = state.queues.get_mut(&self.number).expect("it is open");
+        end.is_armed = !end.has_unread_event;
     }
 
     fn close(&mut self) {
