@@ -1,5 +1,6 @@
 """The console scripts. Each runs its command in this very process, so that a signal to it arrives."""
 
+import importlib.util
 import signal
 import sys
 from collections.abc import Sequence
@@ -20,6 +21,14 @@ def kvferry() -> int:
 def transfer_bench() -> int:
     _release_ctrl_c()
     return _native.run_transfer_bench(sys.argv, [sys.executable, sys.argv[0]])
+
+
+def proxy() -> int:
+    if importlib.util.find_spec("aiohttp") is None:
+        sys.exit("kvferry-proxy needs aiohttp: pip install 'kvferry[proxy]'")
+    from kvferry import _proxy
+
+    return _proxy.main()
 
 
 def _release_ctrl_c() -> None:

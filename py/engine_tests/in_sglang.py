@@ -1,0 +1,126 @@
+"""Runs in SGLang's interpreter: a real host pool, with a backend that SGLang's own factory has loaded."""
+
+import importlib.util
+import types
+
+import torch
+from sglang.srt.mem_cache.device_pool_info import KVBufferLayout, KVBuffers, MHABufferInfo
+from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig, PoolHitPolicy, PoolTransfer
+from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
+from sglang.srt.mem_cache.storage.backend_factory import StorageBackendFactory
+
+LAYERS, HEADS, WIDTH, PAGE, TOKENS = 4, 2, 64, 16, 512
+state = types.SimpleNamespace(backend=None)
+
+
+def has_mooncake():
+    return importlib.util.find_spec("mooncake") is not None
+
+
+def host_pool(layout, dtype, allocator="default"):
+    k, v = ([torch.zeros(TOKENS, HEADS, WIDTH, dtype=dtype) for _ in range(LAYERS)] for _ in "kv")
+    k_table, v_table = (torch.tensor([it.data_ptr() for it in side], dtype=torch.uint64) for side in (k, v))
+    buffers = KVBuffers(k=tuple(k), v=tuple(v), k_data_ptrs=k_table, v_data_ptrs=v_table, layout=KVBufferLayout.NHD)
+    shape = {"page_size": PAGE, "head_num": HEADS, "head_dim": WIDTH, "v_head_dim": WIDTH}
+    info = MHABufferInfo(buffers=buffers, dtype=dtype, device=torch.device("cpu"), **shape)
+    place = {"device_capacity_tokens": TOKENS, "start_layer": 0, "end_layer": LAYERS, "io_backend": "direct"}
+    pool = MHATokenToKVPoolHost(info, 2.0, 0, PAGE, layout, pin_memory=False, allocator_type=allocator, **place)
+    pool.kv_buffer.zero_()
+    return pool
+
+
+def start(backend, extra, layout="page_first", dtype="bfloat16", model="model", rank=0, mla=False):
+    if state.backend is not None:
+        state.backend.close()
+    state.pool = host_pool(layout, getattr(torch, dtype), "mooncake" if backend == "mooncake" else "default")
+    ranks = {"tp_rank": rank, "tp_size": 2, "pp_rank": 0, "pp_size": 1, "attn_cp_rank": 0, "attn_cp_size": 1}
+    config = HiCacheStorageConfig(
+        is_mla_model=mla,
+        enable_storage_metrics=False,
+        is_page_first_layout=layout == "page_first",
+        model_name=model,
+        extra_config=extra,
+        **ranks,
+    )
+    state.backend = StorageBackendFactory.create_backend(backend, config, state.pool)
+    state.backend.register_mem_pool_host(state.pool)
+    return type(state.backend).__name__
+
+
+def indices(pages):
+    return torch.cat([torch.arange(page * PAGE, (page + 1) * PAGE) for page in pages])
+
+
+def fill(pool=None):
+    (pool or state.pool).kv_buffer.view(torch.uint8).random_(1, 256)
+
+
+def contents(pages, side=False):
+    """Read by SGLang's own copying code, not by the addresses that a backend uses."""
+    pool = state.side if side else state.pool
+    return [pool.get_data_page(page * PAGE).view(torch.uint8).numpy().tobytes() for page in pages]
+
+
+def save(keys, pages):
+    return state.backend.batch_set_v1(keys, indices(pages))
+
+
+def load(keys, pages):
+    return state.backend.batch_get_v1(keys, indices(pages))
+
+
+def exists(keys):
+    return state.backend.batch_exists(keys)
+
+
+def clear():
+    state.backend.clear()
+
+
+def save_by_copy(keys, pages):
+    return state.backend.batch_set(keys, [state.pool.get_data_page(page * PAGE) for page in pages])
+
+
+def load_by_copy(keys, pages):
+    flat = state.backend.batch_get(keys, [state.pool.get_dummy_flat_data_page() for _ in keys])
+    for page, data in zip(pages, flat, strict=True):
+        if data is not None:
+            state.pool.set_from_flat_data_page(page * PAGE, data)
+    return [data is not None for data in flat]
+
+
+def add_side_pool():
+    state.side = host_pool("page_first", torch.float16)
+    fill(state.side)
+    state.backend.register_mem_host_pool_v2(state.side, "swa")
+
+
+def save_side(keys, pages):
+    return state.backend.batch_set_v2([PoolTransfer("swa", indices(pages), keys=keys)])
+
+
+def load_side(keys, pages):
+    return state.backend.batch_get_v2([PoolTransfer("swa", indices(pages), keys=keys)])
+
+
+def restorable(keys, policy, **more):
+    found = state.backend.batch_exists_v2(keys, [PoolTransfer("swa", hit_policy=PoolHitPolicy(policy), **more)])
+    return found.kv_hit_pages, found.restorable_prefix_pages
+
+
+def start_engine():
+    from sglang.srt.distributed.device_communicators.mooncake_transfer_engine import MooncakeTransferEngine
+
+    state.pool = host_pool("layer_first", torch.bfloat16)
+    state.engine = MooncakeTransferEngine("127.0.0.1")
+    state.engine.batch_register([state.pool.kv_buffer.data_ptr()], [state.pool.kv_buffer.nbytes])
+    return state.engine.get_session_id()
+
+
+def addresses(pages):
+    return state.pool.get_page_buffer_meta(indices(pages))[0]
+
+
+def send(session, pages, destinations):
+    sources, sizes = state.pool.get_page_buffer_meta(indices(pages))
+    return state.engine.batch_transfer_sync(session, sources, destinations, sizes)

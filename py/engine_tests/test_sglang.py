@@ -1,0 +1,121 @@
+"""SGLang's storage and transfer classes, in two processes. Its whole server needs a GPU."""
+
+import pytest
+
+from cpu_lab import command
+from remote import Remote, RemoteError
+
+KEYS = [f"{n:064x}" for n in range(6)]
+FROM, INTO = [3, 4, 9, 0, 20, 7], [1, 30, 31, 5, 2, 8]
+
+
+@pytest.fixture(scope="class")
+def pair(lab, request):
+    env = lab.environment(*request.cls.packages)
+    with Remote("in_sglang", env) as writer, Remote("in_sglang", env) as reader:
+        yield writer, reader
+
+
+def plug_in(master, zero_copy=1, **settings):
+    loader = {"backend_name": "kvferry", "module_path": "kvferry.sglang", "class_name": "KVFerryStorage"}
+    return loader | {"interface_v1": zero_copy, "kvferry": {"master": master.address, **settings}}
+
+
+def assert_pages_move(writer, reader):
+    writer.fill()
+    assert reader.exists(KEYS) == 0
+    assert writer.save(KEYS[:4], FROM[:4]) == [True] * 4
+    assert writer.save(KEYS[3:], FROM[3:]) == [True] * 3
+    assert reader.exists([*KEYS[:2], "absent", *KEYS[2:]]) == 2
+    assert reader.load([*KEYS, "absent"], [*INTO, 40]) == [True] * 6 + [False]
+    assert reader.contents(INTO) == writer.contents(FROM)
+    assert not any(b"".join(reader.contents([0, 3, 29, 32, 40])))
+
+
+class TestPlugIn:
+    packages = ("kvferry",)
+
+    @pytest.fixture
+    def master(self, lab):
+        master = lab.master()
+        yield master
+        master.kill()
+
+    @pytest.mark.parametrize("layout", ["page_first", "layer_first", "page_first_direct"])
+    def test_pages_move(self, pair, master, layout):
+        for side in pair:
+            assert not side.has_mooncake()
+            assert side.start("dynamic", plug_in(master, lend="64 MiB"), layout) == "KVFerryStorage"
+        assert_pages_move(*pair)
+        pair[0].clear()
+        assert pair[1].exists(KEYS) == 0
+
+    def test_pages_move_by_the_copying_calls(self, pair, master):
+        writer, reader = pair
+        for side in pair:
+            side.start("dynamic", plug_in(master, zero_copy=0, lend="64 MiB"))
+        writer.fill()
+        assert writer.save_by_copy(KEYS, FROM)
+        assert reader.load_by_copy([*KEYS, "absent"], [*INTO, 40]) == [True] * 6 + [False]
+        assert reader.contents(INTO) == writer.contents(FROM)
+
+    def test_unlike_servers_share_nothing(self, pair, master):
+        writer, reader = pair
+        writer.start("dynamic", plug_in(master, lend="64 MiB"))
+        assert all(writer.save(KEYS, FROM))
+        for other in [{"layout": "layer_first"}, {"dtype": "float16"}, {"model": "other"}, {"rank": 1}, {}]:
+            reader.start("dynamic", plug_in(master), **other)
+            assert reader.exists(KEYS) == (0 if other else 6), other
+
+    def test_the_ranks_of_an_mla_model_share_pages(self, pair, master):
+        for rank, side in enumerate(pair):
+            side.start("dynamic", plug_in(master, lend="64 MiB"), rank=rank, mla=True)
+        assert_pages_move(*pair)
+
+    def test_a_side_pool_limits_the_prefix(self, pair, master):
+        writer, reader = pair
+        for side in pair:
+            side.start("dynamic", plug_in(master, lend="64 MiB"))
+            side.add_side_pool()
+        assert all(writer.save(KEYS, FROM))
+        present = [KEYS[n] for n in (0, 1, 3, 4)]
+        assert writer.save_side(present, FROM[:4]) == {"swa": [True] * 4}
+        assert reader.restorable(KEYS, "all_pages") == (2, [1, 2])
+        assert reader.restorable(KEYS, "trailing_pages", keys=["", ""]) == (5, [1, 2, 5])
+        assert reader.restorable(KEYS, "block_groups", block_pages=2) == (4, [2, 4])
+        assert reader.load_side(present, INTO[:4]) == {"swa": [True] * 4}
+        assert reader.contents(INTO[:4], side=True) == writer.contents(FROM[:4], side=True)
+
+    def test_a_dead_store_is_a_miss(self, pair, master, lab):
+        node, side = lab.node(master), pair[0]
+        side.start("dynamic", plug_in(master))
+        assert all(side.save(KEYS, FROM))
+        node.kill()
+        assert not any(side.load(KEYS, INTO))
+        master.kill()
+        assert side.exists(KEYS) == 0
+        assert not any(side.save(KEYS, FROM))
+
+    def test_a_misspelt_setting_is_named(self, pair, master):
+        with pytest.raises(RemoteError, match="kvferry has no setting 'lent'"):
+            pair[0].start("dynamic", plug_in(master, lent=1))
+
+
+class TestDropIn:
+    packages = ("kvferry", "mooncake")
+
+    def test_mooncake_store(self, pair, lab):
+        master = lab.mooncake_master(command("mooncake_master"))
+        extra = {"master_server_address": master.address, "local_hostname": "127.0.0.1", "protocol": "tcp"}
+        for side in pair:
+            assert side.start("mooncake", extra | {"global_segment_size": 256 << 20}) == "MooncakeStore"
+        assert_pages_move(*pair)
+
+    def test_mooncake_transfer_engine(self, pair):
+        prefill, decode = pair
+        prefill.start_engine()
+        session = decode.start_engine()
+        prefill.fill()
+        assert prefill.send(session, FROM, decode.addresses(INTO)) == 0
+        assert decode.contents(INTO) == prefill.contents(FROM)
+        assert not any(b"".join(decode.contents([0, 3, 29, 32])))

@@ -1,0 +1,214 @@
+"""A storage backend for SGLang's hierarchical cache. SGLang loads `KVFerryStorage` by name."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from sglang.srt.mem_cache.hicache_storage import (
+    HiCacheStorage,
+    HiCacheStorageConfig,
+    PoolHitPolicy,
+    PoolName,
+    PoolTransfer,
+    PoolTransferResult,
+)
+
+from kvferry._cache import Cache, Settings, fingerprint, leading
+from kvferry._errors import Error, InvalidArgumentError
+from kvferry._native import Pointer
+
+__all__ = ["KVFerryStorage"]
+
+_log = logging.getLogger(__name__)
+
+# Whichever of these a host pool has say what the bytes of its pages mean.
+_GEOMETRY = (
+    "layout",
+    "dtype",
+    "page_size",
+    "size_per_token",
+    "layer_num",
+    "start_layer",
+    "head_num",
+    "head_dim",
+    "v_head_dim",
+    "kv_lora_rank",
+    "qk_rope_head_dim",
+)
+
+
+class _Pool:
+    """One of SGLang's host pools. A page is one value, however many pieces it has in memory."""
+
+    def __init__(self, cache: Cache, host: Any, prefix: str) -> None:
+        self._cache, self._host, self._prefix = cache, host, prefix
+        if hasattr(host, "get_hybrid_pool_buffer"):
+            buffers = host.get_hybrid_pool_buffer()
+        else:
+            buffers = [getattr(host, "kv_buffer", None)]
+        tensors = [it for each in buffers for it in (each if isinstance(each, list | tuple) else [each])]
+        storages = {it.data_ptr(): it for it in (t.untyped_storage() for t in tensors if t is not None)}
+        for address, storage in storages.items():
+            if storage.nbytes():
+                cache.register(Pointer(address, storage.nbytes()))
+        # Some hybrid models have a main pool that only hands out indexes.
+        self._hollow = not storages
+
+    def keys(self, pages: Sequence[str]) -> list[str]:
+        return [self._prefix + page for page in pages]
+
+    def find(self, pages: Sequence[str]) -> list[bool]:
+        return [True] * len(pages) if self._hollow else self._cache.find(self.keys(pages))
+
+    def save(self, pages: Sequence[str], indices: Any) -> list[bool]:
+        if self._hollow or not pages:
+            return [True] * len(pages)
+        return self._cache.save(self.keys(pages), self._pieces(len(pages), indices))
+
+    def load(self, pages: Sequence[str], indices: Any) -> list[bool]:
+        if self._hollow or not pages:
+            return [True] * len(pages)
+        pieces = self._pieces(len(pages), indices)
+        return self._cache.load(self.keys(pages), pieces, [sum(it.size for it in page) for page in pieces])
+
+    def _pieces(self, count: int, indices: Any) -> list[list[Pointer]]:
+        span = getattr(self._host, "storage_page_span", None)
+        span = span or (getattr(self._host, "page_size", 1) or 1) * (getattr(self._host, "dcp_size", 1) or 1)
+        if len(indices) != count * span:
+            raise InvalidArgumentError(f"{count} pages of {span} tokens came with {len(indices)} indexes")
+        addresses, sizes = self._host.get_page_buffer_meta(indices)
+        pieces = [Pointer(address, size) for address, size in zip(addresses, sizes, strict=True)]
+        each = len(pieces) // count
+        return [pieces[start : start + each] for start in range(0, len(pieces), each)]
+
+
+class KVFerryStorage(HiCacheStorage):  # type: ignore[misc]
+    """Keeps pages in a kvferry store. Its settings are the object `kvferry` in the backend's extra config."""
+
+    def __init__(self, storage_config: HiCacheStorageConfig, _options: object = None) -> None:
+        for option in ("should_split_heads", "unified_suffixes", "unified_pool_plans"):
+            if getattr(storage_config, option, None):
+                raise InvalidArgumentError(
+                    f"kvferry shares pages only between equal parallel layouts, so {option} cannot be used"
+                )
+        given = (storage_config.extra_config or {}).get("kvferry", {})
+        if not isinstance(given, dict):
+            raise InvalidArgumentError(f"'kvferry' in the extra config must be an object, not {given!r}")
+        self._config = storage_config
+        self._cache = Cache(Settings.parse(given), _log)
+        self._pools: dict[str, _Pool] = {}
+
+    def register_mem_pool_host(self, mem_pool_host: Any) -> None:
+        super().register_mem_pool_host(mem_pool_host)
+        self._add(PoolName.KV, mem_pool_host)
+
+    def register_mem_host_pool_v2(self, host_pool: Any, host_pool_name: str) -> None:
+        super().register_mem_host_pool_v2(host_pool, host_pool_name)
+        if str(host_pool_name) not in self._pools:
+            self._add(host_pool_name, host_pool)
+
+    def batch_exists(self, keys: list[str], extra_info: object = None) -> int:
+        return leading(self._pool(PoolName.KV).find(keys))
+
+    def batch_get_v1(self, keys: list[str], host_indices: Any, extra_info: object = None) -> list[bool]:
+        return self._pool(PoolName.KV).load(keys, host_indices)
+
+    def batch_set_v1(self, keys: list[str], host_indices: Any, extra_info: object = None) -> list[bool]:
+        return self._pool(PoolName.KV).save(keys, host_indices)
+
+    def batch_exists_v2(
+        self, keys: list[str], pool_transfers: list[PoolTransfer] | None = None, extra_info: object = None
+    ) -> PoolTransferResult:
+        keys = keys[: self.batch_exists(keys)]
+        hits = {str(PoolName.KV): len(keys)} if keys else {}
+        usable = set(range(1, len(keys) + 1))
+        for transfer in pool_transfers or []:
+            lengths = _restorable(transfer, self._pool(transfer.name).find(keys))
+            if lengths:
+                hits[transfer.name] = max(lengths)
+            usable.intersection_update(lengths)
+        return PoolTransferResult(max(usable, default=0), hits, sorted(usable))
+
+    def batch_get_v2(self, transfers: list[PoolTransfer], extra_info: object = None) -> dict[str, list[bool]]:
+        results: dict[str, list[bool]] = {it.name: [] for it in transfers}
+        for it in transfers:
+            results[it.name] += self._pool(it.name).load(it.keys or [], it.host_indices)
+        return results
+
+    def batch_set_v2(self, transfers: list[PoolTransfer], extra_info: object = None) -> dict[str, list[bool]]:
+        results: dict[str, list[bool]] = {it.name: [] for it in transfers}
+        for it in transfers:
+            results[it.name] += self._pool(it.name).save(it.keys or [], it.host_indices)
+        return results
+
+    # Without `interface_v1`, SGLang copies each page to or from a flat tensor and uses the calls below.
+
+    def exists(self, key: str) -> bool:
+        return self.batch_exists([key]) == 1
+
+    def get(self, key: str, target_location: Any = None, target_sizes: object = None) -> Any:
+        return self.batch_get([key], [target_location])[0]
+
+    def set(
+        self, key: str, value: Any = None, target_location: object = None, target_sizes: object = None
+    ) -> bool:
+        return self.batch_set([key], [value])
+
+    def batch_get(
+        self, keys: list[str], target_locations: Any = None, target_sizes: object = None
+    ) -> list[Any]:
+        sizes = [tensor.nbytes for tensor in target_locations]
+        loaded = self._cache.load(self._pool(PoolName.KV).keys(keys), target_locations, sizes)
+        return [tensor if good else None for tensor, good in zip(target_locations, loaded, strict=True)]
+
+    def batch_set(
+        self,
+        keys: list[str],
+        values: Any = None,
+        target_locations: object = None,
+        target_sizes: object = None,
+    ) -> bool:
+        return all(self._cache.save(self._pool(PoolName.KV).keys(keys), [it.contiguous() for it in values]))
+
+    def clear(self) -> None:
+        """Removes every key of this tenant."""
+        try:
+            self._cache.store.clear(force=True)
+        except Error as error:
+            _log.warning("kvferry: the store was not cleared: %s", error)
+            raise
+
+    def close(self) -> None:
+        self._cache.close()
+
+    def _add(self, name: str, host: Any) -> None:
+        config = self._config
+        # Every rank of an MLA model holds the same pages, but has state and draft layers of its own.
+        shared = getattr(config, "is_rank_replicated", config.is_mla_model)
+        shared = shared and not str(name).startswith(("mamba", "draft"))
+        kind = fingerprint(
+            [str(getattr(host, fact, None)) for fact in _GEOMETRY],
+            # The flat tensors of the copying calls have another order than the pieces.
+            bool((config.extra_config or {}).get("interface_v1")),
+            None if shared else (config.tp_rank, config.tp_size),
+            (config.pp_rank, config.pp_size, config.attn_cp_rank, config.attn_cp_size),
+            (getattr(config, "dcp_rank", 0), getattr(config, "dcp_size", 1)),
+        )
+        self._pools[str(name)] = _Pool(self._cache, host, f"sglang/{config.model_name}/{name}/{kind}/")
+
+    def _pool(self, name: str) -> _Pool:
+        if str(name) not in self._pools:
+            raise InvalidArgumentError(f"SGLang has not registered the host pool '{name}'")
+        return self._pools[str(name)]
+
+
+def _restorable(transfer: PoolTransfer, found: list[bool]) -> Sequence[int]:
+    """The lengths of prefix, in pages, for which a side pool has what it needs."""
+    if transfer.hit_policy == PoolHitPolicy.ALL_PAGES:
+        return range(1, leading(found) + 1)
+    if transfer.hit_policy == PoolHitPolicy.TRAILING_PAGES:
+        window = len(transfer.keys or ()) or 1
+        return [end for end in range(1, len(found) + 1) if all(found[max(0, end - window) : end])]
+    # A group of pages is stored under the key of its last.
+    group = max(1, transfer.block_pages)
+    return range(group, leading(found[group - 1 :: group]) * group + 1, group)

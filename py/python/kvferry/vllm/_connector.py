@@ -1,0 +1,135 @@
+"""vLLM's interface. Each call goes to the scheduler's half or to a worker's."""
+
+from typing import Any
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorRole
+
+from kvferry.vllm._messages import Introduction, Released, Step
+from kvferry.vllm._metrics import Prometheus, Stats, Tally
+from kvferry.vllm._scheduler import Scheduler
+from kvferry.vllm._settings import Options, check_model
+from kvferry.vllm._worker import Worker
+
+
+class KVFerryConnector(KVConnectorBase_V1):  # type: ignore[misc]
+    """Shares prefixes through a kvferry store, and hands prompts from prefill to decode a layer at a time."""
+
+    _scheduler: Scheduler
+    _worker: Worker
+
+    def __init__(self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        self._options = Options.of(vllm_config)
+        check_model(vllm_config, kv_cache_config)
+        # vLLM's default fails the request, and a cache that is lost should cost only time.
+        vllm_config.kv_transfer_config.kv_load_failure_policy = "recompute"
+        self._tally = Tally()
+        self._invalid: set[int] = set()
+        if role == KVConnectorRole.SCHEDULER:
+            self._scheduler = Scheduler(vllm_config, kv_cache_config, self._options, self._tally)
+
+    def shutdown(self) -> None:
+        for name in ("_scheduler", "_worker"):
+            if (half := vars(self).pop(name, None)) is not None:
+                half.close()
+
+    def get_kv_connector_stats(self) -> Stats | None:
+        return self._tally.take()
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, int] | None = None) -> Stats:
+        return Stats(data or {})
+
+    @classmethod
+    def build_prom_metrics(
+        cls, vllm_config: Any, metric_types: Any, labelnames: list[str], per_engine_labelvalues: Any
+    ) -> Prometheus:
+        return Prometheus(vllm_config, metric_types, labelnames, per_engine_labelvalues)
+
+    @classmethod
+    def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
+        """From vLLM 0.35 on, this asks for a cache that a network card can register."""
+        from vllm.distributed.kv_transfer.kv_connector.v1.base import KVCacheAccess
+
+        return KVCacheAccess.REGISTERS
+
+    # In the scheduler
+
+    @property
+    def requires_kv_delivery(self) -> bool:
+        # Blocks are pinned until they are read, so a preemption takes none away.
+        return False
+
+    def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
+        super().bind_kv_cache_manager(kv_cache_manager)
+        self._scheduler.bind(kv_cache_manager)
+
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Introduction]) -> None:
+        self._scheduler.meet(metadata)
+
+    def on_new_request(self, request: Any) -> None:
+        self._scheduler.add(request)
+
+    def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
+        tokens = self._scheduler.match(request, num_computed_tokens)
+        return tokens, bool(tokens)
+
+    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        ids = blocks.get_block_ids()[0] if num_external_tokens else []
+        self._scheduler.allocated(request, ids, num_external_tokens)
+
+    def build_connector_meta(self, scheduler_output: Any) -> Step:
+        return self._scheduler.plan(scheduler_output)
+
+    def update_connector_output(self, connector_output: Any) -> None:
+        self._scheduler.update(connector_output)
+
+    def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, dict[str, Any] | None]:
+        return False, self._scheduler.finish(request)
+
+    def has_pending_push_work(self) -> bool:
+        return self._scheduler.busy
+
+    def has_pending_block_frees(self) -> bool:
+        return self._scheduler.saving
+
+    def reset_cache(self) -> bool:
+        return self._scheduler.clear()
+
+    # In a worker
+
+    def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
+        self.shutdown()
+        self._worker = Worker(self._vllm_config, self._kv_cache_config, kv_caches, self._options, self._tally)
+
+    def get_handshake_metadata(self) -> Introduction:
+        return self._worker.introduce()
+
+    def bind_connector_metadata(self, connector_metadata: Step) -> None:
+        super().bind_connector_metadata(connector_metadata)
+        self._worker.begin(connector_metadata)
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        """Loads have begun with the step, so that they overlap its forward pass."""
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        """A request is not scheduled until its load has ended."""
+
+    def save_kv_layer(self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any) -> None:
+        self._worker.layer_done(layer_name)
+
+    def wait_for_save(self) -> None:
+        self._worker.end()
+
+    def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str]]:
+        # Taken together, because vLLM must not see a load end before it sees that it failed.
+        loaded, invalid = self._worker.take_loads()
+        self._invalid |= invalid
+        return None, loaded
+
+    def get_block_ids_with_load_errors(self) -> set[int]:
+        invalid, self._invalid = self._invalid, set()
+        return invalid
+
+    def build_connector_worker_meta(self) -> Released | None:
+        return self._worker.take_released()

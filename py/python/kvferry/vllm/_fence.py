@@ -1,0 +1,33 @@
+"""Runs actions in the background, each once the device has done the work that was queued before it."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from kvferry._background import Background
+
+
+class Fence:
+    def __init__(self, device: Any, background: Background) -> None:
+        self._device, self._background = device, background
+        # One thread, so that actions keep their order.
+        self._waiter = ThreadPoolExecutor(1, "kvferry-fence")
+
+    def then(self, action: Callable[[], object]) -> None:
+        if self._device.type == "cpu":
+            self._background.call(action)
+            return
+        module = torch.get_device_module(self._device)
+        # CUDA's default event spins while it is waited for.
+        event = module.Event(blocking=True) if self._device.type == "cuda" else module.Event()
+        event.record(module.current_stream(self._device))
+        self._waiter.submit(self._wait, event, action)
+
+    def close(self) -> None:
+        self._waiter.shutdown(cancel_futures=True)
+
+    def _wait(self, event: Any, action: Callable[[], object]) -> None:
+        event.synchronize()
+        self._background.call(action)

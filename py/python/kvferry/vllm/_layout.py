@@ -1,0 +1,73 @@
+"""From a worker's tensors to its pages, and to the name under which their bytes may be shared."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import vllm
+from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_backends
+
+from kvferry._cache import fingerprint
+from kvferry._errors import InvalidArgumentError
+from kvferry._native import Pointer
+from kvferry._pages import Lane, Pages, lanes_of
+
+
+class Layout:
+    def __init__(self, config: Any, cache: Any, tensors: Mapping[str, Any]) -> None:
+        layers: list[list[Lane]] = []
+        regions: dict[int, Pointer] = {}
+        shapes = []
+        #: A layer that reuses another's cache has no index.
+        self.indexes: dict[str, int] = {}
+        for name, tensor in tensors.items():
+            if not isinstance(tensor, torch.Tensor):
+                raise InvalidArgumentError(f"kvferry's connector cannot move the state of layer {name}")
+            item = tensor.element_size()
+            strides = [stride * item for stride in tensor.stride()]
+            lanes = lanes_of(tensor.data_ptr(), tensor.shape, strides, item, cache.num_blocks)
+            if lanes in layers:
+                continue
+            self.indexes[name] = len(layers)
+            layers.append(lanes)
+            storage = tensor.untyped_storage()
+            regions[storage.data_ptr()] = Pointer(storage.data_ptr(), storage.nbytes())
+            # The order of the axes matters, and the number of blocks does not.
+            order = sorted((n for n in range(1, tensor.ndim) if tensor.shape[n] > 1), key=strides.__getitem__)
+            sizes = [lane.size for lane in lanes]
+            shapes.append((name, str(tensor.dtype), tuple(tensor.shape[1:]), order, sizes))
+        self.pages = Pages(layers, list(regions.values()))
+        self.device = next(iter(tensors.values())).device
+        self.kind = fingerprint(
+            shapes,
+            cache.kv_cache_groups[0].kv_cache_spec.block_size,
+            _model(config),
+            _kernels(config, self.device),
+            config.parallel_config.tensor_parallel_size,
+            config.parallel_config.pipeline_parallel_size,
+        )
+
+
+def _model(config: Any) -> object:
+    model = config.model_config
+    # This covers overrides, such as the scaling of positions.
+    described = {name: it for name, it in model.hf_text_config.to_dict().items() if not name.startswith("_")}
+    described.pop("transformers_version", None)
+    return (
+        model.model,
+        model.revision,
+        str(model.dtype),
+        model.quantization,
+        config.cache_config.cache_dtype,
+        json.dumps(described, sort_keys=True, default=str),
+    )
+
+
+def _kernels(config: Any, device: Any) -> object:
+    """Kernels choose the order of the bytes inside a block, and no shape shows it."""
+    backends = sorted(backend.get_name() for backend in get_current_attn_backends(config))
+    instructions = None
+    if device.type == "cpu":
+        instructions = torch.backends.cpu.get_cpu_capability(), torch.cpu._is_amx_tile_supported()
+    return vllm.__version__, device.type, torch.version.hip is not None, backends, instructions
