@@ -27,6 +27,7 @@ def pytest_runtest_makereport(item):
     report = yield
     if report.failed and (lab := item.funcargs.get("lab")):
         for log in sorted(lab.folder.glob("*.log")):
-            lines = [line for line in log.read_text(errors="replace").splitlines() if "GET /" not in line]
+            lines = [line for line in log.read_text(errors="replace").splitlines() if " INFO " not in line]
+            lines = [line for line in lines if not line.startswith("INFO:")]
             report.sections.append((str(log), "\n".join(lines[-25:])))
     return report

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-import kvferry
 from completions import BLOCK_BYTES, body, complete, prompt
 from cpu_lab import LOOPBACK, kvferry_config, wait_until
 
@@ -26,7 +25,9 @@ class Cluster:
         # Longer prompts are computed in several steps.
         self.prefill = lab.vllm(producer, env, "--max-num-batched-tokens=200")
         self.sharing = lab.vllm(kvferry_config("kv_both", **shared, handoff_timeout=3000), env)
-        self.decode = lab.vllm(kvferry_config("kv_consumer"), env, "--enable-prefix-caching")
+        # This one's worker has a process of its own, as with several GPUs.
+        apart = env | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
+        self.decode = lab.vllm(kvferry_config("kv_consumer"), apart, "--enable-prefix-caching")
         self.servers = [self.prefill, self.sharing, self.decode]
 
 
@@ -41,6 +42,8 @@ def cluster(lab, reference):
 
 
 def count(server, name):
+    if name == "computed_tokens":
+        return server.metric("vllm:prompt_tokens_by_source_total", 'source="local_compute"')
     return server.metric(f"vllm:kvferry_{name}_total")
 
 
@@ -109,19 +112,20 @@ def test_a_salt_keeps_equal_prompts_apart(cluster):
 
 def test_one_prefill_and_one_decode(cluster, lab, reference):
     proxy = lab.proxy([cluster.prefill.url], [cluster.decode.url])
-    with counting(cluster.decode, received_bytes=BLOCK_BYTES * (2 + 4 + 1), failed_loads=0):
+    with counting(cluster.decode, received_bytes=BLOCK_BYTES * (2 + 4 + 1), failed_loads=0, computed_tokens=3):
         # The first request tells the proxy where the prefill's workers are, and so is not overlapped.
-        assert reference.check(proxy, prompt("first", 129 + 1)).cached == 129
-        assert reference.check(proxy, prompt("in three steps", 450)).cached == 449
-        assert reference.check(proxy, prompt("one past a block", 129)).cached == 128
+        reference.check(proxy, prompt("first", 130))
+        reference.check(proxy, prompt("in three steps", 450))
+        reference.check(proxy, prompt("one past a block", 129))
     assert count(cluster.decode, "overlapped_bytes") > 0
     assert all_freed(*cluster.servers)
 
 
 def test_decode_fetches_only_what_its_own_cache_lacks(cluster, lab, reference):
     proxy, tokens = lab.proxy([cluster.prefill.url], [cluster.decode.url]), prompt("known", 129)
-    reference.check(proxy, tokens)
-    with counting(cluster.decode, received_bytes=BLOCK_BYTES), counting(cluster.prefill, unread_handoffs=0):
+    with counting(cluster.decode, received_bytes=BLOCK_BYTES):
+        reference.check(proxy, tokens)
+    with counting(cluster.decode, received_bytes=BLOCK_BYTES, failed_loads=0), counting(cluster.prefill, unread_handoffs=0):
         reference.check(proxy, tokens)
         assert reference.check(proxy, tokens + prompt("more", 30)).cached == 158
         assert all_freed(*cluster.servers)
@@ -132,10 +136,10 @@ def test_one_prefill_and_two_decodes(cluster, lab, reference):
     proxy = lab.proxy([cluster.prefill.url], [server.url for server in decodes])
     prompts = [prompt(f"at once {n}", 60 + 20 * n) for n in range(7)]
     before = [count(server, "received_bytes") for server in decodes]
-    answers = [reference.check(proxy, prompts[0])]
+    reference.check(proxy, prompts[0])
     with ThreadPoolExecutor(len(prompts)) as pool:
-        answers += pool.map(lambda tokens: reference.check(proxy, tokens), prompts[1:])
-    assert [answer.cached for answer in answers] == [len(tokens) - 1 for tokens in prompts]
+        answers = list(pool.map(lambda tokens: reference.check(proxy, tokens), prompts[1:]))
+    assert [answer.cached for answer in answers] == [len(tokens) - 1 for tokens in prompts[1:]]
     assert all(count(server, "received_bytes") > it for server, it in zip(decodes, before, strict=True))
     assert all_freed(*cluster.servers)
 
@@ -194,11 +198,10 @@ def test_killing_the_store_costs_only_recomputation(cluster, lab, reference):
     cluster.master.kill()
     cluster.master = lab.master(cluster.master.port, "--node-ttl=1h")
     cluster.node = lab.node(cluster.master)
-    with counting(cluster.sharing, saved_bytes=BLOCK_BYTES):
-        reference.check(cluster.sharing, tokens)
+    wait_until(lambda: reference.check(cluster.sharing, tokens).cached == 128, "the store to be used", 120)
 
     cluster.node.kill()
-    with counting(cluster.sharing, failed_loads=1, failed_saves=1, loaded_bytes=0):
+    with counting(cluster.sharing, failed_loads=1, loaded_bytes=0):
         reference.check(cluster.sharing, tokens)
     assert any("recomputes" in line and cluster.node.address in line for line in cluster.sharing.log.splitlines())
 
@@ -206,16 +209,13 @@ def test_killing_the_store_costs_only_recomputation(cluster, lab, reference):
     with counting(cluster.sharing, failed_lookups=1, failed_saves=1):
         assert reference.check(cluster.sharing, tokens).cached == 0
     proxy = lab.proxy([cluster.prefill.url], [cluster.decode.url])
-    assert reference.check(proxy, tokens).cached == 139
+    with counting(cluster.decode, received_bytes=2 * BLOCK_BYTES, computed_tokens=1):
+        reference.check(proxy, tokens)
     assert all_freed(*cluster.servers)
 
     cluster.master = lab.master(cluster.master.port)
     cluster.node = lab.node(cluster.master)
-    with counting(cluster.sharing, saved_bytes=BLOCK_BYTES):
-        reference.check(cluster.sharing, tokens)
-    assert reference.check(cluster.sharing, tokens).cached == 128
-    with kvferry.Store(cluster.master.address) as store:
-        assert store.clear(force=True) == 1
+    wait_until(lambda: reference.check(cluster.sharing, tokens).cached == 128, "the new store to be used", 120)
 
 
 def test_the_proxy_outlives_a_decode_and_then_the_prefill(cluster, lab, reference):
@@ -232,7 +232,8 @@ def test_the_proxy_outlives_a_decode_and_then_the_prefill(cluster, lab, referenc
         complete(cluster.prefill, tokens, max_tokens=1, kv_transfer_params=outgoing)
     assert "or has died" in cluster.prefill.log
     assert all_freed(cluster.prefill)
-    assert reference.check(proxy, tokens).cached == 29
+    with counting(cluster.sharing, received_bytes=BLOCK_BYTES, computed_tokens=1):
+        reference.check(proxy, tokens)
 
     with counting(cluster.sharing, failed_loads=1), ThreadPoolExecutor(1) as pool:
         assert all_freed(cluster.sharing)

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import itertools
 import json
 import os
 import re
@@ -18,10 +19,7 @@ from typing import Any
 HOME = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kvferry", "engines")
 MODEL = HOME / "SmolLM2-135M-Instruct"
 VLLM_PYTHON, OTHERS_PYTHON = HOME / "vllm/bin/python", HOME / "others/bin/python"
-#: The real Mooncake, which only the benchmarks use.
-MOONCAKE_PYTHON = HOME / "mooncake/bin/python"
 LOOPBACK = "127.0.0.1"
-BLOCK_TOKENS = 128
 #: Seconds. Several servers may be starting on two busy cores.
 PATIENCE = 600
 
@@ -33,6 +31,8 @@ ENVIRONMENT = {
     "VLLM_CONFIG_ROOT": str(HOME / "cache"),
     "VLLM_TARGET_DEVICE": "cpu",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    # The worker then shares the scheduler's process, as on one GPU, and a server starts a third sooner.
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "OMP_NUM_THREADS": "1",
     "KMP_BLOCKTIME": "1",
     "VLLM_HOST_IP": LOOPBACK,
@@ -136,16 +136,14 @@ class Server:
 class Lab(contextlib.ExitStack[None]):
     """Servers, which are killed at the end. Their logs stay in `folder`."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, first_port: int = 20000) -> None:
         super().__init__()
         self.folder = folder
-        self._ports: set[int] = set()
+        self._ports = itertools.count(first_port)
 
     def port(self) -> int:
         # Below the kernel's own range, so that no connection takes it while a server starts.
-        port = max(self._ports, default=20000) + 1
-        self._ports.add(port)
-        return port
+        return next(self._ports)
 
     def environment(self, *packages: str | Path) -> dict[str, str]:
         """Gives another interpreter these packages of this one's, or at these paths, and no others."""
@@ -188,17 +186,18 @@ class Lab(contextlib.ExitStack[None]):
         port = self.port()
         return self.start("mooncake_master", port, program, f"--port={port}", f"--metrics_port={self.port()}").ready()
 
-    def vllm_on_mooncake_store(self, master: Server, env: Mapping[str, str], *more: object) -> Server:
+    def vllm_on_mooncake_store(self, master: Server, env: Mapping[str, str], *, lend: bool = True) -> Server:
         """vLLM's own `MooncakeStoreConnector`, on whichever `mooncake` package `env` has."""
         file = self.folder / f"mooncake-{master.port}.json"
         settings = {"metadata_server": "P2PHANDSHAKE", "master_server_address": master.address, "protocol": "tcp"}
-        file.write_text(json.dumps(settings | {"global_segment_size": "1gb", "local_buffer_size": "256mb"}))
+        settings |= {"global_segment_size": "1gb"} if lend else {"global_segment_size": "0", "mode": "standalone-store"}
+        file.write_text(json.dumps(settings | {"local_buffer_size": "256mb"}))
         transfer = {
             "kv_connector": "MooncakeStoreConnector",
             "kv_role": "kv_both",
             "kv_connector_extra_config": {"lookup_rpc_port": self.port()},
         }
-        return self.vllm(transfer, {**env, "MOONCAKE_CONFIG_PATH": str(file)}, *more)
+        return self.vllm(transfer, {**env, "MOONCAKE_CONFIG_PATH": str(file)})
 
     def _expose(self, package: str | Path) -> str:
         if isinstance(package, Path):

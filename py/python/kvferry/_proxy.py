@@ -112,7 +112,8 @@ class _Proxy:
             early = asyncio.create_task(self._send(request, body | {"kv_transfer_params": guess}, decode))
         try:
             params = await self._compute(request, body, prefill, name)
-            if early is not None and params == guess:
+            # vLLM adds fields of its own, which decode can do without.
+            if early is not None and params is not None and guess.items() <= params.items():
                 taken, early = early, None
                 return await taken
         finally:
