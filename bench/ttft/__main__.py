@@ -70,7 +70,10 @@ def _measure(options: argparse.Namespace) -> dict[str, Any]:
     if options.command == "endpoint":
         endpoint = load.Endpoint(options.url, options.model, os.environ.get("OPENAI_API_KEY"))
         rows = [
-            {"name": case.name, "columns": {options.model: report.column(asyncio.run(load.run(endpoint, case)))}}
+            {
+                "name": case.name,
+                "columns": {options.model: report.column(asyncio.run(load.run(endpoint, case)))},
+            }
             for case in _cases(options)
         ]
         return {"note": f"{options.url}, with nothing modelled.", "cases": rows}
@@ -79,7 +82,11 @@ def _measure(options: argparse.Namespace) -> dict[str, Any]:
     logs = options.out.resolve() / f"{options.command}-logs"
     shutil.rmtree(logs, ignore_errors=True)
     logs.mkdir()
-    return hits.measure(options, logs) if options.command == "hits" else replay.measure(options, _cases(options), logs)
+    return (
+        hits.measure(options, logs)
+        if options.command == "hits"
+        else replay.measure(options, _cases(options), logs)
+    )
 
 
 def main() -> None:

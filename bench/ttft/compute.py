@@ -1,4 +1,4 @@
-"""The GPU that is not there: a model of its time, fitted to the report's single server and to nothing else."""
+"""A model of a GPU's time, fitted to the report's single server and to nothing else."""
 
 import statistics
 
@@ -10,9 +10,9 @@ _SLOPE, _INTERCEPT = statistics.linear_regression(list(REPORTED), [it[0] / 1000 
 TOKEN_SECONDS = 0.020
 
 DESCRIPTION = (
-    f"GPU compute is a MODEL, fitted to the report's single server: {1000 * (_INTERCEPT + _SLOPE):.1f} ms for "
-    f"{INPUT_TOKENS[0]} tokens, spread over the layers, after a wait of {1000 * _SLOPE:.2f} ms for each other "
-    "request."
+    "GPU compute is a MODEL, fitted to the report's single server: "
+    f"{1000 * (_INTERCEPT + _SLOPE):.1f} ms for {INPUT_TOKENS[0]} tokens, spread over the layers, "
+    f"after a wait of {1000 * _SLOPE:.2f} ms for each other request."
 )
 
 

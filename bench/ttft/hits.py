@@ -50,7 +50,9 @@ def measure(options: argparse.Namespace, folder: Path) -> dict[str, Any]:
         {"name": row, "columns": {name: report.column([it[n] for it in samples[name]]) for name in servers}}
         for n, row in enumerate(["miss", "hit"])
     ]
-    note = f"Real vLLM on one CPU thread, SmolLM2-135M in float32, {options.tokens} tokens, over loopback TCP."
+    note = (
+        f"Real vLLM on one CPU thread, SmolLM2-135M in float32, {options.tokens} tokens, over loopback TCP."
+    )
     return {"note": note, "cases": rows}
 
 

@@ -52,7 +52,7 @@ class Cache:
         return [start + block * PIECE_BYTES for start in layers for block in blocks]
 
     def verify(self, blocks: list[int], sources: list[int], *, fully: bool) -> bool:
-        """Compares every word, or the ends of every piece, with the prefill's. Then wipes what it compared."""
+        """Compares every word, or the ends of every piece, with the prefill's. Then wipes those."""
         columns = np.arange(_WORDS) if fully else np.array([0, _WORDS - 1])
         where = np.ix_(np.arange(LAYERS), np.array(blocks), columns)
         expected = (where[0] * SOURCE_BLOCKS + np.array(sources)[None, :, None]) * _WORDS + columns + 1

@@ -69,7 +69,9 @@ class MooncakeBlocking(_Blocking):
         from mooncake import engine
 
         if not engine.__file__.endswith(".so"):
-            raise SystemExit(f"{engine.__file__} is kvferry's stand-in, and this column needs the real Mooncake")
+            raise SystemExit(
+                f"{engine.__file__} is kvferry's stand-in, and this column needs the real Mooncake"
+            )
         super().__init__(cache)
         self._engine = engine.TransferEngine()
         _succeed("initialize", self._engine.initialize(HOST, "P2PHANDSHAKE", "tcp", ""))
@@ -78,7 +80,9 @@ class MooncakeBlocking(_Blocking):
 
     def _write(self, peer: str, local: list[int], remote: list[int]) -> None:
         sizes = [PIECE_BYTES] * len(local)
-        _succeed("batch_transfer_sync_write", self._engine.batch_transfer_sync_write(peer, local, remote, sizes))
+        _succeed(
+            "batch_transfer_sync_write", self._engine.batch_transfer_sync_write(peer, local, remote, sizes)
+        )
 
 
 def _succeed(call: str, code: int) -> None:

@@ -22,7 +22,8 @@ def measure(options: argparse.Namespace, cases: list[Case], folder: Path) -> dic
     require_isolation()
     columns = [name for name in MOVERS if options.mooncake or not name.startswith("Mooncake")]
     rows: list[dict[str, Any]] = [
-        {"name": case.name, "reported_ms": REPORTED.get(case.concurrency or 0), "columns": {}} for case in cases
+        {"name": case.name, "reported_ms": REPORTED.get(case.concurrency or 0), "columns": {}}
+        for case in cases
     ]
     for index, column in enumerate(columns):
         with Lab(folder, first_port=20000 + 10 * index) as lab:
@@ -46,15 +47,21 @@ def _start(lab: Lab, column: str, options: argparse.Namespace, cases: list[Case]
     blocks = _DECODE_BLOCKS
     if options.burst:
         bursts = [case.clients for case in cases if case.concurrency]
-        blocks = max([blocks, *(sum(blocks_for(it.requests[0].input_tokens) for it in each) for each in bursts)])
+        blocks = max(
+            [blocks, *(sum(blocks_for(it.requests[0].input_tokens) for it in each) for each in bursts)]
+        )
     servers = []
     for role in ("prefill", "decode"):
         port = lab.port()
-        servers.append(lab.start(role, port, sys.executable, "-m", "ttft.server", role, column, port, blocks, env=env))
+        servers.append(
+            lab.start(role, port, sys.executable, "-m", "ttft.server", role, column, port, blocks, env=env)
+        )
     return lab.proxy(*([server.ready().url] for server in servers)).url
 
 
-def _endpoint(url: str, case: Case, options: argparse.Namespace, *, verify_fully: bool = False) -> load.Endpoint:
+def _endpoint(
+    url: str, case: Case, options: argparse.Namespace, *, verify_fully: bool = False
+) -> load.Endpoint:
     token_seconds = options.token_ms / 1000
     # Little's law gives the requests in flight where only their rate is known.
     concurrency = case.concurrency or options.rate * case.clients[0].requests[0].output_tokens * token_seconds
@@ -77,7 +84,9 @@ def _run(url: str, column: str, case: Case, options: argparse.Namespace) -> dict
     before = _loopback_bytes()
     times = asyncio.run(load.run(_endpoint(url, case, options), _shortened(case)))
     crossed = _loopback_bytes() - before
-    payload = BLOCK_BYTES * sum(blocks_for(it.input_tokens) for client in case.clients for it in client.requests)
+    payload = BLOCK_BYTES * sum(
+        blocks_for(it.input_tokens) for client in case.clients for it in client.requests
+    )
     if MOVERS[column].moves_bytes and crossed < payload:
         raise load.LoadError(f"{column}: only {crossed} of {payload} bytes crossed TCP")
     return report.column(times) | {"tcp_bytes": crossed}
@@ -85,4 +94,6 @@ def _run(url: str, column: str, case: Case, options: argparse.Namespace) -> dict
 
 def _loopback_bytes() -> int:
     lines = Path("/proc/net/dev").read_text().splitlines()
-    return next(int(line.partition(":")[2].split()[0]) for line in lines if line.split(":")[0].strip() == "lo")
+    return next(
+        int(line.partition(":")[2].split()[0]) for line in lines if line.split(":")[0].strip() == "lo"
+    )

@@ -82,7 +82,9 @@ def plot(results: dict[str, Any], path: Path) -> None:
         axes.bar(places, [it["mean"] for it in times], width, yerr=tails, label=name)
     reported = {place: case["reported_ms"][1] for place, case in enumerate(cases) if case.get("reported_ms")}
     if reported:
-        axes.scatter(list(reported), list(reported.values()), marker="x", color="black", label="reported, split")
+        axes.scatter(
+            list(reported), list(reported.values()), marker="x", color="black", label="reported, split"
+        )
     axes.set_xticks(range(len(cases)), [case["name"] for case in cases])
     axes.set(yscale="log", ylabel="Time to first token, ms (mean, with a line up to p99)")
     axes.set_title(results["note"], fontsize=8, wrap=True)

@@ -54,7 +54,9 @@ class Decode:
         await response.prepare(request)
         await response.write(b'data: {"choices": [{"text": "modelled"}]}\n\n')
         if blocks and not cache.verify(blocks, source_blocks(body["prompt"]), fully=modelled["verify_fully"]):
-            await response.write(b'data: {"error": "the bytes that arrived are not those that were sent"}\n\n')
+            await response.write(
+                b'data: {"error": "the bytes that arrived are not those that were sent"}\n\n'
+            )
         cache.free(blocks)
         await asyncio.sleep((body["max_tokens"] - 1) * modelled["token_seconds"])
         await response.write(b"data: [DONE]\n\n")
@@ -69,7 +71,9 @@ async def serve(role: str, column: str, port: int, blocks: int) -> None:
     async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout()) as session:
         if role == "prefill":
             prefill = Prefill(mover, await mover.start_prefill(f"http://{HOST}:{port}"))
-            app.add_routes([web.post("/v1/completions", prefill.complete), web.post("/send/{name}", prefill.send)])
+            app.add_routes(
+                [web.post("/v1/completions", prefill.complete), web.post("/send/{name}", prefill.send)]
+            )
         else:
             app.add_routes([web.post("/v1/completions", Decode(mover, session).complete)])
         runner = web.AppRunner(app, access_log=None)

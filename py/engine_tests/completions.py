@@ -31,7 +31,9 @@ def complete(server, tokens, **more):
     answer = server.post("/v1/completions", body(tokens, **more))
     choice, details = answer["choices"][0], answer["usage"].get("prompt_tokens_details") or {}
     logprobs = choice["logprobs"]["token_logprobs"]
-    return Answer(choice["token_ids"], logprobs, details.get("cached_tokens", 0), answer["kv_transfer_params"])
+    return Answer(
+        choice["token_ids"], logprobs, details.get("cached_tokens", 0), answer["kv_transfer_params"]
+    )
 
 
 class Reference:

@@ -4,6 +4,7 @@ import asyncio
 import importlib.util
 import threading
 import types
+from pathlib import Path
 
 import torch
 from lmcache.utils import CacheEngineKey
@@ -13,6 +14,7 @@ from lmcache.v1.metadata import LMCacheMetadata
 from lmcache.v1.storage_backend.local_cpu_backend import LocalCPUBackend
 from lmcache.v1.storage_backend.remote_backend import RemoteBackend
 
+EXAMPLE = Path(__file__).parents[2] / "examples/lmcache.yaml"
 CHUNK, HEADS, WIDTH = 256, 2, 64
 state = types.SimpleNamespace(remote=None)
 loop = asyncio.new_event_loop()
@@ -26,9 +28,12 @@ def has_mooncake():
 def start(options, layers=4):
     if state.remote is not None:
         state.remote.close()
-    config = LMCacheEngineConfig.from_defaults(
-        chunk_size=CHUNK, local_cpu=False, max_local_cpu_size=0.05, blocking_timeout_secs=60, **options
-    )
+    if "remote_url" in options:
+        config = LMCacheEngineConfig.from_defaults(chunk_size=CHUNK, local_cpu=False, **options)
+    else:
+        config = LMCacheEngineConfig.from_file(str(EXAMPLE))
+        config.extra_config |= options["extra_config"]
+    config.max_local_cpu_size, config.blocking_timeout_secs = 0.05, 60
     ranks = {"world_size": 1, "local_world_size": 1, "worker_id": 0, "local_worker_id": 0}
     shape = (layers, 2, CHUNK, HEADS, WIDTH)
     metadata = LMCacheMetadata(model_name="model", kv_dtype=torch.bfloat16, kv_shape=shape, **ranks)

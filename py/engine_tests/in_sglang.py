@@ -20,11 +20,15 @@ def has_mooncake():
 def host_pool(layout, dtype, allocator="default"):
     k, v = ([torch.zeros(TOKENS, HEADS, WIDTH, dtype=dtype) for _ in range(LAYERS)] for _ in "kv")
     k_table, v_table = (torch.tensor([it.data_ptr() for it in side], dtype=torch.uint64) for side in (k, v))
-    buffers = KVBuffers(k=tuple(k), v=tuple(v), k_data_ptrs=k_table, v_data_ptrs=v_table, layout=KVBufferLayout.NHD)
+    buffers = KVBuffers(
+        k=tuple(k), v=tuple(v), k_data_ptrs=k_table, v_data_ptrs=v_table, layout=KVBufferLayout.NHD
+    )
     shape = {"page_size": PAGE, "head_num": HEADS, "head_dim": WIDTH, "v_head_dim": WIDTH}
     info = MHABufferInfo(buffers=buffers, dtype=dtype, device=torch.device("cpu"), **shape)
     place = {"device_capacity_tokens": TOKENS, "start_layer": 0, "end_layer": LAYERS, "io_backend": "direct"}
-    pool = MHATokenToKVPoolHost(info, 2.0, 0, PAGE, layout, pin_memory=False, allocator_type=allocator, **place)
+    pool = MHATokenToKVPoolHost(
+        info, 2.0, 0, PAGE, layout, pin_memory=False, allocator_type=allocator, **place
+    )
     pool.kv_buffer.zero_()
     return pool
 
@@ -103,8 +107,10 @@ def load_side(keys, pages):
     return state.backend.batch_get_v2([PoolTransfer("swa", indices(pages), keys=keys)])
 
 
-def restorable(keys, policy, **more):
-    found = state.backend.batch_exists_v2(keys, [PoolTransfer("swa", hit_policy=PoolHitPolicy(policy), **more)])
+def restorable(keys, policy, /, **more):
+    found = state.backend.batch_exists_v2(
+        keys, [PoolTransfer("swa", hit_policy=PoolHitPolicy(policy), **more)]
+    )
     return found.kv_hit_pages, found.restorable_prefix_pages
 
 

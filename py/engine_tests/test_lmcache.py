@@ -17,9 +17,8 @@ def pair(lab, request):
 
 
 def plug_in(master, **settings):
-    own = {"module_path": "kvferry.lmcache", "class_name": "KVFerryAdapter", "master": master.address}
-    extra = {f"remote_storage_plugin.kvferry.{name}": value for name, value in (own | settings).items()}
-    return {"remote_storage_plugins": ["kvferry"], "extra_config": extra}
+    own = {"master": master.address, **settings}
+    return {"extra_config": {f"remote_storage_plugin.kvferry.{name}": it for name, it in own.items()}}
 
 
 def assert_chunks_move(writer, reader):

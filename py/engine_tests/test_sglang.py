@@ -1,10 +1,14 @@
 """SGLang's storage and transfer classes, in two processes. Its whole server needs a GPU."""
 
+import json
+from pathlib import Path
+
 import pytest
 
 from cpu_lab import command
 from remote import Remote, RemoteError
 
+EXAMPLE = Path(__file__).parents[2] / "examples/sglang.json"
 KEYS = [f"{n:064x}" for n in range(6)]
 FROM, INTO = [3, 4, 9, 0, 20, 7], [1, 30, 31, 5, 2, 8]
 
@@ -17,8 +21,7 @@ def pair(lab, request):
 
 
 def plug_in(master, zero_copy=1, **settings):
-    loader = {"backend_name": "kvferry", "module_path": "kvferry.sglang", "class_name": "KVFerryStorage"}
-    return loader | {"interface_v1": zero_copy, "kvferry": {"master": master.address, **settings}}
+    return json.loads(EXAMPLE.read_text()) | {"interface_v1": zero_copy, "kvferry": {"master": master.address, **settings}}
 
 
 def assert_pages_move(writer, reader):

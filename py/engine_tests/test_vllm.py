@@ -71,7 +71,9 @@ def all_freed(*servers):
 
 
 def prefill(cluster, tokens):
-    params = complete(cluster.prefill, tokens, max_tokens=1, kv_transfer_params={"do_remote_decode": True}).params
+    params = complete(
+        cluster.prefill, tokens, max_tokens=1, kv_transfer_params={"do_remote_decode": True}
+    ).params
     wait_until(lambda: held(cluster.prefill), "the prefill's blocks to show as held", 60)
     return params
 
@@ -112,7 +114,9 @@ def test_a_salt_keeps_equal_prompts_apart(cluster):
 
 def test_one_prefill_and_one_decode(cluster, lab, reference):
     proxy = lab.proxy([cluster.prefill.url], [cluster.decode.url])
-    with counting(cluster.decode, received_bytes=BLOCK_BYTES * (2 + 4 + 1), failed_loads=0, computed_tokens=3):
+    with counting(
+        cluster.decode, received_bytes=BLOCK_BYTES * (2 + 4 + 1), failed_loads=0, computed_tokens=3
+    ):
         # The first request tells the proxy where the prefill's workers are, and so is not overlapped.
         reference.check(proxy, prompt("first", 130))
         reference.check(proxy, prompt("in three steps", 450))
@@ -125,7 +129,10 @@ def test_decode_fetches_only_what_its_own_cache_lacks(cluster, lab, reference):
     proxy, tokens = lab.proxy([cluster.prefill.url], [cluster.decode.url]), prompt("known", 129)
     with counting(cluster.decode, received_bytes=BLOCK_BYTES):
         reference.check(proxy, tokens)
-    with counting(cluster.decode, received_bytes=BLOCK_BYTES, failed_loads=0), counting(cluster.prefill, unread_handoffs=0):
+    with (
+        counting(cluster.decode, received_bytes=BLOCK_BYTES, failed_loads=0),
+        counting(cluster.prefill, unread_handoffs=0),
+    ):
         reference.check(proxy, tokens)
         assert reference.check(proxy, tokens + prompt("more", 30)).cached == 158
         assert all_freed(*cluster.servers)
@@ -203,7 +210,9 @@ def test_killing_the_store_costs_only_recomputation(cluster, lab, reference):
     cluster.node.kill()
     with counting(cluster.sharing, failed_loads=1, loaded_bytes=0):
         reference.check(cluster.sharing, tokens)
-    assert any("recomputes" in line and cluster.node.address in line for line in cluster.sharing.log.splitlines())
+    assert any(
+        "recomputes" in line and cluster.node.address in line for line in cluster.sharing.log.splitlines()
+    )
 
     cluster.master.kill()
     with counting(cluster.sharing, failed_lookups=1, failed_saves=1):
@@ -215,7 +224,9 @@ def test_killing_the_store_costs_only_recomputation(cluster, lab, reference):
 
     cluster.master = lab.master(cluster.master.port)
     cluster.node = lab.node(cluster.master)
-    wait_until(lambda: reference.check(cluster.sharing, tokens).cached == 128, "the new store to be used", 120)
+    wait_until(
+        lambda: reference.check(cluster.sharing, tokens).cached == 128, "the new store to be used", 120
+    )
 
 
 def test_the_proxy_outlives_a_decode_and_then_the_prefill(cluster, lab, reference):

@@ -148,7 +148,9 @@ class Lab(contextlib.ExitStack[None]):
     def environment(self, *packages: str | Path) -> dict[str, str]:
         """Gives another interpreter these packages of this one's, or at these paths, and no others."""
         folders = [self._expose(package) for package in packages]
-        return os.environ | ENVIRONMENT | {"PYTHONPATH": os.pathsep.join([*folders, str(Path(__file__).parent)])}
+        return (
+            os.environ | ENVIRONMENT | {"PYTHONPATH": os.pathsep.join([*folders, str(Path(__file__).parent)])}
+        )
 
     def start(self, name: str, port: int, *words: object, env: Mapping[str, str] | None = None) -> Server:
         server = Server(words, env or os.environ, self.folder / f"{name}-{port}.log", port)
@@ -176,7 +178,13 @@ class Lab(contextlib.ExitStack[None]):
         """Returns at once; wait with `ready("/health")`. vLLM's own prefix cache is off, to hide no miss."""
         port = self.port()
         words: list[object] = [VLLM_PYTHON, "-m", "vllm.entrypoints.cli.main", "serve", MODEL]
-        words += ["--host", LOOPBACK, "--port", port, *(f"--{name}={it}" for name, it in _VLLM_OPTIONS.items())]
+        words += [
+            "--host",
+            LOOPBACK,
+            "--port",
+            port,
+            *(f"--{name}={it}" for name, it in _VLLM_OPTIONS.items()),
+        ]
         words += ["--enforce-eager", "--no-enable-prefix-caching", "--enable-prompt-tokens-details"]
         if transfer is not None:
             words += ["--kv-transfer-config", json.dumps(transfer)]
@@ -184,13 +192,23 @@ class Lab(contextlib.ExitStack[None]):
 
     def mooncake_master(self, program: str | Path) -> Server:
         port = self.port()
-        return self.start("mooncake_master", port, program, f"--port={port}", f"--metrics_port={self.port()}").ready()
+        return self.start(
+            "mooncake_master", port, program, f"--port={port}", f"--metrics_port={self.port()}"
+        ).ready()
 
     def vllm_on_mooncake_store(self, master: Server, env: Mapping[str, str], *, lend: bool = True) -> Server:
         """vLLM's own `MooncakeStoreConnector`, on whichever `mooncake` package `env` has."""
         file = self.folder / f"mooncake-{master.port}.json"
-        settings = {"metadata_server": "P2PHANDSHAKE", "master_server_address": master.address, "protocol": "tcp"}
-        settings |= {"global_segment_size": "1gb"} if lend else {"global_segment_size": "0", "mode": "standalone-store"}
+        settings = {
+            "metadata_server": "P2PHANDSHAKE",
+            "master_server_address": master.address,
+            "protocol": "tcp",
+        }
+        settings |= (
+            {"global_segment_size": "1gb"}
+            if lend
+            else {"global_segment_size": "0", "mode": "standalone-store"}
+        )
         file.write_text(json.dumps(settings | {"local_buffer_size": "256mb"}))
         transfer = {
             "kv_connector": "MooncakeStoreConnector",

@@ -6,5 +6,5 @@ from vllm.distributed.kv_transfer.kv_connector.v1.mooncake import mooncake_conne
 torch.accelerator.current_device_index = lambda: 0
 
 
-class CpuMooncakeConnector(mooncake_connector.MooncakeConnector):
+class CpuMooncakeConnector(mooncake_connector.MooncakeConnector):  # type: ignore[misc]
     pass

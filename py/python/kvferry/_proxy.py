@@ -195,7 +195,9 @@ async def _serve(listener: socket.socket, prefill: Sequence[str], decode: Sequen
     ) as session:
         proxy = _Proxy(session, prefill, decode)
         app = web.Application(client_max_size=_BODY_BYTES)
-        app.add_routes([web.post(path, proxy.complete) for path in ("/v1/completions", "/v1/chat/completions")])
+        app.add_routes(
+            [web.post(path, proxy.complete) for path in ("/v1/completions", "/v1/chat/completions")]
+        )
         app.add_routes([web.get(path, proxy.forward) for path in ("/v1/models", "/health")])
         runner = web.AppRunner(app, handler_cancellation=True, access_log=None)
         await runner.setup()

@@ -1,6 +1,7 @@
 """A remote storage plug-in for LMCache. LMCache loads `KVFerryAdapter` by name."""
 
 import builtins
+import dataclasses
 import struct
 from collections.abc import Sequence
 from typing import Any
@@ -52,7 +53,7 @@ class _Connector(RemoteConnector):  # type: ignore[misc]
         )
         self._prefix = f"lmcache/{kind}/"
         if metadata.role == "scheduler":
-            settings = Settings(**vars(settings) | {"lend": 0})
+            settings = dataclasses.replace(settings, lend=0)
         self._cache = Cache(settings, _log)
         allocator = getattr(getattr(self._memory, "memory_allocator", None), "pin_allocator", None)
         if (pool := getattr(allocator, "buffer", None)) is not None:

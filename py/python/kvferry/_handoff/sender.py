@@ -12,6 +12,11 @@ from kvferry._pages import Pages
 
 # Enough that the late half of a hand-off learns why it ended, instead of waiting for its timeout.
 _REMEMBERED = 1 << 16
+_TAKEN = "a decode server has already taken what it needed"
+
+
+def _failure(reason: str) -> str | None:
+    return None if reason == _TAKEN else reason
 
 
 class Offer:
@@ -43,7 +48,7 @@ class Offer:
         self._timer = asyncio.get_running_loop().call_later(self._timeout, self._expire)
         self._changed.set()
 
-    def end(self, reason: str, *, failed: bool = True) -> None:
+    def end(self, reason: str) -> None:
         if self.ended is not None:
             return
         self.ended = reason
@@ -51,7 +56,7 @@ class Offer:
         self._changed.set()
         self._forget(reason)
         if self._on_end is not None:
-            self._on_end(reason if failed else None)
+            self._on_end(_failure(reason))
 
     async def announce(self, channel: Channel, prompt: object) -> None:
         while True:
@@ -87,14 +92,12 @@ class Sender:
         self.address = f"{bracketed}:{self._listener.getsockname()[1]}"
 
     async def start(self) -> None:
-        self._server = await asyncio.start_server(
-            self._serve, sock=self._listener, backlog=socket.SOMAXCONN
-        )
+        self._server = await asyncio.start_server(self._serve, sock=self._listener, backlog=socket.SOMAXCONN)
 
     def offer(self, name: str, prompt: str, on_end: Callable[[str | None], None]) -> Offer | None:
         """`on_end` is called once, when the blocks may be reused, with the cause if they were not read."""
         if name in self._ended:
-            on_end(self._ended[name])
+            on_end(_failure(self._ended[name]))
         elif (offer := self._find(name)).prompt is not None:
             on_end("another request has the same hand-off id")
         else:
@@ -148,7 +151,7 @@ class Sender:
         try:
             await channel.receive()
             refusal = offer.ended
-            offer.end("the decode server has already taken what it needed", failed=False)
+            offer.end(_TAKEN)
             return refusal
         finally:
             announcing.cancel()

@@ -30,7 +30,7 @@ class KVFerryConnector(KVConnectorBase_V1):  # type: ignore[misc]
 
     def shutdown(self) -> None:
         for name in ("_scheduler", "_worker"):
-            if (half := vars(self).pop(name, None)) is not None:
+            if (half := self.__dict__.pop(name, None)) is not None:
                 half.close()
 
     def get_kv_connector_stats(self) -> Stats | None:

@@ -54,7 +54,9 @@ class Scheduler:
         self._saving: set[int] = set()
         self._step = Step()
         self._background = Background()
-        self._cache = Cache(dataclasses.replace(options.store, lend=0), _log) if options.store.master else None
+        self._cache = (
+            Cache(dataclasses.replace(options.store, lend=0), _log) if options.store.master else None
+        )
 
     def bind(self, manager: Any) -> None:
         self._manager = manager
@@ -119,7 +121,9 @@ class Scheduler:
                 self._withdraw(progress, "the prefill server preempted the request")
         for name, scheduled in output.num_scheduled_tokens.items():
             progress = self._requests[name]
-            computed = min(progress.request.num_computed_tokens + scheduled, progress.request.num_prompt_tokens)
+            computed = min(
+                progress.request.num_computed_tokens + scheduled, progress.request.num_prompt_tokens
+            )
             self._plan_chunk(progress, computed)
             self._plan_save(progress, computed)
         step, self._step = self._step, Step()
@@ -185,11 +189,13 @@ class Scheduler:
         if not isinstance(senders, list) or not all(isinstance(sender, str) for sender in senders):
             raise ValueError("its kv_transfer_params are not those that a kvferry prefill server returned")
         if len(senders) != len(self._workers):
-            raise ValueError(f"the prefill server has {len(senders)} workers and this one {len(self._workers)}")
+            raise ValueError(
+                f"the prefill server has {len(senders)} workers and this one {len(self._workers)}"
+            )
         return Handoff(_name(params.get("kvferry_id")), _prompt(request), tuple(senders))
 
     def _hashes(self, request: Any) -> list[str]:
-        """Of the prompt's whole blocks. Each covers all that is before it, with any adapter, image or salt."""
+        """Of the prompt's whole blocks. Each covers all before it, with any adapter, image or salt."""
         each = self._block // self._hashed
         chained = request.block_hashes[each - 1 : request.num_prompt_tokens // self._hashed : each]
         return [it.hex() for it in chained]
@@ -261,4 +267,6 @@ def _name(given: object) -> str:
 def _prompt(request: Any) -> str:
     adapter = request.lora_request and request.lora_request.lora_name
     media = [feature.identifier for feature in request.mm_features or ()]
-    return fingerprint(request.num_prompt_tokens, request.prompt_token_ids, adapter, media, request.cache_salt)
+    return fingerprint(
+        request.num_prompt_tokens, request.prompt_token_ids, adapter, media, request.cache_salt
+    )

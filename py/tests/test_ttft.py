@@ -1,0 +1,37 @@
+"""The TTFT harness works, at a size that says nothing about speed."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from support import run
+
+ROOT = Path(__file__).parents[2]
+ISOLATED = str(ROOT / "tools/engines/isolated.sh")
+PATHS = os.pathsep.join(str(ROOT / folder) for folder in ("bench", "tools/engines"))
+SMALL = ["--concurrency", "2", "--rounds", "1", "--prompts", "2", "--rate", "100", "--token-ms", "0.1"]
+
+
+def test_a_replay_moves_its_bytes_over_tcp(tmp_path):
+    if run(ISOLATED, "true").returncode:
+        pytest.skip("needs a network namespace")
+    result = run(
+        ISOLATED, sys.executable, "-m", "ttft", "replay", *SMALL, "--out", tmp_path, PYTHONPATH=PATHS
+    )
+    assert result.returncode == 0, result.stderr
+    assert "GPU compute is a MODEL" in result.stdout
+    columns = json.loads((tmp_path / "replay.json").read_text())["cases"][1]["columns"]
+    assert [len(column["samples_ms"]) for column in columns.values()] == [2, 2, 2]
+    payload = 2 * 256 * (128 << 10)
+    assert [column["tcp_bytes"] // payload > 0 for column in columns.values()] == [False, True, True]
+    assert (tmp_path / "replay.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_an_endpoint_that_is_down_is_named(tmp_path, refusing):
+    words = ["endpoint", f"http://{refusing}", "model", *SMALL, "--out", tmp_path]
+    result = run(sys.executable, "-m", "ttft", *words, PYTHONPATH=PATHS)
+    assert result.returncode == 1
+    assert result.stderr.startswith(f"ttft: http://{refusing}/v1/completions")
