@@ -97,7 +97,8 @@ def main() -> None:
         options.out.mkdir(parents=True, exist_ok=True)
         results = _measure(options) | {"machine": report.machine(), "options": vars(options)}
     except (load.LoadError, OSError) as error:
-        sys.exit(f"ttft: {error}")
+        logs = "" if options.command == "endpoint" else f"\nThe servers' logs are under {options.out}"
+        sys.exit(f"ttft: {error}{logs}")
     print(report.markdown(results))
     path = options.out / f"{options.command}.json"
     path.write_text(json.dumps(results, indent=1, default=str))

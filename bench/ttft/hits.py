@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from cpu_lab import VLLM_PYTHON, Lab, Server, command, kvferry_config, require_isolation, wait_until
-from ttft import load, report
+from ttft import OVER_TCP, load, report
 
 # The memory is another process's, so that no library can serve a hit from its own.
 _LENDER = """
@@ -26,7 +26,7 @@ _SAVE_SECONDS = 1.5
 
 def measure(options: argparse.Namespace, folder: Path) -> dict[str, Any]:
     require_isolation()
-    os.environ.update(MC_FORCE_TCP="1", KVFERRY_TRANSPORT="tcp")
+    os.environ.update(OVER_TCP)
     with Lab(folder) as lab:
         servers = {}
         if options.mooncake:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from cpu_lab import Lab, require_isolation
-from ttft import compute, load, report
+from ttft import OVER_TCP, compute, load, report
 from ttft.memory import BLOCK_BYTES, blocks_for
 from ttft.movers import MOVERS
 from ttft.workload import REPORTED, Case, Client, Request
@@ -39,7 +39,7 @@ def measure(options: argparse.Namespace, cases: list[Case], folder: Path) -> dic
 
 
 def _start(lab: Lab, column: str, options: argparse.Namespace, cases: list[Case]) -> str:
-    env = os.environ | {"KVFERRY_TRANSPORT": "tcp", "MC_FORCE_TCP": "1"}
+    env = os.environ | OVER_TCP
     paths = [str(Path(__file__).parents[1])]
     if column.startswith("Mooncake"):
         paths.append(str(options.mooncake))

@@ -21,7 +21,10 @@ def pair(lab, request):
 
 
 def plug_in(master, zero_copy=1, **settings):
-    return json.loads(EXAMPLE.read_text()) | {"interface_v1": zero_copy, "kvferry": {"master": master.address, **settings}}
+    return json.loads(EXAMPLE.read_text()) | {
+        "interface_v1": zero_copy,
+        "kvferry": {"master": master.address, **settings},
+    }
 
 
 def assert_pages_move(writer, reader):

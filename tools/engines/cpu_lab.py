@@ -34,6 +34,8 @@ ENVIRONMENT = {
     # The worker then shares the scheduler's process, as on one GPU, and a server starts a third sooner.
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "OMP_NUM_THREADS": "1",
+    # Even in eager mode, the first request would compile the sampler.
+    "TORCH_COMPILE_DISABLE": "1",
     "KMP_BLOCKTIME": "1",
     "VLLM_HOST_IP": LOOPBACK,
     "SGLANG_HOST_IP": LOOPBACK,

@@ -53,6 +53,11 @@ class KVFerryConnector(KVConnectorBase_V1):  # type: ignore[misc]
 
         return KVCacheAccess.REGISTERS
 
+    @classmethod
+    def supports_sleep_mode(cls, kv_transfer_config: Any) -> bool:
+        # Sleep unmaps the cache, which peers may be reading.
+        return False
+
     # In the scheduler
 
     @property

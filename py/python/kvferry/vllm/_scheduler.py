@@ -242,7 +242,8 @@ class Scheduler:
         progress.job = -1
 
     def _plan_save(self, progress: _Progress, computed: int) -> None:
-        end = computed // self._block
+        # With a draft model, a block may have no hash until the token after it is known.
+        end = min(computed, len(progress.request.block_hashes) * self._hashed) // self._block
         if self._cache is None or not self._options.saves or end <= progress.saved:
             return
         request = progress.request
