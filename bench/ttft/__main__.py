@@ -45,12 +45,14 @@ def _parse() -> argparse.Namespace:
     endpoint.add_argument("model")
     for it in (replay, endpoint):
         it.add_argument("--concurrency", type=count, nargs="*", default=list(workload.REPORTED), help="cases")
-        it.add_argument("--rounds", type=count, default=3, help="requests from each client")
+        it.add_argument("--rounds", type=count, default=2, help="requests from each client")
         it.add_argument("--burst", action="store_true", help="start all clients in the same instant")
         it.add_argument("--prompts", type=count, default=128, help="in the case with a rate")
         it.add_argument("--rate", type=amount, default=4, help="requests a second")
         it.add_argument("--token-ms", type=amount, default=1000 * compute.TOKEN_SECONDS, help="a decode step")
         it.add_argument("--seed", type=int, default=0, help="for lengths and arrivals")
+    # vLLM has 10. Mooncake's threads spin while they wait, so on few cores it is fastest with one.
+    replay.add_argument("--senders", type=count, default=1, help="threads for the blocking columns")
     hits.add_argument("--prompts", type=count, default=5, help="for each library")
     hits.add_argument("--tokens", type=count, default=1025, help="one more than whole blocks of 128 is best")
     for it in (replay, hits):

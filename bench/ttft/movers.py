@@ -13,8 +13,6 @@ from kvferry._pages import Lane, Pages
 from ttft.memory import LAYERS, PIECE_BYTES, Cache
 
 HOST = "127.0.0.1"
-# As in vLLM's MooncakeConnector.
-_SENDER_THREADS = 10
 _TIMEOUT_SECONDS = 300
 
 
@@ -24,7 +22,7 @@ class Nothing:
     moves_bytes = False
     address = ""
 
-    def __init__(self, cache: Cache) -> None:
+    def __init__(self, cache: Cache, senders: int) -> None:
         self.cache = cache
 
     async def start_prefill(self, url: str) -> str:
@@ -50,9 +48,9 @@ class _Blocking(Nothing):
 
     moves_bytes = True
 
-    def __init__(self, cache: Cache) -> None:
-        super().__init__(cache)
-        self._threads = ThreadPoolExecutor(_SENDER_THREADS)
+    def __init__(self, cache: Cache, senders: int) -> None:
+        super().__init__(cache, senders)
+        self._threads = ThreadPoolExecutor(senders)
 
     async def send(self, blocks: list[int], to: dict[str, Any]) -> None:
         starts = (to["base"] + layer * to["of"] * PIECE_BYTES for layer in range(LAYERS))
@@ -65,14 +63,14 @@ class _Blocking(Nothing):
 
 
 class MooncakeBlocking(_Blocking):
-    def __init__(self, cache: Cache) -> None:
+    def __init__(self, cache: Cache, senders: int) -> None:
         from mooncake import engine
 
         if not engine.__file__.endswith(".so"):
             raise SystemExit(
                 f"{engine.__file__} is kvferry's stand-in, and this column needs the real Mooncake"
             )
-        super().__init__(cache)
+        super().__init__(cache, senders)
         self._engine = engine.TransferEngine()
         _succeed("initialize", self._engine.initialize(HOST, "P2PHANDSHAKE", "tcp", ""))
         _succeed("register_memory", self._engine.register_memory(cache.base, cache.words.nbytes))
@@ -91,8 +89,8 @@ def _succeed(call: str, code: int) -> None:
 
 
 class KvferryBlocking(_Blocking):
-    def __init__(self, cache: Cache) -> None:
-        super().__init__(cache)
+    def __init__(self, cache: Cache, senders: int) -> None:
+        super().__init__(cache, senders)
         self._engine = kvferry.Engine(HOST, timeout=_TIMEOUT_SECONDS)
         self._engine.register(cache.words)
         self.address = self._engine.address
@@ -106,8 +104,8 @@ class KvferryLayerwise(Nothing):
 
     moves_bytes = True
 
-    def __init__(self, cache: Cache) -> None:
-        super().__init__(cache)
+    def __init__(self, cache: Cache, senders: int) -> None:
+        super().__init__(cache, senders)
         layers = [[Lane(base, PIECE_BYTES, PIECE_BYTES)] for base in cache.addresses([0])]
         pages = Pages(layers, [kvferry.Pointer(cache.base, cache.words.nbytes)])
         self._ends = HOST, pages, "model", _TIMEOUT_SECONDS

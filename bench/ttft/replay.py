@@ -53,9 +53,8 @@ def _start(lab: Lab, column: str, options: argparse.Namespace, cases: list[Case]
     servers = []
     for role in ("prefill", "decode"):
         port = lab.port()
-        servers.append(
-            lab.start(role, port, sys.executable, "-m", "ttft.server", role, column, port, blocks, env=env)
-        )
+        words = [sys.executable, "-m", "ttft.server", role, column, port, blocks, options.senders]
+        servers.append(lab.start(role, port, *words, env=env))
     return lab.proxy(*([server.ready().url] for server in servers)).url
 
 

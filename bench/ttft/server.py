@@ -63,10 +63,10 @@ class Decode:
         return response
 
 
-async def serve(role: str, column: str, port: int, blocks: int) -> None:
+async def serve(role: str, column: str, port: int, blocks: int, senders: int) -> None:
     kind, app = MOVERS[column], web.Application()
     size = (SOURCE_BLOCKS if role == "prefill" else blocks) if kind.moves_bytes else 1
-    mover = kind(Cache(size, computed=role == "prefill"))
+    mover = kind(Cache(size, computed=role == "prefill"), senders)
     connector = aiohttp.TCPConnector(limit=0)
     async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout()) as session:
         if role == "prefill":
@@ -88,4 +88,5 @@ if __name__ == "__main__":
     parser.add_argument("column", choices=list(MOVERS))
     parser.add_argument("port", type=int)
     parser.add_argument("blocks", type=int)
+    parser.add_argument("senders", type=int)
     asyncio.run(serve(**vars(parser.parse_args())))

@@ -123,6 +123,7 @@ def test_a_batch_of_prompts_goes_straight_to_decode(processes, serve):
 def test_a_dead_decode_is_passed_over_and_named(processes, serve, refusing):
     prefill, dead = serve(["worker"]), f"http://{refusing}"
     assert ask(start(processes, [prefill.url], [dead, serve().url]))[1]["kvferry_workers"] == ["worker"]
+    assert len(prefill.bodies) == 1
     status, answer = ask(start(processes, [prefill.url], [dead]))
     assert (status, answer["error"]["message"]) == (502, f"no decode server answers: {dead}")
 

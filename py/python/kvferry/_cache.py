@@ -81,9 +81,9 @@ class Cache:
         """Names memory that many calls will use. It stays allocated until `close`."""
         self._pools.append(pool)
 
-    def find(self, keys: Sequence[str], *, lease: bool = True) -> list[bool]:
+    def find(self, keys: Sequence[str]) -> list[bool]:
         try:
-            return self.store.exists_batch(keys, lease=lease)
+            return self.store.exists_batch(keys, lease=True)
         except Error as error:
             return [result is True for result in self.salvage("lookup", error, keys)]
 

@@ -91,7 +91,7 @@ class _Proxy:
         for server in _ranked(self._decode):
             with server.busy():
                 try:
-                    if body is not None and _has_one_prompt(body):
+                    if body is not None and _has_one_prompt(body) and "kv_transfer_params" not in body:
                         answer = await self._split(request, body, server)
                     else:
                         answer = await self._send(request, body, server)
@@ -111,7 +111,8 @@ class _Proxy:
         if prefill.workers is not None:
             early = asyncio.create_task(self._send(request, body | {"kv_transfer_params": guess}, decode))
         try:
-            params = await self._compute(request, body, prefill, name)
+            # Kept in the body, so that if this decode server fails, the next can take the same prefill.
+            params = body["kv_transfer_params"] = await self._compute(request, body, prefill, name)
             # vLLM adds fields of its own, which decode can do without.
             if early is not None and params is not None and guess.items() <= params.items():
                 taken, early = early, None
@@ -120,7 +121,7 @@ class _Proxy:
             if early is not None:
                 early.cancel()
                 early.add_done_callback(_discard)
-        return await self._send(request, body | {"kv_transfer_params": params}, decode)
+        return await self._send(request, body, decode)
 
     async def _compute(
         self, request: web.Request, body: dict[str, Any], server: _Server, name: str

@@ -12,9 +12,10 @@ from sglang.srt.mem_cache.hicache_storage import (
     PoolTransfer,
     PoolTransferResult,
 )
+from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
 
 from kvferry._cache import Cache, Settings, fingerprint, leading
-from kvferry._errors import Error, InvalidArgumentError
+from kvferry._errors import InvalidArgumentError
 from kvferry._native import Pointer
 
 __all__ = ["KVFerryStorage"]
@@ -40,8 +41,8 @@ _GEOMETRY = (
 class _Pool:
     """One of SGLang's host pools. A page is one value, however many pieces it has in memory."""
 
-    def __init__(self, cache: Cache, host: Any, prefix: str) -> None:
-        self._cache, self._host, self._prefix = cache, host, prefix
+    def __init__(self, cache: Cache, host: Any, prefix: str, *, hollow: bool) -> None:
+        self._cache, self._host, self._prefix, self.hollow = cache, host, prefix, hollow
         if hasattr(host, "get_hybrid_pool_buffer"):
             buffers = host.get_hybrid_pool_buffer()
         else:
@@ -51,22 +52,20 @@ class _Pool:
         for address, storage in storages.items():
             if storage.nbytes():
                 cache.register(Pointer(address, storage.nbytes()))
-        # Some hybrid models have a main pool that only hands out indexes.
-        self._hollow = not storages
 
     def keys(self, pages: Sequence[str]) -> list[str]:
         return [self._prefix + page for page in pages]
 
     def find(self, pages: Sequence[str]) -> list[bool]:
-        return [True] * len(pages) if self._hollow else self._cache.find(self.keys(pages))
+        return self._cache.find(self.keys(pages))
 
     def save(self, pages: Sequence[str], indices: Any) -> list[bool]:
-        if self._hollow or not pages:
+        if self.hollow or not pages:
             return [True] * len(pages)
         return self._cache.save(self.keys(pages), self._pieces(len(pages), indices))
 
     def load(self, pages: Sequence[str], indices: Any) -> list[bool]:
-        if self._hollow or not pages:
+        if self.hollow or not pages:
             return [True] * len(pages)
         pieces = self._pieces(len(pages), indices)
         return self._cache.load(self.keys(pages), pieces, [sum(it.size for it in page) for page in pieces])
@@ -85,9 +84,11 @@ class _Pool:
 class KVFerryStorage(HiCacheStorage):  # type: ignore[misc]
     """Keeps pages in a kvferry store. Its settings are the object `kvferry` in the backend's extra config."""
 
+    rank_keyed_mha_drafts = True
+
     def __init__(self, storage_config: HiCacheStorageConfig, _options: object = None) -> None:
         for option in ("should_split_heads", "unified_suffixes", "unified_pool_plans"):
-            if getattr(storage_config, option, None):
+            if getattr(storage_config, option):
                 raise InvalidArgumentError(
                     f"kvferry shares pages only between equal parallel layouts, so {option} cannot be used"
                 )
@@ -119,7 +120,10 @@ class KVFerryStorage(HiCacheStorage):  # type: ignore[misc]
     def batch_exists_v2(
         self, keys: list[str], pool_transfers: list[PoolTransfer] | None = None, extra_info: object = None
     ) -> PoolTransferResult:
-        keys = keys[: self.batch_exists(keys)]
+        if not self._pool(PoolName.KV).hollow:
+            keys = keys[: self.batch_exists(keys)]
+        elif not pool_transfers:
+            keys = []
         hits = {str(PoolName.KV): len(keys)} if keys else {}
         usable = set(range(1, len(keys) + 1))
         for transfer in pool_transfers or []:
@@ -172,29 +176,28 @@ class KVFerryStorage(HiCacheStorage):  # type: ignore[misc]
 
     def clear(self) -> None:
         """Removes every key of this tenant."""
-        try:
-            self._cache.store.clear(force=True)
-        except Error as error:
-            _log.warning("kvferry: the store was not cleared: %s", error)
-            raise
+        self._cache.store.clear(force=True)
 
     def close(self) -> None:
         self._cache.close()
 
     def _add(self, name: str, host: Any) -> None:
         config = self._config
-        # Every rank of an MLA model holds the same pages, but has state and draft layers of its own.
-        shared = getattr(config, "is_rank_replicated", config.is_mla_model)
-        shared = shared and not str(name).startswith(("mamba", "draft"))
+        # Every rank of an MLA model holds the same pages, but state and MHA draft layers of its own.
+        drafts = name in (PoolName.DRAFT, PoolName.DRAFT_SWA) and isinstance(host, MHATokenToKVPoolHost)
+        shared = config.is_rank_replicated and name != PoolName.MAMBA and not drafts
         kind = fingerprint(
             [str(getattr(host, fact, None)) for fact in _GEOMETRY],
             # The flat tensors of the copying calls have another order than the pieces.
             bool((config.extra_config or {}).get("interface_v1")),
             None if shared else (config.tp_rank, config.tp_size),
             (config.pp_rank, config.pp_size, config.attn_cp_rank, config.attn_cp_size),
-            (getattr(config, "dcp_rank", 0), getattr(config, "dcp_size", 1)),
+            (config.dcp_rank, config.dcp_size),
         )
-        self._pools[str(name)] = _Pool(self._cache, host, f"sglang/{config.model_name}/{name}/{kind}/")
+        # Some hybrid models have a main pool that only hands out indexes.
+        hollow = name == PoolName.KV and getattr(host, "kv_buffer", True) is None
+        prefix = f"sglang/{config.model_name}/{name}/{kind}/"
+        self._pools[str(name)] = _Pool(self._cache, host, prefix, hollow=hollow)
 
     def _pool(self, name: str) -> _Pool:
         if str(name) not in self._pools:
