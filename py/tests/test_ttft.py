@@ -3,11 +3,13 @@
 import json
 import os
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 
-from support import run
+from support import LOOPBACK, run
 
 ROOT = Path(__file__).parents[2]
 ISOLATED = str(ROOT / "tools/engines/isolated.sh")
@@ -28,6 +30,27 @@ def test_a_replay_moves_its_bytes_over_tcp(tmp_path):
     payload = 2 * 256 * (128 << 10)
     assert [column["tcp_bytes"] // payload > 0 for column in columns.values()] == [False, True, True]
     assert (tmp_path / "replay.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_any_streaming_endpoint_can_be_measured(tmp_path):
+    bodies = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            bodies.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(200 if self.path == "/v1/completions" else 404)
+            self.end_headers()
+            self.wfile.write(b'data: {"choices": [{"text": "a"}]}\n\ndata: [DONE]\n\n')
+
+    with ThreadingHTTPServer((LOOPBACK, 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        words = ["endpoint", f"http://{LOOPBACK}:{server.server_port}/v1", "mine", "--burst", *SMALL]
+        result = run(sys.executable, "-m", "ttft", *words, "--out", tmp_path, PYTHONPATH=PATHS)
+        server.shutdown()
+    assert result.returncode == 0, result.stderr
+    cases = json.loads((tmp_path / "endpoint.json").read_text())["cases"]
+    assert sum(len(case["columns"]["mine"]["samples_ms"]) for case in cases) == len(bodies) == 10
+    assert (bodies[-1]["model"], len(bodies[-1]["prompt"]), bodies[-1]["max_tokens"]) == ("mine", 256, 256)
 
 
 def test_an_endpoint_that_is_down_is_named(tmp_path, refusing):
