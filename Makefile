@@ -3,10 +3,11 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 SOURCES := Cargo.toml Cargo.lock pyproject.toml $(shell find core transports master py bench tools -type f \
-	\( -name '*.rs' -o -name '*.py' -o -name '*.pyi' -o -name '*.toml' \) -not -path '*/tests/*')
+	\( -name '*.rs' -o -name '*.py' -o -name '*.pyi' -o -name '*.toml' \) -not -path '*tests/*' \
+	-not -path 'bench/*.py' -not -path 'tools/engines/*')
 CARGO := PYO3_PYTHON=$(abspath $(BIN))/python cargo
 
-.PHONY: demo test test-gpu test-rdma bench-rdma lint wire install clean
+.PHONY: demo test test-rdma test-gpu test-engines bench-rdma bench-ttft bench-hits engines lint wire install clean
 
 demo: install
 	$(BIN)/kvferry demo
@@ -33,6 +34,27 @@ bench-rdma: install
 # Needs an NVIDIA GPU, and fails without one. `make test` runs the same file on a stand-in driver.
 test-gpu: install
 	KVFERRY_TEST_GPU=real $(BIN)/pytest py/tests/test_gpu.py
+
+# Real vLLM, SGLang and LMCache on the CPU. Needs micromamba, `ip`, AVX2 and 12 GB of memory.
+ISOLATED := tools/engines/isolated.sh
+test-engines: install engines
+	$(ISOLATED) $(BIN)/pytest py/engine_tests $(ARGS)
+
+engines:
+	tools/engines/install.sh
+
+# The real Mooncake has the same package name as ours, so it gets a folder of its own for each Python.
+CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/kvferry
+MOONCAKE := mooncake-transfer-engine-non-cuda==0.3.13.post1
+mooncake_for = folder=$(CACHE)/mooncake-0.3.13.post1-$$($(1) -c 'import sys; print(sys.implementation.cache_tag)'); \
+	test -d $$folder || $(1) -m pip install --quiet --no-deps --target $$folder $(MOONCAKE) || exit
+TTFT := PYTHONPATH=bench:tools/engines $(ISOLATED) $(BIN)/python -m ttft
+
+bench-ttft: install
+	@$(call mooncake_for,$(BIN)/python); $(TTFT) replay --mooncake $$folder $(ARGS)
+
+bench-hits: install engines
+	@$(call mooncake_for,$(CACHE)/engines/vllm/bin/python); $(TTFT) hits --mooncake $$folder $(ARGS)
 
 lint: install
 	cargo fmt --all --check

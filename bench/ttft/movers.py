@@ -1,0 +1,135 @@
+"""The ways in which a request's KV cache gets from the modelled prefill server to the decode server."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import aiohttp
+
+import kvferry
+from kvferry._handoff import Receiver, Sender, Ticket
+from kvferry._pages import Lane, Pages
+from ttft.memory import LAYERS, PIECE_BYTES, Cache
+
+HOST = "127.0.0.1"
+_TIMEOUT_SECONDS = 300
+
+
+class Nothing:
+    """The two servers wait for each other, and no byte moves. The others are measured against this."""
+
+    moves_bytes = False
+    address = ""
+
+    def __init__(self, cache: Cache, senders: int) -> None:
+        self.cache = cache
+
+    async def start_prefill(self, url: str) -> str:
+        """Returns the address that decode needs."""
+        return url
+
+    def begin(self, name: str, blocks: list[int]) -> Callable[[int], None]:
+        """In prefill. The result is told each layer that has been computed."""
+        return lambda layer: None
+
+    async def send(self, blocks: list[int], to: dict[str, Any]) -> None:
+        """In prefill, after the last layer, for a decode server that has asked."""
+
+    async def fetch(self, session: aiohttp.ClientSession, prefill: str, name: str, blocks: list[int]) -> None:
+        """In decode."""
+        place = {"engine": self.address, "base": self.cache.base, "of": self.cache.blocks, "blocks": blocks}
+        async with session.post(f"{prefill}/send/{name}", json=place) as answer:
+            answer.raise_for_status()
+
+
+class _Blocking(Nothing):
+    """Prefill writes a whole request in one call, after its last layer, as vLLM's MooncakeConnector does."""
+
+    moves_bytes = True
+
+    def __init__(self, cache: Cache, senders: int) -> None:
+        super().__init__(cache, senders)
+        self._threads = ThreadPoolExecutor(senders)
+
+    async def send(self, blocks: list[int], to: dict[str, Any]) -> None:
+        starts = (to["base"] + layer * to["of"] * PIECE_BYTES for layer in range(LAYERS))
+        remote = [start + block * PIECE_BYTES for start in starts for block in to["blocks"]]
+        writing = self._threads.submit(self._write, to["engine"], self.cache.addresses(blocks), remote)
+        await asyncio.wrap_future(writing)
+
+    def _write(self, peer: str, local: list[int], remote: list[int]) -> None:
+        raise NotImplementedError
+
+
+class MooncakeBlocking(_Blocking):
+    def __init__(self, cache: Cache, senders: int) -> None:
+        from mooncake import engine
+
+        if not engine.__file__.endswith(".so"):
+            raise SystemExit(
+                f"{engine.__file__} is kvferry's stand-in, and this column needs the real Mooncake"
+            )
+        super().__init__(cache, senders)
+        self._engine = engine.TransferEngine()
+        _succeed("initialize", self._engine.initialize(HOST, "P2PHANDSHAKE", "tcp", ""))
+        _succeed("register_memory", self._engine.register_memory(cache.base, cache.words.nbytes))
+        self.address = f"{HOST}:{self._engine.get_rpc_port()}"
+
+    def _write(self, peer: str, local: list[int], remote: list[int]) -> None:
+        sizes = [PIECE_BYTES] * len(local)
+        _succeed(
+            "batch_transfer_sync_write", self._engine.batch_transfer_sync_write(peer, local, remote, sizes)
+        )
+
+
+def _succeed(call: str, code: int) -> None:
+    if code:
+        raise RuntimeError(f"Mooncake's {call} returned {code}")
+
+
+class KvferryBlocking(_Blocking):
+    def __init__(self, cache: Cache, senders: int) -> None:
+        super().__init__(cache, senders)
+        self._engine = kvferry.Engine(HOST, timeout=_TIMEOUT_SECONDS)
+        self._engine.register(cache.words)
+        self.address = self._engine.address
+
+    def _write(self, peer: str, local: list[int], remote: list[int]) -> None:
+        self._engine.write(peer, [kvferry.Pointer(address, PIECE_BYTES) for address in local], remote)
+
+
+class KvferryLayerwise(Nothing):
+    """The very hand-off that kvferry's vLLM connector uses."""
+
+    moves_bytes = True
+
+    def __init__(self, cache: Cache, senders: int) -> None:
+        super().__init__(cache, senders)
+        layers = [[Lane(base, PIECE_BYTES, PIECE_BYTES)] for base in cache.addresses([0])]
+        pages = Pages(layers, [kvferry.Pointer(cache.base, cache.words.nbytes)])
+        self._ends = HOST, pages, "model", _TIMEOUT_SECONDS
+        self._receiver: Receiver | None = None
+
+    async def start_prefill(self, url: str) -> str:
+        self._sender = Sender(*self._ends)
+        await self._sender.start()
+        return self._sender.address
+
+    def begin(self, name: str, blocks: list[int]) -> Callable[[int], None]:
+        offer = self._sender.offer(name, "", lambda failure: None)
+        if offer is None:
+            raise RuntimeError(f"decode has given up {name}")
+        return lambda layer: offer.publish(0, blocks, [layer])
+
+    async def fetch(self, session: aiohttp.ClientSession, prefill: str, name: str, blocks: list[int]) -> None:
+        self._receiver = self._receiver or Receiver(*self._ends)
+        await self._receiver.receive(Ticket(prefill, name, ""), 0, blocks)
+
+
+MOVERS: dict[str, type[Nothing]] = {
+    "no transfer": Nothing,
+    "Mooncake, blocking": MooncakeBlocking,
+    "kvferry, blocking": KvferryBlocking,
+    "kvferry, layer-wise": KvferryLayerwise,
+}
