@@ -14,7 +14,7 @@ from lmcache.v1.metadata import LMCacheMetadata
 from lmcache.v1.storage_backend.local_cpu_backend import LocalCPUBackend
 from lmcache.v1.storage_backend.remote_backend import RemoteBackend
 
-EXAMPLE = Path(__file__).parents[2] / "examples/lmcache.yaml"
+EXAMPLE = Path(__file__).parents[1] / "examples/lmcache.yaml"
 CHUNK, HEADS, WIDTH = 256, 2, 64
 state = types.SimpleNamespace(remote=None)
 loop = asyncio.new_event_loop()

@@ -8,7 +8,7 @@ import pytest
 from cpu_lab import command
 from remote import Remote, RemoteError
 
-EXAMPLE = Path(__file__).parents[2] / "examples/sglang.json"
+EXAMPLE = Path(__file__).parents[1] / "examples/sglang.json"
 KEYS = [f"{n:064x}" for n in range(6)]
 FROM, INTO = [3, 4, 9, 0, 20, 7], [1, 30, 31, 5, 2, 8]
 

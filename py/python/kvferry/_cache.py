@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from kvferry._errors import Error, InvalidArgumentError
+from kvferry._errors import Error, InvalidArgumentError, OverlapError
 from kvferry._store import Store
 from kvferry._types import Buffer, Buffers
 
@@ -26,12 +26,14 @@ class Settings:
     tenant: str = ""
     replicas: int = 1
     timeout: float = 10.0
+    devices: str = ""
 
     def __post_init__(self) -> None:
         require("master", self.master, "`host` or `host:port`", str, type(None))
         require("lend", self.lend, 'bytes, or a size such as "4 GiB"', int, str)
         require("address", self.address, "a host", str)
         require("tenant", self.tenant, "text", str)
+        require("devices", self.devices, 'RDMA devices, such as "mlx5_0,mlx5_1"', str)
         require("replicas", self.replicas, "a whole number above 0", int, positive=True)
         require("timeout", self.timeout, "seconds above 0", int, float, positive=True)
 
@@ -68,6 +70,7 @@ class Cache:
             address=settings.address,
             tenant=settings.tenant,
             timeout=settings.timeout,
+            devices=settings.devices,
         )
         self._replicas = settings.replicas
         self._log = log
@@ -75,11 +78,15 @@ class Cache:
         self._failures: Counter[str] = Counter()
         self._logged: dict[tuple[str, type], float] = {}
         self._causes: dict[str, str] = {}
-        self._pools: list[Buffer] = []
 
     def register(self, pool: Buffer) -> None:
-        """Names memory that many calls will use. It stays allocated until `close`."""
-        self._pools.append(pool)
+        """Names memory that many calls will use. It must stay allocated until `close`."""
+        try:
+            self.store.register(pool)
+        except OverlapError:
+            pass  # SGLang's pools can share their memory.
+        except Error as error:
+            self._log.warning("kvferry: RDMA will move the cache through a copy: %s", error)
 
     def find(self, keys: Sequence[str]) -> list[bool]:
         try:
@@ -146,7 +153,6 @@ class Cache:
 
     def close(self) -> None:
         self.store.close()
-        self._pools.clear()
 
     def _whole(self, keys: Sequence[str], results: Sequence[object], sizes: Sequence[int]) -> list[bool]:
         for key, result, size in zip(keys, results, sizes, strict=True):

@@ -32,10 +32,10 @@ class Received(NamedTuple):
 class Receiver:
     """Use it on one event loop. `timeout` is for each step of the sender's, not for all of them."""
 
-    def __init__(self, host: str, pages: Pages, kind: str, timeout: float) -> None:
+    def __init__(self, host: str, pages: Pages, kind: str, timeout: float, devices: str = "") -> None:
         self._pages, self._kind, self._timeout = pages, f"{VERSION}/{kind}", timeout
         self._idle: defaultdict[str, list[Channel]] = defaultdict(list)
-        self._engine = Engine(f"[{host}]" if ":" in host else host, timeout=timeout)
+        self._engine = Engine(f"[{host}]" if ":" in host else host, timeout=timeout, devices=devices)
         # A network card may then fill the cache directly. Peers get no access to it.
         self._engine._engine.register(Memory.of(pages.regions), False, False)
 

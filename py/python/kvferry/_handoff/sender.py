@@ -79,13 +79,13 @@ class Offer:
 class Sender:
     """Opens a cache to readers. `kind` must be equal on both sides. Use it on one event loop."""
 
-    def __init__(self, host: str, pages: Pages, kind: str, timeout: float) -> None:
+    def __init__(self, host: str, pages: Pages, kind: str, timeout: float, devices: str = "") -> None:
         self._pages, self._kind, self._timeout = pages, f"{VERSION}/{kind}", timeout
         self._offers: dict[str, Offer] = {}
         self._ended: OrderedDict[str, str] = OrderedDict()
         self._server: asyncio.Server | None = None
         family, bracketed = (socket.AF_INET6, f"[{host}]") if ":" in host else (socket.AF_INET, host)
-        self._engine = Engine(bracketed)
+        self._engine = Engine(bracketed, devices=devices)
         for region in pages.regions:
             self._engine.register(region, writable=False)
         self._listener = socket.create_server((host, 0), family=family)

@@ -45,7 +45,13 @@ class Worker:
         self._background = Background()
         self._fence = Fence(layout.device, self._background)
         host = _native.parse_address(options.store.address)[0].strip("[]") or get_ip()
-        ends = host, layout.pages, f"{layout.kind}/{self._rank}", options.handoff_timeout
+        ends = (
+            host,
+            layout.pages,
+            f"{layout.kind}/{self._rank}",
+            options.handoff_timeout,
+            options.store.devices,
+        )
         self._receiver = Receiver(*ends)
         self._sender = Sender(*ends) if options.prefills else None
         if self._sender is not None:
