@@ -53,18 +53,23 @@ impl Node {
         py: Python<'_>,
         master: &str,
         address: &str,
-        size: &Bound<'_, PyAny>,
+        lent: &Bound<'_, PyAny>,
         wait: f64,
         wish: Wish,
     ) -> PyResult<Self> {
+        // Only the `mooncake` package lends its caller's memory, by a pointer that no object owns.
+        let regions = lent.cast::<Memory>().ok().map(|memory| memory.get().regions(RemoteAccess::ReadWrite));
+        let region = regions.transpose().or_raise()?.and_then(|mut regions| regions.pop());
         let config = NodeConfig {
             master: master_address(master).or_raise()?,
             address: Address::parse(address, 0).or_raise()?,
-            capacity_bytes: unsigned(size)?,
+            capacity_bytes: region
+                .as_ref()
+                .map_or_else(|| unsigned(lent), |region| Ok(region.range().length))?,
             connect_timeout: duration(wait)?,
         };
         let network = network(py, wish)?;
-        py.detach(|| kvferry_node::Node::start(&network, config)).map(Self).or_raise()
+        py.detach(|| kvferry_node::Node::start_on(&network, config, region)).map(Self).or_raise()
     }
 
     #[getter]

@@ -173,6 +173,19 @@ def test_the_mooncake_package_takes_gpu_pointers(cuda, embedded):
 
 
 @isolated
+def test_a_gpus_memory_is_lent_to_the_pool(cuda):
+    segment, lender = cuda.array(4 * MIB), MooncakeDistributedStore()
+    with kvferry.Store(lend=0) as store:
+        assert lender.setup(LOOPBACK, "", 0, 0, "tcp", "", store.master) == 0
+        mounted = lender.mount_segment(segment.address, 4 * MIB, "tcp", "cuda:0")
+        store.put("key", noise(MIB))
+        assert store.get("key") == noise(MIB)
+        assert noise(MIB) in segment.read()
+        assert lender.unmount_segment(mounted["segment_ids"]) == 0
+        assert "key" not in store
+
+
+@isolated
 def test_the_mooncake_packages_local_copies_take_gpu_pointers(cuda, embedded):
     layer, engine, store = cuda.array(4), initialized(), MooncakeDistributedStore()
     assert store.setup(LOOPBACK, "", 0, 0, "tcp", "", embedded.master) == 0

@@ -310,3 +310,22 @@ def test_a_store_keeps_to_its_range_of_ports(unset, master, spare_port, monkeypa
     assert unset.put("key", b"value") == 0
     with kvferry.Store(master.address) as native:
         assert native.get("key") == b"value"
+
+
+@pytest.mark.parametrize("ending", ["unmount", "close"])
+def test_a_mounted_segment_holds_values_until_it_is_taken_back(master, ending):
+    memory, lender = bytearray(MIB), MooncakeDistributedStore()
+    assert lender.mount_segment(address_of(memory), MIB) == {"ret": -600, "segment_ids": []}
+    assert lender.setup(LOOPBACK, P2P, 0, 0, "tcp", "", master.address) == 0
+    mounted = lender.mount_segment(address_of(memory), MIB, "tcp", "cpu:0")
+    assert (mounted["ret"], len(mounted["segment_ids"])) == (0, 1)
+    for pointer, size in [(address_of(memory) + 1, KIB), (4096, MIB), (0, MIB), ("/a/file", MIB)]:
+        assert lender.mount_segment(pointer, size)["ret"] == -600
+    assert lender.unmount_segment([*mounted["segment_ids"], "unknown"]) == -600
+    with kvferry.Store(master.address) as store:
+        store.put("key", noise(KIB))
+        assert noise(KIB) in memory
+        assert (
+            lender.unmount_segment(mounted["segment_ids"]) if ending == "unmount" else lender.close()
+        ) == 0
+        assert "key" not in store

@@ -7,13 +7,15 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, Weak, mpsc};
 
 use event_listener::Event;
-use kvferry_shard::Piece;
+use kvferry_shard::{Piece, Source, block_on};
 use kvferry_wire::limits::MIB;
 use kvferry_wire::{self as wire, Error, Result};
 use parking_lot::Mutex;
 
 use crate::allocator::usable;
-use crate::{Allocator, ByteSize, Extent, Extents, Mapping, footprint, headroom};
+use crate::{
+    Allocator, ByteSize, Extent, Extents, Mapping, Region, RemoteAccess, footprint, headroom, scatter,
+};
 
 /// A huge page. The pool grows and is committed in multiples of this.
 const CHUNK_BYTES: u64 = 2 * MIB;
@@ -24,7 +26,7 @@ const PREPARE_BYTES: u64 = 64 * MIB;
 
 /// It starts as address space only, and grows with its use while the machine has memory to spare.
 pub struct Pool {
-    mapping: Mapping,
+    memory: Region,
     state: Mutex<State>,
     freed: Event,
     to_commit: mpsc::Sender<Range<u64>>,
@@ -56,9 +58,39 @@ impl Pool {
         if capacity_bytes == 0 {
             return Err(Error::invalid(format!("{bytes} bytes are too few to lend")));
         }
-        let (to_commit, ranges) = mpsc::channel();
-        let pool = Arc::new(Self {
-            mapping: Mapping::new(capacity_bytes)?,
+        let ((to_commit, ranges), mapping) = (mpsc::channel(), Arc::new(Mapping::new(capacity_bytes)?));
+        let weak_mapping = Arc::downgrade(&mapping);
+        let pool =
+            Arc::new(Self::empty(Region::of(mapping, RemoteAccess::ReadWrite), to_commit, spare_bytes));
+        let weak = (Arc::downgrade(&pool), weak_mapping);
+        let committer = std::thread::Builder::new().name("kvferry-commit".into());
+        committer
+            .spawn(move || commit(&weak, ranges, prepare))
+            .map_err(|cause| Error::system("start a thread", cause))?;
+        Ok(pool)
+    }
+
+    /// A pool on memory that is there already, such as a GPU's. `prepare` is given all of it at once.
+    pub fn on(memory: Region, mut prepare: impl FnMut(wire::Range)) -> Result<Arc<Self>> {
+        let range = memory.range();
+        if usable(range.length) == 0 || memory.access() != RemoteAccess::ReadWrite {
+            return Err(Error::invalid(format!("{} bytes are too few to lend, or read-only", range.length)));
+        }
+        let ends = [0, range.length - 1].map(|offset| memory.piece(offset, 1));
+        block_on(scatter(Source::from(&[0, 0][..]), &ends))??;
+        prepare(range);
+        let mut pool = Self::empty(memory, mpsc::channel().0, || 0);
+        let state = pool.state.get_mut();
+        state.opened_bytes = state.capacity_bytes;
+        state.allocator.free(Extent { offset: 0, length: state.capacity_bytes });
+        *pool.prepared_bytes.get_mut() = range.length;
+        Ok(Arc::new(pool))
+    }
+
+    fn empty(memory: Region, to_commit: mpsc::Sender<Range<u64>>, spare_bytes: fn() -> u64) -> Self {
+        let capacity_bytes = usable(memory.range().length);
+        Self {
+            memory,
             state: Mutex::new(State { allocator: Allocator::default(), opened_bytes: 0, capacity_bytes }),
             freed: Event::new(),
             to_commit,
@@ -66,13 +98,7 @@ impl Pool {
             prepared_bytes: AtomicU64::new(0),
             prepared: Event::new(),
             spare_bytes,
-        });
-        let weak = Arc::downgrade(&pool);
-        let committer = std::thread::Builder::new().name("kvferry-commit".into());
-        committer
-            .spawn(move || commit(&weak, ranges, prepare))
-            .map_err(|cause| Error::system("start a thread", cause))?;
-        Ok(pool)
+        }
     }
 
     /// What it was made with, or less if the machine ran short of memory.
@@ -123,16 +149,20 @@ impl Pool {
 }
 
 /// Takes the page faults off the shards.
-fn commit(pool: &Weak<Pool>, ranges: mpsc::Receiver<Range<u64>>, mut prepare: impl FnMut(wire::Range)) {
+fn commit(
+    (pool, mapping): &(Weak<Pool>, Weak<Mapping>),
+    ranges: mpsc::Receiver<Range<u64>>,
+    mut prepare: impl FnMut(wire::Range),
+) {
     for range in ranges {
         for start in range.clone().step_by(CHUNK_BYTES as usize) {
-            let Some(pool) = pool.upgrade() else { return };
+            let Some((pool, mapping)) = pool.upgrade().zip(mapping.upgrade()) else { return };
             let end = range.end.min(start + CHUNK_BYTES);
-            pool.mapping.commit(start..end);
+            mapping.commit(start..end);
             pool.committed_bytes.store(end, Relaxed);
             let prepared = pool.prepared_bytes.load(SeqCst);
             if end == range.end || end - prepared >= PREPARE_BYTES {
-                prepare(wire::Range { address: pool.mapping.address() + prepared, length: end - prepared });
+                prepare(wire::Range { address: mapping.address() + prepared, length: end - prepared });
                 pool.prepared_bytes.store(end, SeqCst);
                 pool.prepared.notify(usize::MAX);
             }
@@ -171,7 +201,7 @@ impl Allocation {
         for extent in &self.extents {
             let (start, end) = (bytes.start.max(at), bytes.end.min(at + extent.length));
             if start < end {
-                into.push(self.pool.mapping.piece(extent.offset + (start - at), end - start));
+                into.push(self.pool.memory.piece(extent.offset + (start - at), end - start));
             }
             at += extent.length;
         }

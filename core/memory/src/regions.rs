@@ -62,6 +62,13 @@ impl Region {
     pub fn access(&self) -> RemoteAccess {
         self.access
     }
+
+    pub(crate) fn piece<Access>(&self, offset: u64, length: u64) -> Piece<'_, Access> {
+        let is_inside = offset.checked_add(length).is_some_and(|end| end <= self.range().length);
+        assert!(is_inside && self.access == RemoteAccess::ReadWrite);
+        // SAFETY: the region's memory stays allocated, and has no Rust reference in use.
+        unsafe { Piece::from_raw(self.bytes.start + offset, length) }
+    }
 }
 
 /// The regions of one engine. They never overlap.

@@ -15,7 +15,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use kvferry_link::{Address, Direct, Network, Peers, Scope, Server, Terms};
-use kvferry_memory::{ByteSize, Pool, RemoteAccess};
+use kvferry_memory::{ByteSize, Pool, Region, RemoteAccess};
 use kvferry_shard::block_on;
 use kvferry_wire::{Done, ErrorKind, Leave, Range, Result, Role};
 use parking_lot::Mutex;
@@ -52,14 +52,25 @@ pub struct Node {
 impl Node {
     /// Returns once the master will place values here.
     pub fn start(network: &Network, config: NodeConfig) -> Result<Self> {
-        let scope = Scope::new("node", network.shards.clone());
-        Self::join(network, config, scope.clone()).inspect_err(|_| scope.close())
+        Self::start_on(network, config, None)
     }
 
-    fn join(network: &Network, config: NodeConfig, scope: Scope) -> Result<Self> {
+    /// Lends the program's own `memory`, if there is any. That is the program's again once the node is closed.
+    pub fn start_on(network: &Network, config: NodeConfig, memory: Option<Region>) -> Result<Self> {
+        let scope = Scope::new("node", network.shards.clone());
         let direct = network.attach(&scope);
-        let holdings =
-            Arc::new(Holdings::new(Pool::new(config.capacity_bytes, pinner(direct.clone()))?, direct));
+        let pool = match memory {
+            Some(memory) => Pool::on(memory, pinner(direct.clone()))?,
+            None => Pool::new(config.capacity_bytes, pinner(direct.clone()))?,
+        };
+        let holdings = Arc::new(Holdings::new(pool, direct.clone()));
+        Self::join(network, config, scope.clone(), holdings).inspect_err(|_| {
+            scope.close();
+            direct.iter().for_each(|direct| direct.close());
+        })
+    }
+
+    fn join(network: &Network, config: NodeConfig, scope: Scope, holdings: Arc<Holdings>) -> Result<Self> {
         let peers = Peers::new(network.clone(), Role::Master, &scope);
         let master = peers.get(&config.master);
         let call = scope.call(2 * config.connect_timeout)?;

@@ -83,7 +83,7 @@ def test_both_ends_dialling_at_once_end_with_one_rail_for_each_cable(hosts):
 
 def test_regions_and_messages_above_the_limits_are_split(hosts):
     rig = Engines(hosts, far={"MC_MAX_MR_SIZE": str(3 * MIB + 1)}).join()
-    assert hosts[1].shell("rdma resource show mr").count(f"mrlen {3 * MIB + 1} ") == 4
+    assert hosts[1].shell("rdma resource show mr").count(f"mrlen {3 * MIB + 1} ") == 2
     rig.round_trip(8)
     # The device's largest message is 8 MiB.
     base = rig.far("engine.register(large := memory(20 * MIB))")
@@ -128,6 +128,7 @@ def test_a_dead_peer_is_not_kept_alive_by_its_forked_child(hosts):
     child = rig.far("os.fork() or time.sleep(600)")
     try:
         rig.far.signal(signal.SIGKILL)
+        eventually(lambda: "ESTAB" not in hosts[0].shell("ss -tn"))
         with pytest.raises(kvferry.UnreachableError):
             rig.near(rig.WRITE)
     finally:

@@ -76,11 +76,11 @@ def test_a_rail_that_is_cut_during_a_batch_fails_no_call(hosts, rig, cable, call
         rig.near(rig.WRITE)
     # Slowed down, the batch is sure to be under way when the cut comes.
     sender = hosts[call == "READ"]
-    sender.shell(f"tc qdisc add dev eth{cable} root netem rate 20mbit limit 10000")
+    sender.shell(f"tc qdisc add dev eth{cable} root handle 1: netem rate 2mbit limit 10000")
     before = hosts[0].packets()[cable]
     rig.near.send(getattr(rig, call))
     eventually(lambda: hosts[0].packets()[cable] > before + 20)
-    sender.shell(f"tc qdisc change dev eth{cable} root netem loss 100%")
+    sender.shell(f"tc qdisc replace dev eth{cable} root handle 2: netem loss 100%")
     rig.near.receive()
     if call == "WRITE":
         rig.near(rig.READ)

@@ -26,12 +26,15 @@ class Draft:
 class Connected:
     """All that `close` ends."""
 
+    setup: Setup
     client: _native.Client
     node: _native.Node | None
     buffers: RegisteredBuffers
     #: The value that each key's read session began with.
     sessions: dict[str, _native.Location] = field(default_factory=dict)
     drafts: dict[str, Draft] = field(default_factory=dict)
+    #: Each mounted segment's node, start and end.
+    segments: dict[str, tuple[_native.Node, int, int]] = field(default_factory=dict)
 
 
 class Connection:
@@ -64,6 +67,8 @@ class Connection:
                 connected.client.close()
                 if connected.node is not None:
                     connected.node.close()
+                for node, _, _ in connected.segments.values():
+                    node.close()
         return _codes.OK
 
     def get_hostname(self) -> str:
@@ -88,7 +93,7 @@ class Connection:
                 if self._connected is not None:
                     raise InvalidArgumentError("the store is already set up; close it first")
                 client, node = setup.connect()
-                self._connected = Connected(client, node, RegisteredBuffers(client))
+                self._connected = Connected(setup, client, node, RegisteredBuffers(client))
                 if setup.engine is not None:
                     setup.engine._regions.share_with(self._connected.buffers)
                 self._hostname = node.address if node else setup.local_hostname

@@ -72,6 +72,10 @@ class Setup:
         wish = _settings.wish(self.protocol, self.rdma_devices)
         return _native.Client(self.master_server_addr, tenant, CONNECT_SECONDS, wish)
 
-    def _node(self, address: str) -> _native.Node:
-        wish = _settings.wish(self.protocol, self.rdma_devices)
-        return _native.Node(self.master_server_addr, address, self.global_segment_size, CONNECT_SECONDS, wish)
+    def node_on(self, memory: _native.Memory) -> _native.Node:
+        host, _ = _native.parse_address(self.local_hostname)
+        return _settings.listen(host, 0, _settings.STORE_PORTS, lambda address: self._node(address, memory))
+
+    def _node(self, address: str, memory: _native.Memory | None = None) -> _native.Node:
+        lent, wish = memory or self.global_segment_size, _settings.wish(self.protocol, self.rdma_devices)
+        return _native.Node(self.master_server_addr, address, lent, CONNECT_SECONDS, wish)

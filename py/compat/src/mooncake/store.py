@@ -12,6 +12,7 @@ from mooncake._drafts import Drafts
 from mooncake._host import BufferHandle, MooncakeHostMemAllocator, bind_to_numa_node
 from mooncake._ranges import Ranges
 from mooncake._replicas import Descriptor, MemoryDescriptor, ReplicaDescriptor, ReplicaStatus, replicas_at
+from mooncake._segments import Segments
 from mooncake._tensors import Tensors
 
 __all__ = [
@@ -29,7 +30,7 @@ __all__ = [
 ]
 
 
-class MooncakeDistributedStore(Tensors, Ranges, Drafts):
+class MooncakeDistributedStore(Tensors, Ranges, Drafts, Segments):
     """A client of the pool, which may also lend memory to it. Any number of threads may use it at once."""
 
     # The calls that need only the master are here, and those that move bytes in the base classes.
