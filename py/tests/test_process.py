@@ -126,6 +126,15 @@ def test_a_forked_child_does_not_keep_its_parents_port(caller):
         assert successor.address == address
 
 
+def test_a_forked_child_does_not_keep_a_killed_parents_connections(engine, target):
+    engine.write(target.address, b"1", target.base)
+    target("if os.fork() == 0: os.write(2, b'forked'); os.read(0, 1); os._exit(0)")
+    target.expect("forked")
+    target.stop()
+    with pytest.raises(kvferry.UnreachableError):
+        engine.write(target.address, b"2", target.base, timeout=PATIENCE)
+
+
 @pytest.mark.parametrize(
     "call",
     [

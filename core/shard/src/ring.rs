@@ -4,7 +4,7 @@
 use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
 use std::io;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, RawFd};
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
@@ -12,6 +12,7 @@ use io_uring::types::{Fd, SubmitArgs, Timespec};
 use io_uring::{EnterFlags, IoUring, opcode, squeue};
 use slab::Slab;
 
+use crate::fork::Descriptor;
 use crate::mailbox::Mailbox;
 
 /// A connection has one operation in flight, and a full queue is flushed, so this only sets the batching.
@@ -25,6 +26,8 @@ enum Slot {
 }
 
 pub(crate) struct Ring {
+    /// A forked child that kept the ring would keep every socket that it waits on open after our death.
+    _descriptor: Descriptor<RawFd>,
     ring: RefCell<IoUring>,
     slots: RefCell<Slab<Slot>>,
     doorbell_armed: Cell<bool>,
@@ -34,13 +37,18 @@ impl Ring {
     /// The thread that makes the ring must be the one that uses it.
     pub(crate) fn new() -> io::Result<Self> {
         // From Linux 6.1, completions can wait until we ask for them instead of interrupting the thread.
-        let deferred = IoUring::builder().setup_single_issuer().setup_defer_taskrun().build(ENTRIES);
-        let ring = deferred.or_else(|_| IoUring::new(ENTRIES))?;
+        let deferred =
+            IoUring::builder().dontfork().setup_single_issuer().setup_defer_taskrun().build(ENTRIES);
+        let ring = deferred.or_else(|_| IoUring::builder().dontfork().build(ENTRIES))?;
         if !ring.params().is_feature_ext_arg() {
             return Err(io::Error::other("its io_uring is older than that of Linux 5.11"));
         }
-        let ring =
-            Self { ring: RefCell::new(ring), slots: RefCell::default(), doorbell_armed: Cell::new(false) };
+        let ring = Self {
+            _descriptor: Descriptor::new(ring.as_raw_fd()),
+            ring: RefCell::new(ring),
+            slots: RefCell::default(),
+            doorbell_armed: Cell::new(false),
+        };
         // A filter may allow making a ring and still deny entering it.
         ring.enter(Some(Duration::ZERO))?;
         Ok(ring)

@@ -62,7 +62,7 @@ fn engine(switch: &Arc<Switch>, host: u8) -> (Engine, Mapping) {
     (engine, cache)
 }
 
-/// Scattered blocks, each piece in another layer than the last.
+/// Scattered blocks, each with a piece in every layer.
 fn pieces(cache: &Mapping, count: u64) -> Vec<Range> {
     let offset = |n| n % LAYERS * LAYER_BYTES + fastrand::u64(..LAYER_BYTES / PIECE_BYTES) * PIECE_BYTES;
     (0..count).map(|n| Range { address: cache.address() + offset(n), length: PIECE_BYTES }).collect()

@@ -83,33 +83,48 @@ pub(crate) fn containing<T: HasWindow>(table: &BTreeMap<u64, Arc<T>>, address: u
 /// Numbers the windows that a batch touches. It asks `look_up` once for each.
 pub(crate) struct Finder<T, F> {
     pub(crate) found: Vec<Arc<T>>,
-    /// The end and the number of each, by its start.
-    seen: BTreeMap<u64, (u64, u32)>,
-    last: (ops::Range<u64>, u32),
+    /// For each, its bytes and the number of the one that was asked for after it.
+    seen: Vec<(ops::Range<u64>, u32)>,
+    by_start: BTreeMap<u64, u32>,
+    last: u32,
     look_up: F,
 }
 
 impl<T: HasWindow, F: FnMut(u64) -> Option<Arc<T>>> Finder<T, F> {
     pub(crate) fn new(look_up: F) -> Self {
-        Self { found: Vec::new(), seen: BTreeMap::new(), last: (0..0, 0), look_up }
+        Self { found: Vec::new(), seen: Vec::new(), by_start: BTreeMap::new(), last: 0, look_up }
     }
 
     /// The number of the window that has this byte, and how many bytes it has from there.
     pub(crate) fn at(&mut self, address: u64) -> Option<(u32, u64)> {
-        if !self.last.0.contains(&address) {
-            self.last = match self.seen.range(..=address).next_back() {
-                Some((&start, &(end, number))) if address < end => (start..end, number),
-                _ => {
-                    let entry = (self.look_up)(address)?;
-                    let (start, number) = (entry.window().address, self.found.len() as u32);
-                    let end = start + entry.window().length;
-                    self.found.push(entry);
-                    self.seen.insert(start, (end, number));
-                    (start..end, number)
-                }
-            };
-        }
-        Some((self.last.1, self.last.0.end - address))
+        // A batch stays in one layer's region, or goes through the layers in the same order again and again.
+        let guesses = self.seen.get(self.last as usize).map(|last| [self.last, last.1]);
+        let number = match guesses.into_iter().flatten().find(|number| self.has(*number, address)) {
+            Some(number) => number,
+            None => self.search(address)?,
+        };
+        self.last = number;
+        Some((number, self.seen[number as usize].0.end - address))
+    }
+
+    fn has(&self, number: u32, address: u64) -> bool {
+        self.seen[number as usize].0.contains(&address)
+    }
+
+    fn search(&mut self, address: u64) -> Option<u32> {
+        let number = match self.by_start.range(..=address).next_back() {
+            Some((_, &number)) if self.has(number, address) => number,
+            _ => {
+                let (entry, number) = ((self.look_up)(address)?, self.found.len() as u32);
+                let Window { address: start, length, .. } = *entry.window();
+                self.found.push(entry);
+                self.seen.push((start..start + length, number));
+                self.by_start.insert(start, number);
+                number
+            }
+        };
+        self.seen[self.last as usize].1 = number;
+        Some(number)
     }
 
     /// The windows of all of the ranges, if none of their bytes is without one.
