@@ -13,7 +13,7 @@ use crate::Suite;
 
 /// The target's pool, in spans. The values that a case reads back take half a span, so they are still there.
 pub(crate) const POOL_SPANS: u64 = 2;
-const LARGEST_SPAN: u64 = 64 * limits::GIB;
+const LARGEST_SPAN: u64 = 128 * limits::GIB;
 
 /// Memory whose page faults have been taken.
 pub(crate) fn committed(bytes: u64) -> Result<Mapping> {
