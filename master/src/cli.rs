@@ -67,7 +67,8 @@ fn serve(arguments: Arguments) -> Result<()> {
         node_ttl: arguments.node_ttl.unwrap_or(usual.node_ttl),
     };
     let address = Address::parse(&arguments.host.unwrap_or_default(), arguments.port)?;
-    let master = Master::start(&kvferry_tcp::network(&shards)?, address.to_bind_exactly()?, policy)?;
+    let network = kvferry_auto::Host::start(&shards)?.without_devices()?;
+    let master = Master::start(&network, address.to_bind_exactly()?, policy)?;
     tracing::info!("master listening on {}", Address::from(master.address()));
     termination.wait();
     Ok(())

@@ -41,7 +41,7 @@ mod _native {
 
     #[pyfunction]
     fn driver(py: Python<'_>) -> PyResult<String> {
-        Ok(crate::runtime::host(py)?.tcp().shards.driver().to_string())
+        Ok(crate::runtime::host(py)?.shards().driver().to_string())
     }
 
     #[pyfunction]

@@ -22,7 +22,7 @@ static HOST: Mutex<Option<Arc<Host>>> = Mutex::new(None);
 pub(crate) type Wish = (String, Vec<String>, bool);
 
 pub(crate) fn host(py: Python<'_>) -> PyResult<Arc<Host>> {
-    let is_ours = |host: &Arc<Host>| host.tcp().shards.process().is_current();
+    let is_ours = |host: &Arc<Host>| host.shards().process().is_current();
     if let Some(host) = HOST.lock().clone().filter(is_ours) {
         return Ok(host);
     }

@@ -28,7 +28,7 @@ pub(crate) struct Master {
 impl Master {
     #[new]
     fn new(py: Python<'_>, host: String) -> PyResult<Self> {
-        let (network, wanted) = (runtime::host(py)?.tcp().clone(), Address { host, port: 0 });
+        let (network, wanted) = (runtime::host(py)?.without_devices().or_raise()?, Address { host, port: 0 });
         let inner =
             py.detach(|| kvferry_master::Master::start(&network, wanted.to_bind(), Policy::default()));
         let inner = inner.or_raise()?;

@@ -1,15 +1,19 @@
-//! One message to one node, with its bytes as a payload or as an offer.
+//! One message to one node, with its bytes as a payload, as an offer, or through the node's pool.
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use kvferry_link::{Call, Connection, Local, Peer, Route, Terms};
-use kvferry_memory::Buffers;
+use kvferry_memory::{Buffers, PoolView, is_on_host};
 use kvferry_shard::{Readable, Sink, Source, Writable};
-use kvferry_wire::{Access, Keys, Message, Moved, NodeId, Part, Pin, Result, Status, Statuses};
+use kvferry_wire::limits::KIB;
+use kvferry_wire::{Access, Extents, Keys, Message, Moved, NodeId, Part, Pin, Result, Status, Statuses};
 
 use crate::batch::check_answers;
 use crate::health::PATIENCE;
+
+/// Fewer bytes pass through the socket sooner than a further round trip would take.
+const LEAST_MAPPED_BYTES: u64 = 64 * KIB;
 
 /// The caller's side of the bytes.
 pub(crate) enum Payload {
@@ -36,6 +40,10 @@ impl Payload {
 }
 
 impl Pieces<'_> {
+    pub(crate) fn is_on_host(&self) -> bool {
+        is_on_host(&self.sources) && is_on_host(&self.sinks)
+    }
+
     pub(crate) fn local(&self) -> Local<'_> {
         if self.sinks.is_empty() { Local::From(&self.sources) } else { Local::Into(&self.sinks) }
     }
@@ -78,7 +86,8 @@ impl Stripe {
         let (write, pin) =
             if let Payload::Put(_, pin) = **payload { (true, pin) } else { (false, Pin::None) };
         let (values, parts, local) = Default::default();
-        let request = Access { node, write, pin, keys: Keys::default(), values, parts, offer: None };
+        let request =
+            Access { node, write, pin, keys: Keys::default(), values, parts, offer: None, mapped: false };
         let (call, peer, payload) = (call.clone(), peer.clone(), payload.clone());
         Self { call, peer, direct, has_choice, payload, request, local }
     }
@@ -114,11 +123,16 @@ impl Stripe {
         let message = Message::Access(request);
         let Message::Access(request) = &message else { unreachable!("it was just made") };
         let pieces = payload.pieces(local.iter().cloned());
+        let is_worth_mapping =
+            local.iter().map(|bytes| bytes.end - bytes.start).sum::<u64>() >= LEAST_MAPPED_BYTES;
         let talk = async |connection: &mut Connection| {
             if let Some(direct) = &direct
                 && let Some(statuses) = offer(&**direct, request, pieces.local(), connection).await?
             {
                 return Ok(statuses);
+            }
+            if is_worth_mapping && let Some(pool) = connection.pool().await? {
+                return copy_through(&pool, request, &payload, &local, connection).await;
             }
             let Statuses { statuses } = connection.ask(&message, &pieces.sources).await?;
             check_answers(request.values.len(), statuses.len())?;
@@ -154,6 +168,29 @@ async fn offer(
     check_answers(request.values.len(), statuses.len())?;
     loan.collect(&present(request, &statuses, request.part_bytes()).collect::<Vec<_>>()).await?;
     Ok(Some(statuses))
+}
+
+/// Copies the bytes between the caller's buffers and the extents that the node holds meanwhile.
+async fn copy_through(
+    pool: &PoolView,
+    request: &Access,
+    payload: &Payload,
+    local: &[Range<u64>],
+    connection: &mut Connection,
+) -> Result<Vec<Status>> {
+    let mapped = Access { mapped: true, ..request.clone() };
+    let Extents { statuses, extents } = connection.ask(&mapped.into(), &[]).await?;
+    let copy = async |_: &Connection| {
+        check_answers(request.values.len(), statuses.len())?;
+        let pieces = payload.pieces(present(request, &statuses, local.iter().cloned()));
+        match request.write {
+            true => pool.write(&pieces.sources, &extents).await,
+            false => pool.read(&extents, &pieces.sinks).await,
+        }
+    };
+    let Statuses { statuses } = connection.release_after(copy).await?;
+    check_answers(request.values.len(), statuses.len())?;
+    Ok(statuses)
 }
 
 /// Of one thing for each part, those whose value is there.

@@ -9,7 +9,7 @@ use kvferry_wire::{ErrorKind, NodeInfo, Result, Status, Value};
 
 use crate::Session;
 use crate::batch::Batch;
-use crate::stripe::{Payload, Span, Stripe};
+use crate::stripe::{Payload, Pieces, Span, Stripe};
 
 /// Fewer bytes arrive sooner inside the request or reply than by a further round trip of the devices.
 const LEAST_DIRECT_BYTES: u64 = 16 * KIB;
@@ -31,14 +31,21 @@ struct Route {
 }
 
 impl Route {
+    fn pieces<'a>(&self, payload: &'a Payload) -> Pieces<'a> {
+        payload.pieces(self.spans.iter().map(|(_, span)| span.local_bytes()))
+    }
+
     async fn path(
         &self,
         session: &Session,
         call: &Call,
+        payload: &Payload,
     ) -> Result<(Arc<Peer>, Option<Arc<dyn link::Route>>)> {
         let peer = session.node(&self.node)?;
+        // Even within a host, a device reaches GPU memory sooner than a copy by way of the CPU.
+        let is_near = || peer.is_near() && self.pieces(payload).is_on_host();
         let direct = match &session.registry.direct {
-            Some(direct) if self.bytes >= LEAST_DIRECT_BYTES => {
+            Some(direct) if self.bytes >= LEAST_DIRECT_BYTES && !is_near() => {
                 direct.route(call, &peer, self.has_choice).await?
             }
             _ => None,
@@ -86,14 +93,13 @@ impl Transfer {
     ) -> Result<Vec<Result<Status>>> {
         let (mut stripes, mut carried) = (Vec::new(), Vec::new());
         let routes = self.routes.iter().filter(|route| route.bytes > 0);
-        let paths = join_all(routes.clone().map(|route| route.path(session, call))).await;
+        let paths = join_all(routes.clone().map(|route| route.path(session, call, payload))).await;
         let mut copied_bytes = 0;
         for (route, path) in routes.zip(paths) {
             let (peer, direct) = path?;
             let lengths: Vec<_> = match &direct {
                 Some(direct) => {
-                    let pieces = payload.pieces(route.spans.iter().map(|(_, span)| span.local_bytes()));
-                    let limit = direct.loan_limit(pieces.local());
+                    let limit = direct.loan_limit(route.pieces(payload).local());
                     copied_bytes += if limit < route.bytes { route.bytes } else { 0 };
                     (0..route.bytes).step_by(limit as usize).map(|at| limit.min(route.bytes - at)).collect()
                 }

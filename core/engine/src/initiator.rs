@@ -4,13 +4,16 @@ use std::ops;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use kvferry_link::{self as link, Call, Connection, Direct, Network, Peer, Terms};
-use kvferry_memory::Buffers;
+use kvferry_link::{self as link, Answer, Call, Connection, Direct, Network, Peer, Terms};
+use kvferry_memory::{Buffers, is_on_host, within};
 use kvferry_shard::{Readable, Sink, Source, Writable};
-use kvferry_wire::{Done, Error, Incarnation, Range, Result, Transfer, total_length};
+use kvferry_wire::limits::KIB;
+use kvferry_wire::{Declined, Done, Error, Hold, Incarnation, Pull, Range, Result, Transfer, total_length};
 
 /// A target that refuses connections has lost its memory, so there is little to wait for.
 const GRACE: Duration = Duration::from_millis(200);
+/// Fewer bytes pass through a socket sooner than out of a neighbour's memory.
+const LEAST_NEAR_BYTES: u64 = 32 * KIB;
 
 pub(crate) enum Local {
     From(Buffers<Readable>),
@@ -62,11 +65,13 @@ impl Batch {
 
     /// Gives how many bytes from the start it has moved.
     async fn move_directly(&self, direct: &dyn Direct) -> Result<u64> {
-        let Some(route) = direct.route(&self.call, &self.peer, false).await? else {
+        let (sources, sinks) = self.pieces(0..self.bytes);
+        let is_near = self.peer.is_near() && is_on_host(&sources) && is_on_host(&sinks);
+        let route = if is_near { None } else { direct.route(&self.call, &self.peer, false).await? };
+        let Some(route) = route else {
             return direct.fence(&self.call, &self.peer).await.map(|()| 0);
         };
         self.peer.settle(&self.call).await?;
-        let (sources, sinks) = self.pieces(0..self.bytes);
         let local = if sinks.is_empty() { link::Local::From(&sources) } else { link::Local::Into(&sinks) };
         let done = route.copy(&self.call, local, &self.remote, &self.target).await?;
         if done < self.bytes {
@@ -88,13 +93,59 @@ impl Batch {
     async fn move_stripe(&self, stripe: ops::Range<u64>) -> Result<()> {
         let (sources, sinks) = self.pieces(stripe.clone());
         let write = matches!(self.local, Local::From(_));
-        let request =
-            Transfer { write, ranges: self.remote.clone(), start: stripe.start, end: stripe.end }.into();
+        let ops::Range { start, end } = stripe;
         let talk = async |connection: &mut Connection| {
-            connection.ask::<Done>(&request, &sources).await?;
+            if connection.is_near()
+                && end - start >= LEAST_NEAR_BYTES
+                && is_on_host(&sources)
+                && is_on_host(&sinks)
+            {
+                let copied = match write {
+                    true => self.be_pulled(start..end, &sources, connection).await?,
+                    false => self.pull(start..end, &sinks, connection).await?,
+                };
+                if connection.accepted(copied).is_some() {
+                    return Ok(());
+                }
+            }
+            let request = Transfer { write, ranges: self.remote.clone(), start, end };
+            connection.ask::<Done>(&request.into(), &sources).await?;
             connection.receive_payload(&sinks).await
         };
         let terms = Terms { grace: GRACE, incarnation: Some(&self.target), ..Terms::default() };
         self.peer.exchange(&self.call, terms, talk).await
+    }
+
+    /// A write to a neighbour. Only its owner may copy into memory, since only it knows when to stop.
+    async fn be_pulled(
+        &self,
+        ops::Range { start, end }: ops::Range<u64>,
+        sources: &[Source<'_>],
+        connection: &mut Connection,
+    ) -> Result<Result<(), Declined>> {
+        let sources = link::Local::From(sources).ranges().collect();
+        let request = Pull { ranges: self.remote.clone(), start, end, sources };
+        let Answer::<Done>(answer) = connection.ask(&request.into(), &[]).await?;
+        Ok(answer.map(drop))
+    }
+
+    /// A read from a neighbour.
+    async fn pull(
+        &self,
+        stripe: ops::Range<u64>,
+        sinks: &[Sink<'_>],
+        connection: &mut Connection,
+    ) -> Result<Result<(), Declined>> {
+        let request = Hold { ranges: self.remote.clone(), start: stripe.start, end: stripe.end };
+        if let Answer::<Done>(Err(declined)) = connection.ask(&request.into(), &[]).await? {
+            return Ok(Err(declined));
+        }
+        let (from, mut copied): (Vec<_>, _) = (within(self.remote.iter().copied(), stripe).collect(), Ok(()));
+        let copy = async |connection: &Connection| {
+            copied = connection.neighbour()?.read(&from, sinks).await;
+            Ok(())
+        };
+        connection.release_after::<Done>(copy).await?;
+        Ok(copied)
     }
 }

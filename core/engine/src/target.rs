@@ -2,8 +2,8 @@
 
 use futures_lite::future::or;
 use kvferry_link::{Connection, Registry, Service, serve_other};
-use kvferry_memory::RemoteAccess;
-use kvferry_wire::{Done, Error, ErrorKind, Message, Result, Role, Transfer};
+use kvferry_memory::{Held, RemoteAccess, is_on_host};
+use kvferry_wire::{Declined, Done, Error, ErrorKind, Hold, Message, Pull, Result, Role, Transfer};
 use parking_lot::Mutex;
 
 use crate::notes::Notes;
@@ -21,6 +21,8 @@ impl Service for Target {
     async fn serve(&self, request: Message, connection: &mut Connection) -> Result<()> {
         let count = match request {
             Message::Transfer(transfer) => return self.transfer(transfer, connection).await,
+            Message::Pull(pull) => return self.pull(pull, connection).await,
+            Message::Hold(hold) => return self.hold(hold, connection).await,
             Message::Notify(note) => self.notes.lock().accept(note).map(|()| 0)?,
             Message::FirstRegion(_) => self.open.lock().first().copied().unwrap_or(0),
             other => return serve_other::<Self>(self.registry.direct.as_ref(), other, connection).await,
@@ -43,10 +45,44 @@ impl Target {
                 connection.send(&done, &held.sources(stripe)).await
             }
         };
-        let revoked = async {
-            held.revoked().await;
-            Err(Error::new(ErrorKind::OutOfRange, "a region was unregistered during the transfer"))
-        };
-        or(serve, revoked).await
+        unless_revoked(&held, serve).await
     }
+
+    async fn pull(&self, pull: Pull, connection: &mut Connection) -> Result<()> {
+        let held = self.registry.regions.hold(&pull.ranges, RemoteAccess::ReadWrite)?;
+        let (neighbour, sinks) = (connection.neighbour()?, held.sinks(pull.start..pull.end));
+        let copy = async {
+            Ok(if is_on_host(&sinks) { neighbour.read(&pull.sources, &sinks).await } else { Err(on_gpu()) })
+        };
+        let reply = match unless_revoked(&held, copy).await? {
+            Ok(()) => Done { count: pull.end - pull.start }.into(),
+            Err(declined) => declined.into(),
+        };
+        drop(held);
+        connection.send(&reply, &[]).await
+    }
+
+    async fn hold(&self, hold: Hold, connection: &mut Connection) -> Result<()> {
+        connection.neighbour()?;
+        let held = self.registry.regions.hold(&hold.ranges, RemoteAccess::Read)?;
+        if !is_on_host(&held.sources(hold.start..hold.end)) {
+            return connection.send(&on_gpu().into(), &[]).await;
+        }
+        let done = Done { count: hold.end - hold.start }.into();
+        unless_revoked(&held, connection.hold_until_released(&done)).await?;
+        drop(held);
+        connection.send(&done, &[]).await
+    }
+}
+
+async fn unless_revoked<T>(held: &Held<'_>, work: impl Future<Output = Result<T>>) -> Result<T> {
+    let revoked = async {
+        held.revoked().await;
+        Err(Error::new(ErrorKind::OutOfRange, "a region was unregistered during the transfer"))
+    };
+    or(work, revoked).await
+}
+
+fn on_gpu() -> Declined {
+    Declined { reason: "its memory is on a GPU".into(), lasting: false }
 }

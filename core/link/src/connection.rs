@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_lite::future::or;
-use kvferry_memory::Rounds;
+use kvferry_memory::{PoolView, Rounds};
 use kvferry_shard::{Cursor, Sink, Source, timeout};
 use kvferry_wire::{Error, ErrorKind, FrameDecoder, FrameError, Message, Result, encode, limits};
 
@@ -32,6 +32,10 @@ pub struct Connection {
     pub(crate) foreign: Option<FrameError>,
     /// Whether a payload went out that no frame has answered since.
     pub(crate) payload_in_flight: bool,
+    /// The peer's pool, which stays mapped while any connection has it.
+    pub(crate) pool: Option<Arc<PoolView>>,
+    /// Why the peer, though on this host, is better reached over TCP.
+    pub(crate) estranged: Option<String>,
 }
 
 impl Connection {
@@ -45,6 +49,8 @@ impl Connection {
             vigil: Vigil::default(),
             foreign: None,
             payload_in_flight: false,
+            pool: None,
+            estranged: None,
         }
     }
 
@@ -71,7 +77,7 @@ impl Connection {
 
     pub async fn send(&mut self, message: &Message, payload: &[Source<'_>]) -> Result<()> {
         let payload_bytes = payload.iter().map(Source::length).sum();
-        self.payload_in_flight = payload_bytes > 0;
+        self.payload_in_flight = payload_bytes > 0 || matches!(message, Message::Pull(_));
         let head = encode(message, payload_bytes);
         match Rounds::of(payload) {
             None => self.send_bytes(&head, payload).await,
@@ -87,7 +93,7 @@ impl Connection {
             window.clear();
             window.extend((!head.is_empty()).then(|| Source::from(head)));
             payload.peek_into(&mut window, WINDOW_BYTES);
-            let sent = self.vigil.step(&*self.stream, self.stream.send(&window)).await?;
+            let sent = self.vigil.step(&*self.stream, moved(self.stream.send(&window))).await?;
             payload.advance(sent.saturating_sub(head.len()));
             head = &head[sent.min(head.len())..];
         }
@@ -101,7 +107,7 @@ impl Connection {
         self.doing = Some("waiting for its reply");
         loop {
             let spare = [Sink::from(self.decoder.spare())];
-            let received = self.vigil.step(&*self.stream, self.stream.receive(&spare)).await?;
+            let received = self.vigil.step(&*self.stream, moved(self.stream.receive(&spare))).await?;
             match self.decoder.advance(received) {
                 Ok(None) => {}
                 Ok(Some(frame)) => {
@@ -148,7 +154,7 @@ impl Connection {
         while !sinks.is_done() {
             window.clear();
             sinks.peek_into(&mut window, WINDOW_BYTES);
-            let received = self.vigil.step(&*self.stream, self.stream.receive(&window)).await?;
+            let received = self.vigil.step(&*self.stream, moved(self.stream.receive(&window))).await?;
             sinks.advance(received);
             self.unread_bytes -= received as u64;
         }
@@ -177,8 +183,12 @@ pub(crate) struct Vigil {
 }
 
 impl Vigil {
-    async fn step(&self, stream: &dyn Stream, io: impl Future<Output = io::Result<usize>>) -> Result<usize> {
-        let io = async { moved(io.await) };
+    pub(crate) async fn step<T>(
+        &self,
+        stream: &dyn Stream,
+        io: impl Future<Output = io::Result<T>>,
+    ) -> Result<T> {
+        let io = async { io.await.map_err(explain) };
         let watched = async {
             let Some((detours, held)) = &self.detours else { return io.await };
             or(io, async { Err(Box::pin(detours.watch(stream.peer_address(), *held)).await) }).await
@@ -191,18 +201,24 @@ impl Vigil {
     }
 }
 
-fn moved(outcome: io::Result<usize>) -> Result<usize> {
-    match outcome {
-        Ok(0) => Err(Error::new(ErrorKind::Unreachable, "it closed the connection")),
-        Ok(bytes) => Ok(bytes),
-        Err(cause) if cause.raw_os_error() == Some(EFAULT) => {
-            Err(Error::invalid("a local buffer is not mapped host memory or CUDA memory, or is read-only"))
-        }
-        Err(cause) => Err(Error::new(ErrorKind::Unreachable, format!("the connection broke: {cause}"))),
+async fn moved(io: impl Future<Output = io::Result<usize>>) -> io::Result<usize> {
+    match io.await? {
+        0 => Err(io::ErrorKind::UnexpectedEof.into()),
+        bytes => Ok(bytes),
+    }
+}
+
+fn explain(cause: io::Error) -> Error {
+    if cause.raw_os_error() == Some(EFAULT) {
+        Error::invalid("a local buffer is not mapped host memory or CUDA memory, or is read-only")
+    } else if cause.kind() == io::ErrorKind::UnexpectedEof {
+        Error::new(ErrorKind::Unreachable, "it closed the connection")
+    } else {
+        Error::new(ErrorKind::Unreachable, format!("the connection broke: {cause}"))
     }
 }
 
 /// A peer's words end up in our logs, so they must not be able to forge lines there.
-fn printable(text: &str) -> String {
+pub(crate) fn printable(text: &str) -> String {
     text.chars().take(1000).map(|c| if c.is_control() { ' ' } else { c }).collect()
 }

@@ -9,6 +9,7 @@
 //!   with a deadline. When it ends, all of its I/O has stopped.
 //! - [`Network::spread`] runs the stripes of a large batch side by side on the shards.
 //! - Where both ends have a [`Fabric`], its devices move the payloads in place of the connections.
+//! - A [`Neighbour`] is on the same host, and one of the two ends copies the payloads itself.
 
 mod address;
 mod call;
@@ -16,6 +17,7 @@ mod connection;
 mod detour;
 mod direct;
 mod handshake;
+mod neighbour;
 mod operation;
 mod peer;
 mod peers;
@@ -30,6 +32,7 @@ pub use address::{Address, primary_ip};
 pub use call::Call;
 pub use connection::Connection;
 pub use direct::{Direct, Fabric, Lent, Loan, Local, PROGRESS_INTERVAL, Route};
+pub use neighbour::{Answer, Neighbour, Neighbourhood};
 pub use operation::{Operation, Pending, Scope};
 pub use peer::{Peer, Terms};
 pub use peers::Peers;

@@ -8,10 +8,11 @@ use std::time::{Duration, Instant};
 use std::{fmt, io};
 
 use async_lock::Semaphore;
-use kvferry_shard::{now, sleep, timeout};
+use kvferry_shard::{now, sleep, timeout, warn_throttled};
 use kvferry_wire::{Done, Error, ErrorKind, Hello, Incarnation, Message, Ping, Result, Retire, Role};
 use parking_lot::Mutex;
 
+use crate::connection::printable;
 use crate::detour::Detours;
 use crate::retry::Attempts;
 use crate::{Address, Call, Connection, Network, Stream, handshake};
@@ -65,6 +66,10 @@ pub struct Peer {
     abandoned: Mutex<Vec<Hello>>,
     any_abandoned: AtomicBool,
     refuses: AtomicBool,
+    /// Whether the process last dialled is a neighbour.
+    is_near: AtomicBool,
+    /// A process on this host that has turned out to be no use as a neighbour.
+    estranged: Mutex<Option<Incarnation>>,
 }
 
 impl Peer {
@@ -72,8 +77,21 @@ impl Peer {
         let limits = std::iter::repeat_n(CONNECTIONS_PER_SHARD, network.shards.count());
         let lane = |limit| Lane { idle: Mutex::default(), turns: Semaphore::new(limit) };
         let lanes = limits.chain([CONNECTIONS_FOR_CALLERS]).map(lane).collect();
-        let (down_since, detours, abandoned, any_abandoned, refuses) = Default::default();
-        Self { address, role, network, ours, lanes, down_since, detours, abandoned, any_abandoned, refuses }
+        let (down_since, detours, abandoned, any_abandoned, refuses, is_near, estranged) = Default::default();
+        Self {
+            address,
+            role,
+            network,
+            ours,
+            lanes,
+            down_since,
+            detours,
+            abandoned,
+            any_abandoned,
+            refuses,
+            is_near,
+            estranged,
+        }
     }
 
     pub fn address(&self) -> &Address {
@@ -139,6 +157,20 @@ impl Peer {
         self.refuses.load(SeqCst)
     }
 
+    /// Whether it is known to be on this host, where its connections spare the payloads a copy.
+    pub fn is_near(&self) -> bool {
+        self.is_near.load(SeqCst)
+    }
+
+    fn estrange(&self, theirs: Incarnation, why: &str) {
+        self.is_near.store(false, SeqCst);
+        self.lanes.iter().for_each(|lane| lane.idle.lock().retain(|link| !link.connection.is_near()));
+        // A master moves no values, so nothing is lost.
+        if self.estranged.lock().replace(theirs) != Some(theirs) && self.role != Role::Master {
+            warn_throttled!("{self} is on this host but is reached over TCP: {}", printable(why));
+        }
+    }
+
     /// Whether it has closed an idle connection since the last time that this was asked, as when it ends.
     pub fn has_hung_up(&self) -> bool {
         let is_closed = |link: &mut Link| !link.connection.stream().is_open();
@@ -200,7 +232,10 @@ impl Exchange<'_> {
         let is_usable = |link: &Link| now() - link.used < TRUSTED_IDLE || link.connection.stream().is_open();
         self.link = std::iter::from_fn(|| self.peer.lanes[self.lane].idle.lock().pop()).find(is_usable);
         if self.link.is_none() {
-            self.link = Some(self.dial().await?);
+            let far = self.dial().await?;
+            let link = self.move_closer(far).await?;
+            self.peer.is_near.store(link.connection.is_near(), SeqCst);
+            self.link = Some(link);
             *self.peer.down_since.lock() = None;
         }
         Ok(())
@@ -211,16 +246,7 @@ impl Exchange<'_> {
         let known = self.peer.detours.lock().clone();
         let (stream, is_detour) =
             self.open_stream(known.as_ref().and_then(|known| known.1.as_deref())).await?;
-        let mut connection = Connection::new(stream);
-        connection.vigil.patience = self.terms.patience;
-        self.doing = "waiting for its hello";
-        let ours = handshake::from_dialler(self.peer.ours, self.lane as u16).into();
-        let theirs: Hello = connection.ask(&ours, &[]).await.map_err(|error| match error.kind() {
-            ErrorKind::Protocol => error,
-            kind => Error::new(kind, format!("no hello came: {error}; is it a kvferry {}?", self.peer.role)),
-        })?;
-        handshake::check_listener(&theirs, self.peer.role)?;
-        connection.greeted();
+        let (connection, theirs) = self.shake_hands(stream).await?;
         let detours = match known.filter(|known| known.0 == theirs.incarnation) {
             Some((_, detours)) => detours,
             // Only its own address says which process is meant.
@@ -235,6 +261,35 @@ impl Exchange<'_> {
             }
         };
         Ok(Link { connection, theirs, detours, used: now() })
+    }
+
+    async fn shake_hands(&mut self, stream: Box<dyn Stream>) -> Result<(Connection, Hello)> {
+        let mut connection = Connection::new(stream);
+        connection.vigil.patience = self.terms.patience;
+        self.doing = "waiting for its hello";
+        let ours = handshake::from_dialler(self.peer.ours, self.lane as u16).into();
+        let theirs: Hello = connection.ask(&ours, &[]).await.map_err(|error| match error.kind() {
+            ErrorKind::Protocol => error,
+            kind => Error::new(kind, format!("no hello came: {error}; is it a kvferry {}?", self.peer.role)),
+        })?;
+        handshake::check_listener(&theirs, self.peer.role)?;
+        connection.greeted();
+        Ok((connection, theirs))
+    }
+
+    /// Swaps a new link for one within the host, if its peer is here.
+    async fn move_closer(&mut self, far: Link) -> Result<Link> {
+        let name = far.theirs.incarnation;
+        let may_try = |_: &_| *self.peer.estranged.lock() != Some(name);
+        let Some(neighbourhood) = self.peer.network.neighbourhood.as_ref().filter(may_try) else {
+            return Ok(far);
+        };
+        let near = neighbourhood.connect(name, far.connection.stream());
+        let Ok(Some(near)) = near.inspect_err(|why| self.peer.estrange(name, &why.to_string())) else {
+            return Ok(far);
+        };
+        let (connection, theirs) = self.shake_hands(near).await?;
+        Ok(Link { connection, theirs, detours: None, used: now() })
     }
 
     /// Also says whether it took a detour.
@@ -282,6 +337,10 @@ impl Exchange<'_> {
     fn release(&mut self) -> bool {
         let Some(mut link) = self.link.take() else { return false };
         if link.connection.doing().is_none() && link.connection.unread_bytes() == 0 {
+            if let Some(why) = &link.connection.estranged {
+                self.peer.estrange(link.theirs.incarnation, why);
+                return true;
+            }
             link.used = now();
             self.peer.lanes[self.lane].idle.lock().push(link);
             return true;

@@ -4,6 +4,8 @@ use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use kvferry_shard::{Gate, Sink, sleep, timeout, warn_throttled};
@@ -64,17 +66,22 @@ impl Server {
         service: Arc<S>,
     ) -> Result<Self> {
         let bind = if network.listens_everywhere { detour::widen(bind) } else { bind };
-        let listener = network.transport.listen(bind)?;
-        let (address, scope) = (listener.address(), Scope::new("server", network.shards.clone()));
-        let host = Host {
+        let (listener, address) = network.transport.listen(bind)?;
+        let scope = Scope::new("server", network.shards.clone());
+        let host = Arc::new(Host {
             service,
             scope: scope.clone(),
             shards,
             ours: Incarnation::random(),
             addresses: detour::to_announce(address),
+            accepted: AtomicU64::new(0),
             open: Mutex::default(),
-        };
-        scope.spawn(host.shards.start, || Arc::new(host).accept_all(listener));
+        });
+        let near = network.neighbourhood.iter().flat_map(|neighbourhood| neighbourhood.listen(host.ours));
+        for listener in near.chain([listener]) {
+            let host = host.clone();
+            scope.spawn(host.shards.start, move || host.accept_all(listener, address));
+        }
         Ok(Self { address, scope })
     }
 
@@ -100,20 +107,21 @@ struct Host<S> {
     shards: Range<usize>,
     ours: Incarnation,
     addresses: Vec<String>,
+    accepted: AtomicU64,
     /// A gate for each connection by its number, so that it can be retired from another.
     open: Mutex<HashMap<u64, Arc<Gate>>>,
 }
 
 impl<S: Service> Host<S> {
-    async fn accept_all(self: Arc<Self>, listener: Box<dyn Listener>) {
-        for number in 1.. {
+    async fn accept_all(self: Arc<Self>, listener: Box<dyn Listener>, address: SocketAddr) {
+        loop {
             match listener.accept().await {
                 Ok(stream) => {
-                    let host = self.clone();
+                    let (host, number) = (self.clone(), self.accepted.fetch_add(1, Relaxed) + 1);
                     self.scope.spawn(self.shards.start, move || host.welcome(stream, number));
                 }
                 Err(cause) => {
-                    let (role, address) = (S::ROLE, listener.address());
+                    let role = S::ROLE;
                     warn_throttled!("{role} {address} cannot accept a connection: {cause}; see `ulimit -n`");
                     sleep(ACCEPT_PAUSE).await;
                 }

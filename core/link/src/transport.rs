@@ -8,18 +8,17 @@ use futures_util::future::LocalBoxFuture;
 use kvferry_shard::{Shards, Sink, Source};
 use kvferry_wire::Result;
 
-use crate::{Direct, Fabric, Scope};
+use crate::{Direct, Fabric, Neighbour, Neighbourhood, Scope};
 
 /// A way to make reliable, ordered streams between endpoints.
 pub trait Transport: Send + Sync {
     fn name(&self) -> &'static str;
-    /// Binds at once, so that an address is never announced before it is ours.
-    fn listen(&self, address: SocketAddr) -> Result<Box<dyn Listener>>;
+    /// Binds at once, so that an address is never announced before it is ours. Gives that address.
+    fn listen(&self, address: SocketAddr) -> Result<(Box<dyn Listener>, SocketAddr)>;
     fn connect(&self, address: SocketAddr) -> LocalBoxFuture<'_, io::Result<Box<dyn Stream>>>;
 }
 
 pub trait Listener: Send {
-    fn address(&self) -> SocketAddr;
     fn accept(&self) -> LocalBoxFuture<'_, io::Result<Box<dyn Stream>>>;
 }
 
@@ -37,6 +36,10 @@ pub trait Stream: Send {
     fn detach(&self) -> io::Result<()>;
     /// Makes the drop discard whatever has not been sent yet.
     fn reset(&self);
+
+    fn neighbour(&self) -> Option<&dyn Neighbour> {
+        None
+    }
 }
 
 /// What every endpoint runs on.
@@ -45,6 +48,7 @@ pub struct Network {
     pub shards: Shards,
     pub transport: Arc<dyn Transport>,
     pub fabric: Option<Arc<dyn Fabric>>,
+    pub neighbourhood: Option<Arc<dyn Neighbourhood>>,
     /// A server that is given one interface's address listens on the others too, so that peers have detours.
     pub listens_everywhere: bool,
 }

@@ -2,7 +2,7 @@
 //!
 //! - [`Buffers`] are a caller's, lent for one call.
 //! - [`Regions`] are a program's, registered so that peers can address them.
-//! - A [`Pool`] is a node's own, cut into values by an [`Allocator`].
+//! - A [`Pool`] is a node's own, cut into values by an [`Allocator`]. A client on its host has a [`PoolView`].
 //!
 //! Each hands out pieces that borrow from a guard, so memory cannot be released or reused while a
 //! transfer still has a piece of it.
@@ -20,10 +20,13 @@ mod host_copy;
 mod locate;
 mod mapping;
 mod pool;
+mod pool_file;
+mod pool_view;
 mod regions;
 mod rounds;
 mod size;
 mod stage;
+mod streaming;
 
 pub use allocator::{Allocator, Extent, Extents, footprint};
 pub use buffers::Buffers;
@@ -35,7 +38,8 @@ pub use gather::{gather, scatter};
 pub use hops::Hops;
 pub use mapping::Mapping;
 pub use pool::{Allocation, Pool};
-pub use regions::{Held, Region, Regions, RemoteAccess};
-pub use rounds::{Round, Rounds};
+pub use pool_view::PoolView;
+pub use regions::{Held, Region, Regions, RemoteAccess, within};
+pub use rounds::{Round, Rounds, is_on_host};
 pub use size::ByteSize;
 pub use stage::Stage;

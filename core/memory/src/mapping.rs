@@ -1,33 +1,65 @@
-//! Anonymous memory that costs nothing until it is used.
+//! Memory that costs nothing until it is used.
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
 use std::ops::Range;
+use std::os::fd::BorrowedFd;
 use std::ptr;
 
 use kvferry_shard::{Piece, Process};
+use kvferry_wire::limits::MIB;
 use kvferry_wire::{Error, Result};
-use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous, munmap};
 
 use crate::ByteSize;
 
-/// Zeroed memory on huge pages where the system allows them. A forked child does not inherit it.
+pub(crate) const HUGE_PAGE_BYTES: u64 = 2 * MIB;
+/// From Linux 6.1. It gives a file huge pages even where the host's default for shared memory is none.
+const MADV_COLLAPSE: libc::c_int = 25;
+
+/// Memory on huge pages where the system allows them. A forked child does not inherit it.
 pub struct Mapping {
     address: u64,
     length: u64,
+    /// The address space that it was cut from.
+    reserved: Range<u64>,
+    is_shared: bool,
     process: Process,
 }
 
 impl Mapping {
+    /// Zeroed memory of this process alone.
     pub fn new(length: u64) -> Result<Self> {
-        let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::NORESERVE);
+        Self::reserve(length, ProtFlags::READ | ProtFlags::WRITE).map(Self::advised)
+    }
+
+    /// All of a file in memory, which must not be able to shrink.
+    pub(crate) fn of_file(file: BorrowedFd<'_>, length: u64) -> Result<Self> {
+        // A huge page of the file can be mapped as one only at an address that is aligned alike.
+        let mut mapping = Self::reserve(length.saturating_add(HUGE_PAGE_BYTES), ProtFlags::empty())?;
+        mapping.address = mapping.address.next_multiple_of(HUGE_PAGE_BYTES);
+        (mapping.length, mapping.is_shared) = (length, true);
+        let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);
+        // SAFETY: it replaces a part of the address space that was just reserved.
+        unsafe { mmap(mapping.pointer(0), length as usize, access, flags, file, 0) }
+            .map_err(|cause| unmappable(length, cause))?;
+        mapping.advise(0..length, Advice::LinuxDontDump);
+        Ok(mapping.advised())
+    }
+
+    fn reserve(length: u64, access: ProtFlags) -> Result<Self> {
+        let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
         // SAFETY: a new mapping at an address of the kernel's choice disturbs nothing.
-        let start = unsafe { mmap_anonymous(ptr::null_mut(), length as usize, access, flags) }
-            .map_err(|cause| Error::system(&format!("map {} of memory", ByteSize(length)), cause))?;
-        let mapping = Self { address: start.expose_provenance() as u64, length, process: Process::current() };
-        mapping.advise(0..length, Advice::LinuxHugepage);
-        mapping.advise(0..length, Advice::LinuxDontFork);
-        Ok(mapping)
+        let start = unsafe { mmap_anonymous(ptr::null_mut(), length as usize, access, flags) };
+        let address = start.map_err(|cause| unmappable(length, cause))?.expose_provenance() as u64;
+        let reserved = address..address + length;
+        Ok(Self { address, length, reserved, is_shared: false, process: Process::current() })
+    }
+
+    fn advised(self) -> Self {
+        self.advise(0..self.length, Advice::LinuxHugepage);
+        self.advise(0..self.length, Advice::LinuxDontFork);
+        self
     }
 
     pub fn address(&self) -> u64 {
@@ -40,6 +72,7 @@ impl Mapping {
 
     pub fn as_mut_slice(&mut self) -> &mut [u8] {
         assert!(self.process.is_current(), "the mapping belongs to the parent process");
+        assert!(!self.is_shared, "another process could change the slice");
         // SAFETY: the bytes are mapped and initialised, and every piece borrows from `self`.
         unsafe { std::slice::from_raw_parts_mut(self.pointer(0).cast(), self.length as usize) }
     }
@@ -52,7 +85,18 @@ impl Mapping {
 
     /// Backs a page-aligned range with real memory, so that writing it takes no page faults.
     pub(crate) fn commit(&self, range: Range<u64>) {
+        if self.is_shared && range.end - range.start == HUGE_PAGE_BYTES {
+            // The kernel collapses only a range that has a page.
+            self.advise(range.start..range.start + 1, Advice::LinuxPopulateWrite);
+            // SAFETY: the range is ours, and keeps its contents.
+            unsafe { libc::madvise(self.pointer(range.start), HUGE_PAGE_BYTES as usize, MADV_COLLAPSE) };
+        }
         self.advise(range, Advice::LinuxPopulateWrite);
+    }
+
+    /// Maps a page-aligned range that another process has committed, at once instead of fault by fault.
+    pub(crate) fn populate(&self, range: Range<u64>) {
+        self.advise(range, Advice::LinuxPopulateRead);
     }
 
     /// The advice only helps speed, so a kernel that lacks it does no harm.
@@ -70,8 +114,13 @@ impl Mapping {
 impl Drop for Mapping {
     fn drop(&mut self) {
         if self.process.is_current() {
+            let start = ptr::with_exposed_provenance_mut(self.reserved.start as usize);
             // SAFETY: the mapping is ours, and nothing borrows from it any more.
-            let _ = unsafe { munmap(self.pointer(0), self.length as usize) };
+            let _ = unsafe { munmap(start, (self.reserved.end - self.reserved.start) as usize) };
         }
     }
+}
+
+fn unmappable(length: u64, cause: rustix::io::Errno) -> Error {
+    Error::system(&format!("map {} of memory", ByteSize(length)), cause)
 }

@@ -1,9 +1,10 @@
 //! The memory that a node lends.
 
 use std::ops::Range;
+use std::os::fd::BorrowedFd;
 use std::path::Path;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Weak, mpsc};
 
 use event_listener::Event;
@@ -13,12 +14,14 @@ use kvferry_wire::{self as wire, Error, Result};
 use parking_lot::Mutex;
 
 use crate::allocator::usable;
+use crate::mapping::HUGE_PAGE_BYTES;
+use crate::pool_file::PoolFile;
 use crate::{
-    Allocator, ByteSize, Extent, Extents, Mapping, Region, RemoteAccess, footprint, headroom, scatter,
+    Allocator, ByteSize, Extent, Extents, Mapping, Region, RemoteAccess, footprint, headroom, scatter, within,
 };
 
-/// A huge page. The pool grows and is committed in multiples of this.
-const CHUNK_BYTES: u64 = 2 * MIB;
+/// The pool grows and is committed in multiples of this.
+const CHUNK_BYTES: u64 = HUGE_PAGE_BYTES;
 /// The pool stays ahead of its use by as much as it has in use, up to this.
 const MOST_AHEAD_BYTES: u64 = 256 * MIB;
 /// The most that is prepared for devices in one go.
@@ -27,6 +30,9 @@ const PREPARE_BYTES: u64 = 64 * MIB;
 /// It starts as address space only, and grows with its use while the machine has memory to spare.
 pub struct Pool {
     memory: Region,
+    /// What other processes map, or why there is nothing.
+    file: Result<PoolFile>,
+    lingering_bytes: AtomicU64,
     state: Mutex<State>,
     freed: Event,
     to_commit: mpsc::Sender<Range<u64>>,
@@ -45,12 +51,17 @@ struct State {
 
 impl Pool {
     /// `prepare` is given each new part of the pool once that is committed, on a thread of its own.
-    pub fn new(bytes: u64, prepare: impl FnMut(wire::Range) + Send + 'static) -> Result<Arc<Self>> {
-        Self::within(bytes, prepare, || headroom::spare_bytes(Path::new("/")))
+    pub fn new(
+        bytes: u64,
+        is_shared: bool,
+        prepare: impl FnMut(wire::Range) + Send + 'static,
+    ) -> Result<Arc<Self>> {
+        Self::within(bytes, is_shared, prepare, || headroom::spare_bytes(Path::new("/")))
     }
 
     fn within(
         bytes: u64,
+        is_shared: bool,
         prepare: impl FnMut(wire::Range) + Send + 'static,
         spare_bytes: fn() -> u64,
     ) -> Result<Arc<Self>> {
@@ -58,10 +69,16 @@ impl Pool {
         if capacity_bytes == 0 {
             return Err(Error::invalid(format!("{bytes} bytes are too few to lend")));
         }
-        let ((to_commit, ranges), mapping) = (mpsc::channel(), Arc::new(Mapping::new(capacity_bytes)?));
+        let file =
+            if is_shared { PoolFile::new(capacity_bytes) } else { Err(Error::invalid("it is private")) };
+        let mapping = Arc::new(match &file {
+            Ok(file) => Mapping::of_file(file.as_fd(), capacity_bytes)?,
+            Err(_) => Mapping::new(capacity_bytes)?,
+        });
+        let (to_commit, ranges) = mpsc::channel();
         let weak_mapping = Arc::downgrade(&mapping);
         let pool =
-            Arc::new(Self::empty(Region::of(mapping, RemoteAccess::ReadWrite), to_commit, spare_bytes));
+            Arc::new(Self::empty(Region::of(mapping, RemoteAccess::ReadWrite), file, to_commit, spare_bytes));
         let weak = (Arc::downgrade(&pool), weak_mapping);
         let committer = std::thread::Builder::new().name("kvferry-commit".into());
         committer
@@ -79,7 +96,8 @@ impl Pool {
         let ends = [0, range.length - 1].map(|offset| memory.piece(offset, 1));
         block_on(scatter(Source::from(&[0, 0][..]), &ends))??;
         prepare(range);
-        let mut pool = Self::empty(memory, mpsc::channel().0, || 0);
+        let file = Err(Error::invalid("it is the memory of the node's own program"));
+        let mut pool = Self::empty(memory, file, mpsc::channel().0, || 0);
         let state = pool.state.get_mut();
         state.opened_bytes = state.capacity_bytes;
         state.allocator.free(Extent { offset: 0, length: state.capacity_bytes });
@@ -87,10 +105,17 @@ impl Pool {
         Ok(Arc::new(pool))
     }
 
-    fn empty(memory: Region, to_commit: mpsc::Sender<Range<u64>>, spare_bytes: fn() -> u64) -> Self {
+    fn empty(
+        memory: Region,
+        file: Result<PoolFile>,
+        to_commit: mpsc::Sender<Range<u64>>,
+        spare_bytes: fn() -> u64,
+    ) -> Self {
         let capacity_bytes = usable(memory.range().length);
         Self {
             memory,
+            file,
+            lingering_bytes: AtomicU64::new(0),
             state: Mutex::new(State { allocator: Allocator::default(), opened_bytes: 0, capacity_bytes }),
             freed: Event::new(),
             to_commit,
@@ -106,6 +131,16 @@ impl Pool {
         self.state.lock().capacity_bytes
     }
 
+    /// What a [`PoolView`](crate::PoolView) is made of.
+    pub fn file(&self) -> Result<BorrowedFd<'_>> {
+        self.file.as_ref().map(PoolFile::as_fd).map_err(|why| why.during("its pool cannot be shared"))
+    }
+
+    /// The memory of the allocations that [`linger`](Allocation::linger).
+    pub fn lingering_bytes(&self) -> u64 {
+        self.lingering_bytes.load(Relaxed)
+    }
+
     pub fn allocate(self: &Arc<Self>, size: u64) -> Option<Allocation> {
         let mut state = self.state.lock();
         if footprint(size) > state.capacity_bytes {
@@ -116,7 +151,8 @@ impl Pool {
             let wanted = footprint(size) + ahead - state.allocator.free_bytes();
             self.grow(&mut state, wanted);
         }
-        state.allocator.allocate(size).map(|extents| Allocation { pool: self.clone(), extents, size })
+        let extents = state.allocator.allocate(size)?;
+        Some(Allocation { pool: self.clone(), extents, size, lingers: AtomicBool::new(false) })
     }
 
     /// Completes at the first release after this call.
@@ -175,9 +211,17 @@ pub struct Allocation {
     pool: Arc<Pool>,
     extents: Extents,
     size: u64,
+    lingers: AtomicBool,
 }
 
 impl Allocation {
+    /// Notes that its value is gone, and that only transfers still hold it.
+    pub fn linger(&self) {
+        if !self.lingers.swap(true, Relaxed) {
+            self.pool.lingering_bytes.fetch_add(footprint(self.size), Relaxed);
+        }
+    }
+
     pub fn size(&self) -> u64 {
         self.size
     }
@@ -196,15 +240,15 @@ impl Allocation {
 
     /// Appends the pieces that make up `bytes` of the value.
     pub fn select<'a, Access>(&'a self, bytes: Range<u64>, into: &mut Vec<Piece<'a, Access>>) {
+        into.extend(self.locate(bytes).map(|extent| self.pool.memory.piece(extent.address, extent.length)));
+    }
+
+    /// Where in the pool these `bytes` of the value are.
+    pub fn locate(&self, bytes: Range<u64>) -> impl Iterator<Item = wire::Range> {
         assert!(bytes.end <= self.size);
-        let mut at = 0;
-        for extent in &self.extents {
-            let (start, end) = (bytes.start.max(at), bytes.end.min(at + extent.length));
-            if start < end {
-                into.push(self.pool.memory.piece(extent.offset + (start - at), end - start));
-            }
-            at += extent.length;
-        }
+        let extents =
+            self.extents.iter().map(|extent| wire::Range { address: extent.offset, length: extent.length });
+        within(extents, bytes)
     }
 }
 
@@ -213,6 +257,9 @@ impl Drop for Allocation {
         let mut state = self.pool.state.lock();
         self.extents.iter().for_each(|extent| state.allocator.free(*extent));
         drop(state);
+        if *self.lingers.get_mut() {
+            self.pool.lingering_bytes.fetch_sub(footprint(self.size), Relaxed);
+        }
         self.pool.freed.notify(usize::MAX);
     }
 }
@@ -223,7 +270,7 @@ mod tests {
 
     #[test]
     fn the_whole_capacity_can_be_used_and_used_again() {
-        let pool = Pool::within(9 * MIB + 100, drop, || u64::MAX).unwrap();
+        let pool = Pool::within(9 * MIB + 100, true, drop, || u64::MAX).unwrap();
         let values: Vec<_> = std::iter::from_fn(|| pool.allocate(MIB)).collect();
         assert_eq!(values.len(), 9);
         drop(values);
@@ -233,7 +280,7 @@ mod tests {
 
     #[test]
     fn a_machine_short_of_memory_lowers_the_capacity() {
-        let pool = Pool::within(1024 * MIB, drop, || 5 * MIB).unwrap();
+        let pool = Pool::within(1024 * MIB, false, drop, || 5 * MIB).unwrap();
         assert!(pool.allocate(8 * MIB).is_none());
         assert_eq!(pool.capacity_bytes(), 4 * MIB);
         assert!(pool.allocate(4 * MIB).is_some());

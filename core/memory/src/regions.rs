@@ -186,15 +186,19 @@ impl Held<'_> {
 
     fn pieces<Access>(&self, bytes: ops::Range<u64>, needed: RemoteAccess) -> Vec<Piece<'_, Access>> {
         assert!(self.access >= needed);
-        let (mut pieces, mut at) = (Vec::new(), 0);
-        for range in self.ranges {
-            let (start, end) = (bytes.start.max(at), bytes.end.min(at + range.length));
-            if start < end {
-                // SAFETY: `hold` found it in regions with this access, and the passes keep those registered.
-                pieces.push(unsafe { Piece::from_raw(range.address + (start - at), end - start) });
-            }
-            at += range.length;
-        }
-        pieces
+        // SAFETY: `hold` found it in regions with this access, and the passes keep those registered.
+        let piece = |range: Range| unsafe { Piece::from_raw(range.address, range.length) };
+        within(self.ranges.iter().copied(), bytes).map(piece).collect()
     }
+}
+
+/// The ranges that make up `bytes` of these, laid end to end.
+pub fn within(ranges: impl Iterator<Item = Range>, bytes: ops::Range<u64>) -> impl Iterator<Item = Range> {
+    let mut next = 0;
+    ranges.filter_map(move |range| {
+        let at = next;
+        next += range.length;
+        let (start, end) = (bytes.start.max(at), bytes.end.min(next));
+        (start < end).then(|| Range { address: range.address + (start - at), length: end - start })
+    })
 }

@@ -8,6 +8,11 @@ use crate::hops::{BATCH_HOPS, Hops};
 use crate::locate::{Located, locate, take};
 use crate::stage::Stage;
 
+/// Whether none of the pieces is on a GPU.
+pub fn is_on_host<Access: Copy>(pieces: &[Piece<'_, Access>]) -> bool {
+    Rounds::of(pieces).is_none()
+}
+
 /// A round uses the same half of the stage as the one before the last, which must be over by then.
 pub struct Rounds<'a, Access> {
     /// The next piece is the last.

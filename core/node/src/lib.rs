@@ -6,6 +6,7 @@
 //! master gets the node's inventory.
 
 mod announce;
+mod mapped;
 mod membership;
 mod offers;
 mod service;
@@ -61,7 +62,9 @@ impl Node {
         let direct = network.attach(&scope);
         let pool = match memory {
             Some(memory) => Pool::on(memory, pinner(direct.clone()))?,
-            None => Pool::new(config.capacity_bytes, pinner(direct.clone()))?,
+            None => {
+                Pool::new(config.capacity_bytes, network.neighbourhood.is_some(), pinner(direct.clone()))?
+            }
         };
         let holdings = Arc::new(Holdings::new(pool, direct.clone()));
         Self::join(network, config, scope.clone(), holdings).inspect_err(|_| {
@@ -117,7 +120,7 @@ impl Node {
     }
 }
 
-/// The pool is never open to peers: the node drives every transfer itself.
+/// The pool is never open to RDMA peers: the node drives every transfer itself.
 fn pinner(mut direct: Option<Arc<dyn Direct>>) -> impl FnMut(Range) + Send + 'static {
     move |range| {
         let Some(Err(error)) = direct.as_ref().map(|direct| direct.pin(&[(range, RemoteAccess::None)]))

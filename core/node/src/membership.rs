@@ -127,7 +127,7 @@ impl Membership {
     }
 
     async fn poll(&mut self, call: &Call) -> Result<()> {
-        let (node, capacity) = (self.holdings.table.lock().id(), self.holdings.pool.capacity_bytes());
+        let (node, capacity) = (self.holdings.table.lock().id(), self.holdings.capacity_bytes());
         let request =
             Poll { node, epoch: self.epoch, capacity, obeyed: self.obeyed, expulsions: self.expulsions };
         let orders: Orders = self.ask(call, request).await?;

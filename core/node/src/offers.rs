@@ -38,11 +38,7 @@ impl Holdings {
             return Ok(direct.redeem(offer, &bytes, Local::From(&sources)).await.then_some(statuses));
         }
         let admissions = self.admit(request).await?;
-        let object = |admission: &Admission| match admission {
-            Admission::Write(object) => Some(object.clone()),
-            Admission::Skip(_) => None,
-        };
-        let objects = admissions.iter().map(object).collect();
+        let objects = admissions.iter().map(Admission::object).collect();
         let (sinks, bytes) = select_parts(request, &objects).await;
         let moved = direct.redeem(offer, &bytes, Local::Into(&sinks)).await;
         moved.then(|| self.seal(request, admissions)).transpose()
@@ -66,7 +62,10 @@ async fn select_parts<'a, A>(
 }
 
 /// Keeps the client from taking a node at work for a frozen one.
-async fn with_progress<T>(connection: &mut Connection, work: impl Future<Output = T>) -> Result<T> {
+pub(crate) async fn with_progress<T>(
+    connection: &mut Connection,
+    work: impl Future<Output = T>,
+) -> Result<T> {
     let mut work = std::pin::pin!(work);
     loop {
         match select(work.as_mut(), sleep(PROGRESS_INTERVAL)).await {

@@ -1,6 +1,8 @@
 //! Serving clients' reads and writes.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use kvferry_link::{Connection, Direct, Service, serve_other};
@@ -25,12 +27,22 @@ pub(crate) struct Holdings {
     pub(crate) table: Mutex<Table>,
     /// After this the master may have expelled the node, and removed keys without telling it.
     pub(crate) serving_until: Mutex<Instant>,
+    /// Whether a write has waited in vain for room that the master had made.
+    is_short: AtomicBool,
 }
 
 impl Holdings {
     pub(crate) fn new(pool: Arc<Pool>, direct: Option<Arc<dyn Direct>>) -> Self {
         let table = Mutex::new(Table::new(NodeId::random(), pool.clone()));
-        Self { pool, direct, table, serving_until: Mutex::new(now()) }
+        Self { pool, direct, table, serving_until: Mutex::new(now()), is_short: AtomicBool::new(false) }
+    }
+
+    /// What the master may fill. A stalled client keeps dropped values in the pool, and others must then make
+    /// way in their place.
+    pub(crate) fn capacity_bytes(&self) -> u64 {
+        let lingering = self.pool.lingering_bytes();
+        let is_short = self.is_short.fetch_and(lingering > 0, Relaxed);
+        self.pool.capacity_bytes() - if is_short { lingering } else { 0 }
     }
 
     fn table_for(&self, request: &Access) -> Result<MutexGuard<'_, Table>> {
@@ -97,7 +109,11 @@ impl Holdings {
                     *admission = table.admit(request.keys.get(index), request.values[index], request.pin);
                 }
             }
-            if !admissions.iter().any(is_waiting) || now() >= give_up {
+            if !admissions.iter().any(is_waiting) {
+                return Ok(admissions);
+            }
+            if now() >= give_up {
+                self.is_short.store(true, Relaxed);
                 return Ok(admissions);
             }
             timeout(give_up - now(), release).await;
@@ -128,11 +144,14 @@ impl Service for Holdings {
     const ROLE: Role = Role::Node;
 
     async fn serve(&self, request: Message, connection: &mut Connection) -> Result<()> {
-        let Message::Access(access) = request else {
-            return serve_other::<Self>(self.direct.as_ref(), request, connection).await;
+        let access = match request {
+            Message::Access(access) => access,
+            Message::Share(_) => return connection.share(self.pool.file()).await,
+            other => return serve_other::<Self>(self.direct.as_ref(), other, connection).await,
         };
         match &access.offer {
             Some(offer) => self.serve_offer(&access, offer, connection).await,
+            None if access.mapped => self.serve_mapped(&access, connection).await,
             None if access.write => self.write(&access, connection).await,
             None => self.read(&access, connection).await,
         }

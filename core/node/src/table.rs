@@ -21,9 +21,18 @@ impl Object {
     }
 }
 
+/// The table's share of an object.
+struct Listed(Arc<Object>);
+
+impl Drop for Listed {
+    fn drop(&mut self) {
+        self.0.memory.linger();
+    }
+}
+
 /// A value whose parts are arriving, perhaps on several connections.
 struct Arriving {
-    object: Arc<Object>,
+    object: Listed,
     /// The start and end of each part that has, in order.
     received: SmallVec<[(u64, u64); 2]>,
 }
@@ -34,11 +43,17 @@ pub(crate) enum Admission {
     Skip(Status),
 }
 
+impl Admission {
+    pub(crate) fn object(&self) -> Option<Arc<Object>> {
+        if let Self::Write(object) = self { Some(object.clone()) } else { None }
+    }
+}
+
 pub(crate) struct Table {
     id: NodeId,
     pool: Arc<Pool>,
     /// A tree, which unlike a hash table never stops to grow.
-    sealed: BTreeMap<Version, Arc<Object>>,
+    sealed: BTreeMap<Version, Listed>,
     arriving: BTreeMap<Version, Arriving>,
     /// The least version that may be written. Its epoch is the only one that may.
     floor: Version,
@@ -57,7 +72,11 @@ impl Table {
     }
 
     pub(crate) fn read(&self, key: &[u8], value: Value) -> Option<Arc<Object>> {
-        self.sealed.get(&value.version).filter(|object| object.is(key, value)).cloned()
+        self.sealed
+            .get(&value.version)
+            .map(|listed| &listed.0)
+            .filter(|object| object.is(key, value))
+            .cloned()
     }
 
     pub(crate) fn admit(&mut self, key: &[u8], value: Value, pin: Pin) -> Admission {
@@ -66,10 +85,10 @@ impl Table {
             true => admission,
             false => Admission::Skip(Status::Revoked),
         };
-        if let Some(object) = self.sealed.get(&version) {
+        if let Some(Listed(object)) = self.sealed.get(&version) {
             return unless_other(object, Admission::Skip(Status::Ok));
         }
-        if let Some(Arriving { object, .. }) = self.arriving.get(&version) {
+        if let Some(Arriving { object: Listed(object), .. }) = self.arriving.get(&version) {
             return unless_other(object, Admission::Write(object.clone()));
         }
         if version.epoch != self.floor.epoch || version < self.floor || self.revoked.contains(&version) {
@@ -77,13 +96,13 @@ impl Table {
         }
         let Some(memory) = self.pool.allocate(value.size) else { return Admission::Skip(Status::NoSpace) };
         let object = Arc::new(Object { key: key.into(), pin, memory });
-        self.arriving.insert(version, Arriving { object: object.clone(), received: SmallVec::new() });
+        self.arriving.insert(version, Arriving { object: Listed(object.clone()), received: SmallVec::new() });
         Admission::Write(object)
     }
 
     /// Notes that a part is in `object`, and seals the value if that was the last.
     pub(crate) fn received(&mut self, version: Version, object: &Arc<Object>, part: &Part) -> Status {
-        let is_same = |other: &Arc<Object>| Arc::ptr_eq(other, object);
+        let is_same = |other: &Listed| Arc::ptr_eq(&other.0, object);
         let Some(arriving) = self.arriving.get_mut(&version).filter(|arriving| is_same(&arriving.object))
         else {
             return if self.sealed.get(&version).is_some_and(is_same) { Status::Ok } else { Status::Revoked };
@@ -99,8 +118,7 @@ impl Table {
             touches
         });
         if parts[..] == [(0, object.memory.size())] {
-            self.arriving.remove(&version);
-            self.sealed.insert(version, object.clone());
+            self.sealed.extend(self.arriving.remove(&version).map(|whole| (version, whole.object)));
         }
         Status::Ok
     }
@@ -131,7 +149,7 @@ impl Table {
         let mut inventory =
             Inventory { node: self.id, keys: Keys::default(), values: Vec::new(), pins: Vec::new() };
         let start = after.map_or(Bound::Unbounded, Bound::Excluded);
-        for (&version, object) in self.sealed.range((start, Bound::Unbounded)).take(most) {
+        for (&version, Listed(object)) in self.sealed.range((start, Bound::Unbounded)).take(most) {
             inventory.keys.push(&[], &object.key);
             inventory.values.push(Value { version, size: object.memory.size() });
             inventory.pins.push(object.pin);
@@ -152,7 +170,7 @@ mod tests {
     const FLOOR: Version = Version { epoch: 7, sequence: 10 };
 
     fn table() -> Table {
-        let mut table = Table::new(NodeId(1), Pool::new(1024, drop).unwrap());
+        let mut table = Table::new(NodeId(1), Pool::new(1024, false, drop).unwrap());
         table.raise_floor(FLOOR);
         table
     }
@@ -214,7 +232,9 @@ mod tests {
         let reader = table.read(b"key", first);
         table.drop_version(first.version);
         assert_eq!(write(&mut table, value(11, 1), 0, 1), Status::NoSpace);
+        assert_eq!(table.pool.lingering_bytes(), 1024);
         drop(reader);
+        assert_eq!(table.pool.lingering_bytes(), 0);
         assert_eq!(write(&mut table, value(11, 1), 0, 1), Status::Ok);
     }
 }

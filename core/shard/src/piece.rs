@@ -78,6 +78,11 @@ impl<'p, 'a, Access> Cursor<'p, 'a, Access> {
         self.rest.is_empty()
     }
 
+    /// What is left of the next piece.
+    pub fn peek(&self) -> Option<Piece<'a, Access>> {
+        self.rest.first().map(|piece| piece.within(self.offset, piece.length - self.offset))
+    }
+
     /// Appends the next pieces to `window`, up to `most_bytes` and as many as one system call takes.
     pub fn peek_into(&self, window: &mut Vec<Piece<'a, Access>>, mut most_bytes: usize) {
         let mut offset = self.offset;

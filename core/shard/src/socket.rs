@@ -3,6 +3,7 @@
 
 use std::cell::Cell;
 use std::io;
+use std::mem::MaybeUninit;
 use std::ops::Deref;
 use std::os::fd::{AsFd, AsRawFd};
 
@@ -57,6 +58,11 @@ impl Socket {
                 outcome => return outcome,
             }
         }
+    }
+
+    /// Whether it is open, with nothing to be read.
+    pub fn is_quiet(&self) -> bool {
+        self.socket.peek(&mut [MaybeUninit::uninit()]).is_err_and(|cause| would_block(&cause))
     }
 
     pub fn detach(&self) -> io::Result<()> {

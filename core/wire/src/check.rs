@@ -38,11 +38,15 @@ pub fn check_value_size(size: u64) -> Result<()> {
 }
 
 fn transfer_payload(transfer: &Transfer) -> Result<u64> {
-    let total = total_length(transfer.ranges.iter().copied())?;
-    if transfer.start > transfer.end || transfer.end > total {
+    let bytes = stripe_bytes(&transfer.ranges, transfer.start, transfer.end)?;
+    Ok(if transfer.write { bytes } else { 0 })
+}
+
+fn stripe_bytes(ranges: &[Range], start: u64, end: u64) -> Result<u64> {
+    if start > end || end > total_length(ranges.iter().copied())? {
         return Err(Error::invalid("the stripe lies outside its batch"));
     }
-    Ok(if transfer.write { transfer.end - transfer.start } else { 0 })
+    Ok(end - start)
 }
 
 fn access_payload(access: &Access) -> Result<u64> {
@@ -54,7 +58,9 @@ fn access_payload(access: &Access) -> Result<u64> {
     if !access.parts.iter().all(inside) {
         return Err(Error::invalid("a part lies outside its value"));
     }
-    let Some(offer) = &access.offer else { return Ok(if access.write { total } else { 0 }) };
+    let Some(offer) = &access.offer else {
+        return Ok(if access.write && !access.mapped { total } else { 0 });
+    };
     if total_length(offer.ranges.iter().copied())? != total {
         return Err(Error::invalid("the offered memory is not as long as the parts"));
     }
@@ -113,6 +119,12 @@ fn check_lists(message: &Message) -> Result<()> {
         }
         Message::Splice(splice) => check_end(&splice.dialler).and(check_end(&splice.listener)),
         Message::Resolve(resolve) => total_length(resolve.ranges.iter().copied()).map(drop),
+        Message::Pull(pull) => {
+            let bytes = stripe_bytes(&pull.ranges, pull.start, pull.end)?;
+            let offered = total_length(pull.sources.iter().copied())?;
+            same_length(("bytes in the stripe", bytes as usize), ("in its sources", offered as usize))
+        }
+        Message::Hold(hold) => stripe_bytes(&hold.ranges, hold.start, hold.end).map(drop),
         Message::Grants(grants) => check_windows(&grants.windows),
         Message::Join(join) => within(join.expelled.len() as u64, limits::EXPULSIONS, "expulsions"),
         _ => Ok(()),

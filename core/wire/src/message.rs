@@ -172,6 +172,8 @@ messages! {
         parts: Vec<Part>,
         /// In place of a payload: the node moves the bytes by RDMA, and answers with [`Moved`].
         offer: Option<Offer>,
+        /// In place of a payload: the client copies through the node's pool. Answered by [`Extents`].
+        mapped: bool,
     }
 
     /// Comes before a reply that takes long, to show that the peer is at work.
@@ -213,6 +215,28 @@ messages! {
 
     /// They hold until a later generation is announced.
     Grants(GrantsArgs, body_as_grants) { generation: u64, windows: Vec<Window> }
+
+    /// A write whose stripe the target copies from `sources` in the asker's process. Answered by [`Done`] or
+    /// [`Declined`]. The other fields are as in [`Transfer`].
+    Pull(PullArgs, body_as_pull) { ranges: Vec<Range>, start: u64, end: u64, sources: Vec<Range> }
+
+    /// Keeps the ranges registered until [`Release`], while the asker copies its stripe from them. Answered by
+    /// [`Done`] or [`Declined`].
+    Hold(HoldArgs, body_as_hold) { ranges: Vec<Range>, start: u64, end: u64 }
+
+    /// Asks for the node's pool. Answered by [`Declined`], or by [`Done`] and then a byte with the descriptor.
+    Share(ShareArgs, body_as_share) {}
+
+    /// Where in the pool the parts of the `Ok` values are. They are the client's until [`Release`], or until
+    /// it closes the connection. A value that needs no writing `Exists`.
+    Extents(ExtentsArgs, body_as_extents) { statuses: Vec<Status>, extents: Vec<Range> }
+
+    /// The copy is complete. The answer shows that the memory was held throughout: [`Done`] from an engine, and
+    /// [`Statuses`] from a node.
+    Release(ReleaseArgs, body_as_release) {}
+
+    /// The bytes must go as a payload: this time, or with `lasting` always.
+    Declined(DeclinedArgs, body_as_declined) { reason: String, lasting: bool }
 
     /// Answered by [`Joined`], or refused as `NotFound` if the node must first drop its values.
     Join(JoinArgs, body_as_join) {

@@ -374,10 +374,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for GidKind {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 34;
+pub const ENUM_MAX_BODY: u8 = 40;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 35] = [
+pub const ENUM_VALUES_BODY: [Body; 41] = [
   Body::NONE,
   Body::Hello,
   Body::Failure,
@@ -413,6 +413,12 @@ pub const ENUM_VALUES_BODY: [Body; 35] = [
   Body::RemoveMatching,
   Body::ListNodes,
   Body::Nodes,
+  Body::Pull,
+  Body::Hold,
+  Body::Share,
+  Body::Extents,
+  Body::Release,
+  Body::Declined,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -455,9 +461,15 @@ impl Body {
   pub const RemoveMatching: Self = Self(32);
   pub const ListNodes: Self = Self(33);
   pub const Nodes: Self = Self(34);
+  pub const Pull: Self = Self(35);
+  pub const Hold: Self = Self(36);
+  pub const Share: Self = Self(37);
+  pub const Extents: Self = Self(38);
+  pub const Release: Self = Self(39);
+  pub const Declined: Self = Self(40);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 34;
+  pub const ENUM_MAX: u8 = 40;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -494,6 +506,12 @@ impl Body {
     Self::RemoveMatching,
     Self::ListNodes,
     Self::Nodes,
+    Self::Pull,
+    Self::Hold,
+    Self::Share,
+    Self::Extents,
+    Self::Release,
+    Self::Declined,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -533,6 +551,12 @@ impl Body {
       Self::RemoveMatching => Some("RemoveMatching"),
       Self::ListNodes => Some("ListNodes"),
       Self::Nodes => Some("Nodes"),
+      Self::Pull => Some("Pull"),
+      Self::Hold => Some("Hold"),
+      Self::Share => Some("Share"),
+      Self::Extents => Some("Extents"),
+      Self::Release => Some("Release"),
+      Self::Declined => Some("Declined"),
       _ => None,
     }
   }
@@ -4462,6 +4486,7 @@ impl<'a> Access<'a> {
   pub const VT_VALUES: ::flatbuffers::VOffsetT = 12;
   pub const VT_PARTS: ::flatbuffers::VOffsetT = 14;
   pub const VT_OFFER: ::flatbuffers::VOffsetT = 16;
+  pub const VT_MAPPED: ::flatbuffers::VOffsetT = 18;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -4478,6 +4503,7 @@ impl<'a> Access<'a> {
     if let Some(x) = args.parts { builder.add_parts(x); }
     if let Some(x) = args.values { builder.add_values(x); }
     if let Some(x) = args.keys { builder.add_keys(x); }
+    builder.add_mapped(args.mapped);
     builder.add_pin(args.pin);
     builder.add_write(args.write);
     builder.finish()
@@ -4533,6 +4559,13 @@ impl<'a> Access<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Offer>>(Access::VT_OFFER, None)}
   }
+  #[inline]
+  pub fn mapped(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Access::VT_MAPPED, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Access<'_> {
@@ -4548,6 +4581,7 @@ impl ::flatbuffers::Verifiable for Access<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Value>>>("values", Self::VT_VALUES, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Part>>>("parts", Self::VT_PARTS, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Offer>>("offer", Self::VT_OFFER, false)?
+     .visit_field::<bool>("mapped", Self::VT_MAPPED, false)?
      .finish();
     Ok(())
   }
@@ -4560,6 +4594,7 @@ pub struct AccessArgs<'a> {
     pub values: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Value>>>,
     pub parts: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Part>>>,
     pub offer: Option<::flatbuffers::WIPOffset<Offer<'a>>>,
+    pub mapped: bool,
 }
 impl<'a> Default for AccessArgs<'a> {
   #[inline]
@@ -4572,6 +4607,7 @@ impl<'a> Default for AccessArgs<'a> {
       values: None,
       parts: None,
       offer: None,
+      mapped: false,
     }
   }
 }
@@ -4610,6 +4646,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AccessBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Offer>>(Access::VT_OFFER, offer);
   }
   #[inline]
+  pub fn add_mapped(&mut self, mapped: bool) {
+    self.fbb_.push_slot::<bool>(Access::VT_MAPPED, mapped, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AccessBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     AccessBuilder {
@@ -4634,6 +4674,7 @@ impl ::core::fmt::Debug for Access<'_> {
       ds.field("values", &self.values());
       ds.field("parts", &self.parts());
       ds.field("offer", &self.offer());
+      ds.field("mapped", &self.mapped());
       ds.finish()
   }
 }
@@ -5667,6 +5708,665 @@ impl ::core::fmt::Debug for Grants<'_> {
     let mut ds = f.debug_struct("Grants");
       ds.field("generation", &self.generation());
       ds.field("windows", &self.windows());
+      ds.finish()
+  }
+}
+pub enum PullOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Pull<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Pull<'a> {
+  type Inner = Pull<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Pull<'a> {
+  pub const VT_RANGES: ::flatbuffers::VOffsetT = 4;
+  pub const VT_START: ::flatbuffers::VOffsetT = 6;
+  pub const VT_END: ::flatbuffers::VOffsetT = 8;
+  pub const VT_SOURCES: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Pull { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args PullArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Pull<'bldr>> {
+    let mut builder = PullBuilder::new(_fbb);
+    builder.add_end(args.end);
+    builder.add_start(args.start);
+    if let Some(x) = args.sources { builder.add_sources(x); }
+    if let Some(x) = args.ranges { builder.add_ranges(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn ranges(&self) -> Option<::flatbuffers::Vector<'a, Range>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, Range>>>(Pull::VT_RANGES, None)}
+  }
+  #[inline]
+  pub fn start(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Pull::VT_START, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn end(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Pull::VT_END, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn sources(&self) -> Option<::flatbuffers::Vector<'a, Range>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, Range>>>(Pull::VT_SOURCES, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Pull<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Range>>>("ranges", Self::VT_RANGES, false)?
+     .visit_field::<u64>("start", Self::VT_START, false)?
+     .visit_field::<u64>("end", Self::VT_END, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Range>>>("sources", Self::VT_SOURCES, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct PullArgs<'a> {
+    pub ranges: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Range>>>,
+    pub start: u64,
+    pub end: u64,
+    pub sources: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Range>>>,
+}
+impl<'a> Default for PullArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    PullArgs {
+      ranges: None,
+      start: 0,
+      end: 0,
+      sources: None,
+    }
+  }
+}
+
+pub struct PullBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PullBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_ranges(&mut self, ranges: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , Range>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Pull::VT_RANGES, ranges);
+  }
+  #[inline]
+  pub fn add_start(&mut self, start: u64) {
+    self.fbb_.push_slot::<u64>(Pull::VT_START, start, 0);
+  }
+  #[inline]
+  pub fn add_end(&mut self, end: u64) {
+    self.fbb_.push_slot::<u64>(Pull::VT_END, end, 0);
+  }
+  #[inline]
+  pub fn add_sources(&mut self, sources: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , Range>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Pull::VT_SOURCES, sources);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PullBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    PullBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Pull<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Pull<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Pull");
+      ds.field("ranges", &self.ranges());
+      ds.field("start", &self.start());
+      ds.field("end", &self.end());
+      ds.field("sources", &self.sources());
+      ds.finish()
+  }
+}
+pub enum HoldOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Hold<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Hold<'a> {
+  type Inner = Hold<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Hold<'a> {
+  pub const VT_RANGES: ::flatbuffers::VOffsetT = 4;
+  pub const VT_START: ::flatbuffers::VOffsetT = 6;
+  pub const VT_END: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Hold { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args HoldArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Hold<'bldr>> {
+    let mut builder = HoldBuilder::new(_fbb);
+    builder.add_end(args.end);
+    builder.add_start(args.start);
+    if let Some(x) = args.ranges { builder.add_ranges(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn ranges(&self) -> Option<::flatbuffers::Vector<'a, Range>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, Range>>>(Hold::VT_RANGES, None)}
+  }
+  #[inline]
+  pub fn start(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Hold::VT_START, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn end(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Hold::VT_END, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Hold<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Range>>>("ranges", Self::VT_RANGES, false)?
+     .visit_field::<u64>("start", Self::VT_START, false)?
+     .visit_field::<u64>("end", Self::VT_END, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct HoldArgs<'a> {
+    pub ranges: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Range>>>,
+    pub start: u64,
+    pub end: u64,
+}
+impl<'a> Default for HoldArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    HoldArgs {
+      ranges: None,
+      start: 0,
+      end: 0,
+    }
+  }
+}
+
+pub struct HoldBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> HoldBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_ranges(&mut self, ranges: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , Range>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Hold::VT_RANGES, ranges);
+  }
+  #[inline]
+  pub fn add_start(&mut self, start: u64) {
+    self.fbb_.push_slot::<u64>(Hold::VT_START, start, 0);
+  }
+  #[inline]
+  pub fn add_end(&mut self, end: u64) {
+    self.fbb_.push_slot::<u64>(Hold::VT_END, end, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> HoldBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    HoldBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Hold<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Hold<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Hold");
+      ds.field("ranges", &self.ranges());
+      ds.field("start", &self.start());
+      ds.field("end", &self.end());
+      ds.finish()
+  }
+}
+pub enum ShareOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Share<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Share<'a> {
+  type Inner = Share<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Share<'a> {
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Share { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    _args: &'args ShareArgs
+  ) -> ::flatbuffers::WIPOffset<Share<'bldr>> {
+    let mut builder = ShareBuilder::new(_fbb);
+    builder.finish()
+  }
+
+}
+
+impl ::flatbuffers::Verifiable for Share<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ShareArgs {
+}
+impl<'a> Default for ShareArgs {
+  #[inline]
+  fn default() -> Self {
+    ShareArgs {
+    }
+  }
+}
+
+pub struct ShareBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ShareBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ShareBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ShareBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Share<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Share<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Share");
+      ds.finish()
+  }
+}
+pub enum ExtentsOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Extents<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Extents<'a> {
+  type Inner = Extents<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Extents<'a> {
+  pub const VT_STATUSES: ::flatbuffers::VOffsetT = 4;
+  pub const VT_EXTENTS: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Extents { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ExtentsArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Extents<'bldr>> {
+    let mut builder = ExtentsBuilder::new(_fbb);
+    if let Some(x) = args.extents { builder.add_extents(x); }
+    if let Some(x) = args.statuses { builder.add_statuses(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn statuses(&self) -> Option<::flatbuffers::Vector<'a, Status>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, Status>>>(Extents::VT_STATUSES, None)}
+  }
+  #[inline]
+  pub fn extents(&self) -> Option<::flatbuffers::Vector<'a, Range>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, Range>>>(Extents::VT_EXTENTS, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Extents<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Status>>>("statuses", Self::VT_STATUSES, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Range>>>("extents", Self::VT_EXTENTS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ExtentsArgs<'a> {
+    pub statuses: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Status>>>,
+    pub extents: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Range>>>,
+}
+impl<'a> Default for ExtentsArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ExtentsArgs {
+      statuses: None,
+      extents: None,
+    }
+  }
+}
+
+pub struct ExtentsBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ExtentsBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_statuses(&mut self, statuses: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , Status>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Extents::VT_STATUSES, statuses);
+  }
+  #[inline]
+  pub fn add_extents(&mut self, extents: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , Range>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Extents::VT_EXTENTS, extents);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ExtentsBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ExtentsBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Extents<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Extents<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Extents");
+      ds.field("statuses", &self.statuses());
+      ds.field("extents", &self.extents());
+      ds.finish()
+  }
+}
+pub enum ReleaseOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Release<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Release<'a> {
+  type Inner = Release<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Release<'a> {
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Release { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    _args: &'args ReleaseArgs
+  ) -> ::flatbuffers::WIPOffset<Release<'bldr>> {
+    let mut builder = ReleaseBuilder::new(_fbb);
+    builder.finish()
+  }
+
+}
+
+impl ::flatbuffers::Verifiable for Release<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ReleaseArgs {
+}
+impl<'a> Default for ReleaseArgs {
+  #[inline]
+  fn default() -> Self {
+    ReleaseArgs {
+    }
+  }
+}
+
+pub struct ReleaseBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReleaseBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReleaseBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ReleaseBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Release<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Release<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Release");
+      ds.finish()
+  }
+}
+pub enum DeclinedOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Declined<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Declined<'a> {
+  type Inner = Declined<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Declined<'a> {
+  pub const VT_REASON: ::flatbuffers::VOffsetT = 4;
+  pub const VT_LASTING: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Declined { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args DeclinedArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Declined<'bldr>> {
+    let mut builder = DeclinedBuilder::new(_fbb);
+    if let Some(x) = args.reason { builder.add_reason(x); }
+    builder.add_lasting(args.lasting);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn reason(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Declined::VT_REASON, None)}
+  }
+  #[inline]
+  pub fn lasting(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Declined::VT_LASTING, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Declined<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("reason", Self::VT_REASON, false)?
+     .visit_field::<bool>("lasting", Self::VT_LASTING, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct DeclinedArgs<'a> {
+    pub reason: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub lasting: bool,
+}
+impl<'a> Default for DeclinedArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    DeclinedArgs {
+      reason: None,
+      lasting: false,
+    }
+  }
+}
+
+pub struct DeclinedBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> DeclinedBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_reason(&mut self, reason: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Declined::VT_REASON, reason);
+  }
+  #[inline]
+  pub fn add_lasting(&mut self, lasting: bool) {
+    self.fbb_.push_slot::<bool>(Declined::VT_LASTING, lasting, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> DeclinedBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    DeclinedBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Declined<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Declined<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Declined");
+      ds.field("reason", &self.reason());
+      ds.field("lasting", &self.lasting());
       ds.finish()
   }
 }
@@ -7077,6 +7777,96 @@ impl<'a> Header<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_pull(&self) -> Option<Pull<'a>> {
+    if self.body_type() == Body::Pull {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Pull::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_hold(&self) -> Option<Hold<'a>> {
+    if self.body_type() == Body::Hold {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Hold::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_share(&self) -> Option<Share<'a>> {
+    if self.body_type() == Body::Share {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Share::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_extents(&self) -> Option<Extents<'a>> {
+    if self.body_type() == Body::Extents {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Extents::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_release(&self) -> Option<Release<'a>> {
+    if self.body_type() == Body::Release {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Release::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_declined(&self) -> Option<Declined<'a>> {
+    if self.body_type() == Body::Declined {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Declined::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Header<'_> {
@@ -7121,6 +7911,12 @@ impl ::flatbuffers::Verifiable for Header<'_> {
           Body::RemoveMatching => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<RemoveMatching>>("Body::RemoveMatching", pos),
           Body::ListNodes => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ListNodes>>("Body::ListNodes", pos),
           Body::Nodes => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Nodes>>("Body::Nodes", pos),
+          Body::Pull => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Pull>>("Body::Pull", pos),
+          Body::Hold => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Hold>>("Body::Hold", pos),
+          Body::Share => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Share>>("Body::Share", pos),
+          Body::Extents => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Extents>>("Body::Extents", pos),
+          Body::Release => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Release>>("Body::Release", pos),
+          Body::Declined => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Declined>>("Body::Declined", pos),
           _ => Ok(()),
         }
      })?
@@ -7408,6 +8204,48 @@ impl ::core::fmt::Debug for Header<'_> {
         },
         Body::Nodes => {
           if let Some(x) = self.body_as_nodes() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Pull => {
+          if let Some(x) = self.body_as_pull() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Hold => {
+          if let Some(x) = self.body_as_hold() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Share => {
+          if let Some(x) = self.body_as_share() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Extents => {
+          if let Some(x) = self.body_as_extents() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Release => {
+          if let Some(x) = self.body_as_release() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Declined => {
+          if let Some(x) = self.body_as_declined() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

@@ -53,8 +53,17 @@ fn frame() -> impl Strategy<Value = (Message, u64)> {
             let parts: Vec<_> = values.iter().enumerate().map(part).collect();
             let payload = parts.iter().map(|part| part.length).sum();
             (
-                Access { node: NodeId(1), write: true, pin: Pin::Hard, keys, values, parts, offer: None }
-                    .into(),
+                Access {
+                    node: NodeId(1),
+                    write: true,
+                    pin: Pin::Hard,
+                    keys,
+                    values,
+                    parts,
+                    offer: None,
+                    mapped: false,
+                }
+                .into(),
                 payload,
             )
         }),
@@ -171,8 +180,17 @@ fn the_largest_batch_fits_in_a_header() {
         std::iter::repeat_n([b'k'; (limits::BATCH_KEY_BYTES / limits::BATCH_KEYS) as usize], count).collect();
     let values = vec![Value { version: Version::default(), size: 1 }; count];
     let parts = vec![Part { value: 0, offset: 0, length: 1 }; pieces];
-    let message =
-        Access { node: NodeId(1), write: false, pin: Pin::None, keys, values, parts, offer: None }.into();
+    let message = Access {
+        node: NodeId(1),
+        write: false,
+        pin: Pin::None,
+        keys,
+        values,
+        parts,
+        offer: None,
+        mapped: false,
+    }
+    .into();
     assert!(decode(&encode(&message, 0)).unwrap().unwrap().message == Ok(message));
 }
 
@@ -208,6 +226,15 @@ fn inconsistent_headers_are_refused_with_the_cause() {
     assert!(refusal(Remove { keys, force: false }, 0).contains("bytes in a key"));
     let (keys, values) = (["k"].into_iter().collect(), vec![Value { version: Version::default(), size: 4 }]);
     let parts = vec![Part { value: 0, offset: 3, length: 2 }];
-    let access = Access { node: NodeId(1), write: false, pin: Pin::None, keys, values, parts, offer: None };
+    let access = Access {
+        node: NodeId(1),
+        write: false,
+        pin: Pin::None,
+        keys,
+        values,
+        parts,
+        offer: None,
+        mapped: false,
+    };
     assert!(refusal(access, 0).contains("outside its value"));
 }

@@ -32,6 +32,6 @@ Positions: TypeAlias = int | Sequence[int]
 Key: TypeAlias = str | bytes
 Pin: TypeAlias = Literal["soft", "hard"] | None
 Intent: TypeAlias = Literal["probe", "use", "lease"]
-Transport: TypeAlias = Literal["auto", "tcp", "rdma"]
+Transport: TypeAlias = Literal["auto", "local", "tcp", "rdma"]
 #: A transport's name, the RDMA devices, and whether to listen on every interface if there are any.
 Wish: TypeAlias = tuple[str, Sequence[str], bool]

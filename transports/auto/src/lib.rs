@@ -5,19 +5,22 @@ use std::env;
 use std::sync::{Arc, OnceLock};
 
 use clap::ValueEnum;
-use kvferry_link::{Fabric, Network};
+use kvferry_link::{Fabric, Neighbourhood, Network};
+use kvferry_local::Local;
 use kvferry_rdma::nic::Nic;
 use kvferry_rdma::{Rdma, Settings};
-use kvferry_shard::ShardConfig;
+use kvferry_shard::{ShardConfig, Shards};
 use kvferry_wire::{Error, ErrorKind, Result};
 use parking_lot::Mutex;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, ValueEnum)]
 pub enum Transport {
-    /// RDMA where it works, and else TCP
+    /// One copy within a host, RDMA where it works, and else TCP
     #[default]
     Auto,
-    /// Never RDMA
+    /// As auto, but never RDMA
+    Local,
+    /// Nothing but TCP
     Tcp,
     /// RDMA, or an error that says why not
     Rdma,
@@ -28,7 +31,7 @@ pub enum Transport {
 
 impl Transport {
     pub fn named(name: &str) -> Result<Self> {
-        let unknown = |_| Error::invalid(format!("{name:?} is no transport; use auto, tcp or rdma"));
+        let unknown = |_| Error::invalid(format!("{name:?} is no transport; use auto, local, tcp or rdma"));
         Self::from_str(name.trim(), true).map_err(unknown)
     }
 
@@ -36,7 +39,7 @@ impl Transport {
     fn unless_overruled(self) -> Result<Self> {
         match env::var("KVFERRY_TRANSPORT").ok().filter(|name| !name.trim().is_empty()) {
             Some(name) => Self::named(&name).map_err(|error| error.during("KVFERRY_TRANSPORT")),
-            None if env::var_os("MC_FORCE_TCP").is_some() => Ok(Self::Tcp),
+            None if env::var_os("MC_FORCE_TCP").is_some() && self != Self::Tcp => Ok(Self::Local),
             None if env::var_os("MC_FORCE_HCA").is_some() => Ok(Self::Rdma),
             None => Ok(self),
         }
@@ -56,6 +59,7 @@ pub struct Choice {
 /// A process's shards and devices. Endpoints that make the same choice share their registered memory.
 pub struct Host {
     tcp: Network,
+    local: Arc<dyn Neighbourhood>,
     nics: OnceLock<Result<Vec<Arc<dyn Nic>>>>,
     fabrics: Mutex<HashMap<Choice, Option<Arc<dyn Fabric>>>>,
 }
@@ -63,12 +67,18 @@ pub struct Host {
 impl Host {
     pub fn start(config: &ShardConfig) -> Result<Self> {
         kvferry_cuda::install();
-        Ok(Self { tcp: kvferry_tcp::network(config)?, nics: OnceLock::new(), fabrics: Mutex::default() })
+        let (tcp, local) = (kvferry_tcp::network(config)?, Arc::new(Local::from_env()?));
+        Ok(Self { tcp, local, nics: OnceLock::new(), fabrics: Mutex::default() })
+    }
+
+    pub fn shards(&self) -> &Shards {
+        &self.tcp.shards
     }
 
     /// For a master, which moves no values.
-    pub fn tcp(&self) -> &Network {
-        &self.tcp
+    pub fn without_devices(&self) -> Result<Network> {
+        let is_near = Transport::Local.unless_overruled()? != Transport::Tcp;
+        Ok(Network { neighbourhood: is_near.then(|| self.local.clone()), ..self.tcp.clone() })
     }
 
     pub fn network(&self, choice: &Choice) -> Result<Network> {
@@ -78,11 +88,13 @@ impl Host {
         if !fabrics.contains_key(&choice) {
             fabrics.insert(choice.clone(), self.fabric(&choice)?);
         }
-        Ok(Network { fabric: fabrics[&choice].clone(), ..self.tcp.clone() })
+        let is_near = !matches!(choice.transport, Transport::Tcp | Transport::Rdma);
+        let neighbourhood = is_near.then(|| self.local.clone());
+        Ok(Network { fabric: fabrics[&choice].clone(), neighbourhood, ..self.tcp.clone() })
     }
 
     fn fabric(&self, Choice { transport, devices }: &Choice) -> Result<Option<Arc<dyn Fabric>>> {
-        if *transport == Transport::Tcp {
+        if matches!(transport, Transport::Tcp | Transport::Local) {
             return Ok(None);
         }
         let (strict, nics) =

@@ -7,7 +7,6 @@ mod congestion;
 mod holder;
 
 use std::io;
-use std::mem::MaybeUninit;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -38,6 +37,7 @@ pub fn network(config: &ShardConfig) -> Result<Network> {
         shards: Shards::start(config)?,
         transport: Arc::new(Tcp),
         fabric: None,
+        neighbourhood: None,
         listens_everywhere: false,
     })
 }
@@ -47,9 +47,9 @@ impl Transport for Tcp {
         "tcp"
     }
 
-    fn listen(&self, address: SocketAddr) -> Result<Box<dyn Listener>> {
+    fn listen(&self, address: SocketAddr) -> Result<(Box<dyn Listener>, SocketAddr)> {
         match TcpListener::bind_when_free(address) {
-            Ok(listener) => Ok(Box::new(listener)),
+            Ok((listener, bound)) => Ok((Box::new(listener), bound)),
             Err(cause) => Err(explain_bind_failure(address, &cause)),
         }
     }
@@ -103,12 +103,11 @@ fn explain_bind_failure(address: SocketAddr, cause: &io::Error) -> Error {
 
 struct TcpListener {
     socket: Socket,
-    address: SocketAddr,
 }
 
 impl TcpListener {
     /// Waits a little for a port that is taken but that no process is seen to hold.
-    fn bind_when_free(address: SocketAddr) -> io::Result<Self> {
+    fn bind_when_free(address: SocketAddr) -> io::Result<(Self, SocketAddr)> {
         for attempt in 0..PORT_RELEASE_WAITS {
             let outcome = Self::bind(address);
             let is_taken = outcome.as_ref().is_err_and(|cause| cause.kind() == io::ErrorKind::AddrInUse);
@@ -120,7 +119,7 @@ impl TcpListener {
         Self::bind(address)
     }
 
-    fn bind(address: SocketAddr) -> io::Result<Self> {
+    fn bind(address: SocketAddr) -> io::Result<(Self, SocketAddr)> {
         let socket = open(address)?;
         // A restarted server must get its port back while the old connections linger.
         socket.set_reuse_address(true)?;
@@ -129,15 +128,12 @@ impl TcpListener {
         }
         socket.bind(&address.into())?;
         socket.listen(BACKLOG)?;
-        Ok(Self { address: ip_address(socket.local_addr()?), socket })
+        let bound = ip_address(socket.local_addr()?);
+        Ok((Self { socket }, bound))
     }
 }
 
 impl Listener for TcpListener {
-    fn address(&self) -> SocketAddr {
-        self.address
-    }
-
     fn accept(&self) -> LocalBoxFuture<'_, io::Result<Box<dyn Stream>>> {
         Box::pin(async {
             let (socket, peer) = self.socket.when_ready(Interest::Read, socket2::Socket::accept).await?;
@@ -178,9 +174,7 @@ impl Stream for TcpStream {
     }
 
     fn is_open(&self) -> bool {
-        self.socket
-            .peek(&mut [MaybeUninit::uninit()])
-            .is_err_and(|cause| cause.kind() == io::ErrorKind::WouldBlock)
+        self.socket.is_quiet()
     }
 
     fn detach(&self) -> io::Result<()> {

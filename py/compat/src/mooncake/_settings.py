@@ -13,7 +13,7 @@ from kvferry._types import Wish
 T = TypeVar("T")
 
 _DEFAULT_TIMEOUT = 30.0
-_TRANSPORTS = {"": "auto", "tcp": "tcp", "rdma": "prefer-rdma"}
+_TRANSPORTS = {"": "auto", "tcp": "local", "rdma": "prefer-rdma"}
 #: The variable for each end of a range of ports, and Mooncake's default for it.
 ENGINE_PORTS = {"MC_MIN_RPC_PORT": 15000, "MC_MAX_RPC_PORT": 17000}
 STORE_PORTS = {"MC_STORE_CLIENT_MIN_PORT": 12300, "MC_STORE_CLIENT_MAX_PORT": 14300}
