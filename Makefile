@@ -56,6 +56,16 @@ bench-ttft: install
 bench-hits: install engines
 	@$(call mooncake_for,$(CACHE)/engines/vllm/bin/python); $(TTFT) hits --mooncake $$folder $(ARGS)
 
+NIXL := nixl-cu12==1.5.1
+nixl_for = folder=$(CACHE)/nixl-1.5.1-$$($(1) -c 'import sys; print(sys.implementation.cache_tag)'); \
+	test -d $$folder || $(1) -m pip install --quiet --no-deps --target $$folder $(NIXL) || exit
+
+# Beside Mooncake and NIXL, in about 10 minutes. Needs root and `ip`. ARGS=--help lists the parts.
+.PHONY: bench
+bench: install
+	@$(call mooncake_for,$(BIN)/python); mooncake=$$folder; $(call nixl_for,$(BIN)/python); \
+		PYTHONPATH=bench $(BIN)/python -m versus --mooncake $$mooncake --nixl $$folder $(ARGS)
+
 lint: install
 	cargo fmt --all --check
 	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings

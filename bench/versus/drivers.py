@@ -1,0 +1,49 @@
+"""io_uring beside epoll"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from versus import engine, lab, store
+from versus.lab import Lab, Plan
+from versus.meter import Figure
+from versus.results import Results, table, turns
+from versus.workload import LARGE_PIECES, MIB, PAGED_VALUES, PAGES, Sizes
+
+_DRIVERS = ["io_uring", "epoll"]
+_CPU = "{}, CPU s/GB"
+_SIZES = Sizes(stored=1536 * MIB, pool=2048 * MIB)
+
+
+def _engine(it: Lab) -> Iterator[Figure]:
+    client = it.engine()
+    for shape in (LARGE_PIECES, PAGES):
+        yield from client.call(engine.Client.bulk, shape)
+    yield from client.call(engine.Client.small)
+
+
+def _store(it: Lab) -> Iterator[Figure]:
+    yield from it.store().call(store.Client.bulk, PAGED_VALUES)
+
+
+def measure(plan: Plan, results: Results) -> None:
+    suites = {"engine": _engine, "store": _store}
+    runs = {f"{suite} on {driver}": (driver, suites[suite]) for suite in suites for driver in _DRIVERS}
+    for _, (driver, cases) in turns("drivers", "wire", plan.rounds, runs):
+        # A driver that is named and denied is an error, so neither column can hold the other's figures.
+        library = replace(plan.ours, settings={**plan.ours.settings, "KVFERRY_DRIVER": driver})
+        with lab.opened(plan, library, "wire", _SIZES) as it:
+            for figure in cases(it):
+                row = results.row("wire", figure.case, figure.unit)
+                row.add(driver, figure.rate)
+                row.add(_CPU.format(driver), figure.cpu_seconds_per_gb)
+
+
+def markdown(results: Results) -> list[str]:
+    columns = [*_DRIVERS, *map(_CPU.format, _DRIVERS)]
+    rows = ([row.case, row.unit, *map(row.cell, columns)] for row in results.rows)
+    return [table(["Wire", "Unit", *columns], rows), "CPU time is that of all processes at both ends."]
+
+
+def misses(results: Results) -> Iterator[str]:
+    """Either driver may win."""
+    return iter(())

@@ -1,0 +1,81 @@
+"""Times a repeated call, in the client's process."""
+
+import itertools
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from versus import BenchError, hosts
+from versus.workload import Job
+
+BANDWIDTH, CALLS, KEYS = "GB/s", "k calls/s", "k keys/s"
+
+
+@dataclass(frozen=True)
+class Figure:
+    case: str
+    unit: str
+    rate: float
+    #: Of the client and all servers together.
+    cpu_seconds_per_gb: float
+
+
+@dataclass(frozen=True)
+class Timing:
+    #: Steps 0 up to this have been made, some of them as a warm-up.
+    steps: int
+    timed_steps: int
+    step_bytes: int
+    seconds: float
+    cpu_seconds: float
+
+    def figure(self, case: str, unit: str, items: int = 1) -> Figure:
+        gigabytes = self.timed_steps * self.step_bytes / 1e9
+        amount = gigabytes if unit == BANDWIDTH else self.timed_steps * items / 1e3
+        return Figure(case, unit, amount / self.seconds, self.cpu_seconds / gigabytes if gigabytes else 0)
+
+
+class Meter:
+    def __init__(self, job: Job, pids: Sequence[int] = ()) -> None:
+        self._job, self._pids = job, pids
+
+    def time(
+        self, step: Callable[[int], None], size: int, threads: int = 1, most: int = sys.maxsize
+    ) -> Timing:
+        """Calls `step` with 0, 1, 2 and so on, below `most`. Each thread's first call is not timed."""
+        numbers = itertools.count()
+        starts: list[tuple[int, float, float]] = []
+        warm = threading.Barrier(
+            threads, lambda: starts.append((hosts.wire_bytes(), self._cpu_seconds(), time.perf_counter()))
+        )
+
+        def repeat() -> int:
+            try:
+                step(next(numbers))
+            finally:
+                warm.wait()
+            deadline, made = starts[0][2] + self._job.seconds, 0
+            while (number := next(numbers)) < most:
+                step(number)
+                made += 1
+                if time.perf_counter() > deadline:
+                    break
+            return made
+
+        with ThreadPoolExecutor(threads) as pool:
+            others = [pool.submit(repeat) for _ in range(threads - 1)]
+            made = repeat() + sum(other.result() for other in others)
+            end, cpu_end = time.perf_counter(), self._cpu_seconds()
+        crossed_before, cpu_start, start = starts[0]
+        if self._job.place == "wire" and (crossed := hosts.wire_bytes() - crossed_before) < made * size:
+            raise BenchError(f"only {crossed:,} of {made * size:,} bytes crossed the wire")
+        return Timing(threads + made, made, size, end - start, cpu_end - cpu_start)
+
+    def _cpu_seconds(self) -> float:
+        rows = (Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split() for pid in self._pids)
+        return sum(int(row[11]) + int(row[12]) for row in rows) / os.sysconf("SC_CLK_TCK")

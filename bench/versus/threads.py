@@ -1,0 +1,62 @@
+"""Ten Python threads on one object, beside one thread"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from versus import engine, lab, store
+from versus.lab import Lab, Plan
+from versus.meter import Figure
+from versus.results import TIMES, Results, Row, table, turns
+from versus.workload import MIB, PAGED_VALUES, PAGES, Sizes
+
+_ONE, _TEN = "One thread", "Ten threads"
+_THREADS = {_ONE: 1, _TEN: 10}
+#: Ten batches fit in the span, so that threads do not warm the cache for each other.
+_SIZES = Sizes(span=10 * 2 * PAGES.size, stored=1536 * MIB, pool=2048 * MIB)
+
+
+def _engine(it: Lab) -> Iterator[tuple[str, list[Figure]]]:
+    client = it.engine()
+    for column, count in _THREADS.items():
+        yield column, client.call(engine.Client.bulk, PAGES, count)
+    for column, count in _THREADS.items():
+        yield column, client.call(engine.Client.small, count)
+
+
+def _store(it: Lab) -> Iterator[tuple[str, list[Figure]]]:
+    client = it.store()
+    for column, count in _THREADS.items():
+        yield column, client.call(store.Client.bulk, PAGED_VALUES, count)
+    for column, count in _THREADS.items():
+        yield column, client.call(store.Client.small, count)
+
+
+def measure(plan: Plan, results: Results) -> None:
+    # The two columns of a case share its time.
+    plan = replace(plan, seconds=plan.seconds / 2)
+    for place in plan.places:
+        for _, cases in turns("threads", place, plan.rounds, {"engine": _engine, "store": _store}):
+            with lab.opened(plan, plan.ours, place, _SIZES) as it:
+                for column, figures in cases(it):
+                    for figure in figures:
+                        results.row(place, figure.case, figure.unit).add(column, figure.rate)
+
+
+def _ratio(row: Row) -> float:
+    return row[_TEN] / row[_ONE]
+
+
+def markdown(results: Results) -> list[str]:
+    def cells(row: Row) -> list[str]:
+        return [row.case, row.unit, *map(row.cell, _THREADS), f"{_ratio(row):.2f}{TIMES}"]
+
+    return [
+        table([place.title(), "Unit", *_THREADS, "Ratio"], map(cells, rows))
+        for place, rows in results.by_place().items()
+    ]
+
+
+def misses(results: Results) -> Iterator[str]:
+    for row in results.rows:
+        if _ratio(row) < 1:
+            yield f"{row.place}: {row.case} on ten threads is {_ratio(row):.3f}{TIMES} as fast as on one"
