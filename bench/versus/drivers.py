@@ -11,7 +11,7 @@ from versus.workload import LARGE_PIECES, MIB, PAGED_VALUES, PAGES, Sizes
 
 _DRIVERS = ["io_uring", "epoll"]
 _CPU = "{}, CPU s/GB"
-_SIZES = Sizes(stored=1536 * MIB, pool=2048 * MIB)
+_SIZES = Sizes(pool=1024 * MIB)
 
 
 def _engine(it: Lab) -> Iterator[Figure]:
@@ -26,9 +26,11 @@ def _store(it: Lab) -> Iterator[Figure]:
 
 
 def measure(plan: Plan, results: Results) -> None:
+    # The two columns of a case share its time.
+    plan = replace(plan, seconds=plan.seconds / 2)
     suites = {"engine": _engine, "store": _store}
     runs = {f"{suite} on {driver}": (driver, suites[suite]) for suite in suites for driver in _DRIVERS}
-    for _, (driver, cases) in turns("drivers", "wire", plan.rounds, runs):
+    for _, (driver, cases) in turns("drivers, wire", plan.rounds, runs):
         # A driver that is named and denied is an error, so neither column can hold the other's figures.
         library = replace(plan.ours, settings={**plan.ours.settings, "KVFERRY_DRIVER": driver})
         with lab.opened(plan, library, "wire", _SIZES) as it:

@@ -1,12 +1,15 @@
 """A 4 KiB get beside a bulk transfer to the same node"""
 
+import itertools
 from collections.abc import Iterator
 
 from versus import contention, lab, store
-from versus.lab import Plan
+from versus.lab import Plan, Remote
 from versus.results import Results, table, turns
 from versus.workload import MIB, PAGED_VALUES, Sizes
 
+#: The client that makes the bulk transfer, and whether it gets or puts.
+_Rival = tuple[Remote[store.Client], str]
 _TARGET_MS = 2
 _BULK = "Bulk, GB/s"
 _SIZES = Sizes(stored=256 * MIB, pool=1024 * MIB)
@@ -14,20 +17,23 @@ _SIZES = Sizes(stored=256 * MIB, pool=1024 * MIB)
 
 def measure(plan: Plan, results: Results) -> None:
     for place in plan.places:
-        for _, library in turns("latency", place, plan.rounds, {"store": plan.ours}):
-            with lab.opened(plan, library, place, _SIZES) as it:
-                client = it.store()
-                rivals = {"thread": client, "process": it.start(it.near, store.Client, it.job)}
-                cases = {"Alone": client.call(contention.probe)}
-                for kind, rival in rivals.items():
-                    for verb in ("get", "put"):
-                        rival.call(contention.start_bulk, verb)
-                        figures = client.call(contention.probe)
-                        figures[_BULK] = rival.call(contention.finish_bulk)
-                        cases[f"Beside another {kind}'s {verb}s"] = figures
-            for case, figures in cases.items():
-                for column, value in figures.items():
+        with lab.opened(plan, plan.ours, place, _SIZES) as it:
+            client = it.store()
+            rivals = {"thread": client, "process": it.start(it.near, store.Client, it.job)}
+            cases: dict[str, _Rival | None] = {"Alone": None}
+            for (kind, rival), verb in itertools.product(rivals.items(), ["get", "put"]):
+                cases[f"Beside another {kind}'s {verb}s"] = rival, verb
+            for case, beside in turns(f"latency, {place}", plan.rounds, cases):
+                for column, value in _probe(client, beside).items():
                     results.row(place, case, "ms").add(column, value)
+
+
+def _probe(client: Remote[store.Client], beside: _Rival | None) -> dict[str, float]:
+    if beside is None:
+        return client.call(contention.probe)
+    rival, verb = beside
+    rival.call(contention.start_bulk, verb)
+    return client.call(contention.probe) | {_BULK: rival.call(contention.finish_bulk)}
 
 
 def markdown(results: Results) -> list[str]:

@@ -1,16 +1,15 @@
 """Times a repeated call, in the client's process."""
 
+import ctypes
 import itertools
-import os
 import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 
-from versus import BenchError, hosts
+from versus import BenchError, expect, hosts
 from versus.workload import Job
 
 BANDWIDTH, CALLS, KEYS = "GB/s", "k calls/s", "k keys/s"
@@ -40,9 +39,16 @@ class Timing:
         return Figure(case, unit, amount / self.seconds, self.cpu_seconds / gigabytes if gigabytes else 0)
 
 
+def _cpu_clock(pid: int) -> int:
+    """Finer than the ticks in /proc."""
+    clock = ctypes.c_int()
+    expect("clock_getcpuclockid", ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)), 0)
+    return clock.value
+
+
 class Meter:
     def __init__(self, job: Job, pids: Sequence[int] = ()) -> None:
-        self._job, self._pids = job, pids
+        self._job, self._clocks = job, [_cpu_clock(pid) for pid in pids]
 
     def time(
         self, step: Callable[[int], None], size: int, threads: int = 1, most: int = sys.maxsize
@@ -77,5 +83,4 @@ class Meter:
         return Timing(threads + made, made, size, end - start, cpu_end - cpu_start)
 
     def _cpu_seconds(self) -> float:
-        rows = (Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split() for pid in self._pids)
-        return sum(int(row[11]) + int(row[12]) for row in rows) / os.sysconf("SC_CLK_TCK")
+        return sum(map(time.clock_gettime, self._clocks))

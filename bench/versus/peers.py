@@ -56,7 +56,7 @@ def measure(plan: Plan, results: Results) -> None:
     runs |= {f"{it.name}'s engine": (it.name, it, _engine) for it in libraries}
     runs |= {f"{it.name}'s store": (it.name, it, _store) for it in libraries if it.name != NIXL}
     for place in plan.places:
-        for _, (column, library, cases) in turns("peers", place, plan.rounds, runs):
+        for _, (column, library, cases) in turns(f"peers, {place}", plan.rounds, runs):
             with lab.opened(plan, library, place, Sizes()) as it:
                 for figure in cases(it):
                     results.row(place, figure.case, figure.unit).add(column, figure.rate)

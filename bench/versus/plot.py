@@ -25,6 +25,8 @@ def draw(results: Results, path: Path) -> None:
             "svg.hashsalt": KVFERRY,
             "font.sans-serif": ["DejaVu Sans", "Helvetica", "Arial"],
             "font.size": 9,
+            # The reader's font may be wider.
+            "figure.constrained_layout.w_pad": 0.15,
             "text.color": _INK,
             "axes.edgecolor": _INK,
             "axes.labelcolor": _INK,

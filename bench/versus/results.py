@@ -62,11 +62,11 @@ class Results:
             raise BenchError(f"{path} holds no results: {error!r}") from None
 
 
-def turns(part: str, place: str, rounds: int, names: dict[str, _T]) -> Iterator[tuple[str, _T]]:
+def turns(title: str, rounds: int, contenders: dict[str, _T]) -> Iterator[tuple[str, _T]]:
     """Each contender once a round, so that the machine's drift falls on all alike. Shows the progress."""
     for index in range(rounds):
-        for name, contender in names.items():
-            print(f"{part}, {place}, round {index + 1} of {rounds}: {name}", file=sys.stderr)
+        for name, contender in contenders.items():
+            print(f"{title}, round {index + 1} of {rounds}: {name}", file=sys.stderr)
             yield name, contender
 
 

@@ -1,6 +1,7 @@
 """Ten Python threads on one object, beside one thread"""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from versus import engine, lab, store
@@ -15,31 +16,25 @@ _THREADS = {_ONE: 1, _TEN: 10}
 _SIZES = Sizes(span=10 * 2 * PAGES.size, stored=1536 * MIB, pool=2048 * MIB)
 
 
-def _engine(it: Lab) -> Iterator[tuple[str, list[Figure]]]:
-    client = it.engine()
-    for column, count in _THREADS.items():
-        yield column, client.call(engine.Client.bulk, PAGES, count)
-    for column, count in _THREADS.items():
-        yield column, client.call(engine.Client.small, count)
+def _engine(it: Lab) -> Callable[[int], list[Figure]]:
+    call = it.engine().call
+    return lambda threads: call(engine.Client.bulk, PAGES, threads) + call(engine.Client.small, threads)
 
 
-def _store(it: Lab) -> Iterator[tuple[str, list[Figure]]]:
-    client = it.store()
-    for column, count in _THREADS.items():
-        yield column, client.call(store.Client.bulk, PAGED_VALUES, count)
-    for column, count in _THREADS.items():
-        yield column, client.call(store.Client.small, count)
+def _store(it: Lab) -> Callable[[int], list[Figure]]:
+    call = it.store().call
+    return lambda threads: call(store.Client.bulk, PAGED_VALUES, threads) + call(store.Client.small, threads)
 
 
 def measure(plan: Plan, results: Results) -> None:
     # The two columns of a case share its time.
     plan = replace(plan, seconds=plan.seconds / 2)
-    for place in plan.places:
-        for _, cases in turns("threads", place, plan.rounds, {"engine": _engine, "store": _store}):
-            with lab.opened(plan, plan.ours, place, _SIZES) as it:
-                for column, figures in cases(it):
-                    for figure in figures:
-                        results.row(place, figure.case, figure.unit).add(column, figure.rate)
+    for place, (suite, start) in itertools.product(plan.places, {"engine": _engine, "store": _store}.items()):
+        with lab.opened(plan, plan.ours, place, _SIZES) as it:
+            cases = start(it)
+            for column, threads in turns(f"threads, {place}, {suite}", plan.rounds, _THREADS):
+                for figure in cases(threads):
+                    results.row(place, figure.case, figure.unit).add(column, figure.rate)
 
 
 def _ratio(row: Row) -> float:
