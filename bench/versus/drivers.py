@@ -22,7 +22,10 @@ def _engine(it: Lab) -> Iterator[Figure]:
 
 
 def _store(it: Lab) -> Iterator[Figure]:
-    yield from it.store().call(store.Client.bulk, PAGED_VALUES)
+    client = it.store()
+    # The first puts after the pool's warm-up are slow on either driver.
+    client.call(store.Client.bulk, PAGED_VALUES)
+    yield from client.call(store.Client.bulk, PAGED_VALUES)
 
 
 def measure(plan: Plan, results: Results) -> None:
