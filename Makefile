@@ -43,6 +43,11 @@ test-engines: install engines
 engines:
 	tools/engines/install.sh
 
+# Needs 2 cores, 4 GB of memory and a hard `ulimit -n` of 11,000.
+.PHONY: bench-master
+bench-master:
+	cargo bench --locked -p kvferry-bench --bench master -- $(ARGS)
+
 # The real Mooncake has the same package name as ours, so it gets a folder of its own for each Python.
 CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/kvferry
 MOONCAKE := mooncake-transfer-engine-non-cuda==0.3.13.post1

@@ -1,0 +1,227 @@
+//! Many keys in a full pool: rates, memory, and how long large jobs make a bystander wait.
+
+use std::net::SocketAddr;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::thread::{self, sleep};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use kvferry_wire::{
+    Done, Keys, ListNodes, Lookup, Message, Nodes, Placements, RemoveAll, RemoveMatching, Status, Statuses,
+};
+
+use crate::line::Line;
+use crate::process::{Process, beside_master};
+use crate::stand_in::StandIn;
+use crate::table::{Table, Target};
+use crate::traffic::{KEY_BYTES, VALUE_BYTES, exists, keys, locate, put, time_each};
+
+const NODES: u64 = 10;
+const BATCH: u64 = 256;
+/// A million tokens in blocks of 16.
+const HUGE_BATCH: u64 = 65_536;
+/// At the usual 10 s, these lookups would lease the whole pool and nothing could be evicted.
+const OPTIONS: [&str; 4] = ["--lease", "20ms", "--node-ttl", "2s"];
+/// Between the batches that are put beside the lookups: 100,000 keys a second.
+const PUT_GAP: Duration = Duration::from_micros(2560);
+const PROBE_GAP: Duration = Duration::from_micros(500);
+const SPELL: Duration = Duration::from_secs(2);
+const LOOKUPS_AT_ONCE: usize = 4;
+/// A regular expression takes microseconds for each key.
+const MOST_KEYS_MATCHED: u64 = 1_000_000;
+
+const P99: &str = "Lookup of 256 keys, p99, µs";
+const WAIT: Target = Target::AtMost(20.0);
+
+type Figures = Vec<(&'static str, Option<f64>, Target)>;
+
+pub fn run(sizes: &[u64]) -> Result<bool> {
+    let run = |size, is_grouped| {
+        beside_master(&OPTIONS, |master, address| Pool::new(address, size, is_grouped).measure(master))
+    };
+    let mut runs = sizes.iter().map(|size| run(*size, false)).collect::<Result<Vec<_>>>()?;
+    let mut columns: Vec<_> = sizes.iter().map(|size| format!("{}M keys", size / 1_000_000)).collect();
+    runs.push(run(sizes[0], true)?);
+    columns.push(format!("{}M, grouped", sizes[0] / 1_000_000));
+    let mut table = Table::new("In a full pool", &columns);
+    for (row, &(name, small, target)) in runs[0].iter().enumerate() {
+        table.row(name, runs.iter().map(|figures| figures[row].1), target);
+        if name == P99 {
+            let growth =
+                |run: usize| (1..sizes.len()).contains(&run).then(|| Some(runs[run][row].1? / small?))?;
+            table.row("... over that of the first size", (0..runs.len()).map(growth), Target::AtMost(2.0));
+        }
+    }
+    Ok(table.is_met())
+}
+
+struct Pool {
+    master: SocketAddr,
+    /// How many keys fit.
+    size: u64,
+    is_grouped: bool,
+    /// How many have been put.
+    written: AtomicU64,
+}
+
+impl Pool {
+    fn new(master: SocketAddr, size: u64, is_grouped: bool) -> Self {
+        Self { master, size, is_grouped, written: AtomicU64::new(0) }
+    }
+
+    fn measure(&self, master: &Process) -> Result<Figures> {
+        let join = |number| StandIn::join(self.master, number, self.size / NODES * VALUE_BYTES);
+        let mut nodes = (0..NODES).map(join).collect::<Result<Vec<_>>>()?;
+        let (mut line, empty) = (Line::open(self.master)?, master.usage()?);
+        let (_, growth) = self.watch(|| self.put(&mut line, self.size, BATCH))?;
+        let ((hits, checked, located, times), _) = beside(self.writer()?, || self.look_up())?;
+        // After the lookups, which have shuffled the order of eviction.
+        let (put_seconds, eviction) = self.watch(|| self.put(&mut line, self.size / 2, BATCH))?;
+        let bytes_per_key = (master.usage()?.resident_bytes - empty.resident_bytes) / self.size as f64;
+        let (_, huge) = self.watch(|| {
+            line.ask::<Placements>(locate(self.draw(&mut fastrand::Rng::with_seed(0), HUGE_BATCH)))?;
+            self.put(&mut line, HUGE_BATCH, HUGE_BATCH)
+        })?;
+        let (_, death) = self.watch(|| self.bury(&mut line, nodes.pop()))?;
+        let pattern = RemoveMatching { prefix: vec![0], pattern: "@tp_rank:7@".into(), force: true };
+        let matching =
+            (self.size <= MOST_KEYS_MATCHED).then(|| self.watch(|| self.remove(&mut line, pattern)));
+        let matching = matching.transpose()?;
+        let (removal_seconds, removal) =
+            self.watch(|| self.remove(&mut line, RemoveAll { prefix: vec![0], force: true }))?;
+        let rate = Target::AtLeast(2.0);
+        Ok(vec![
+            ("Checked and leased, million keys a second", Some(checked / 1e6), rate),
+            ("Located, million keys a second", Some(located / 1e6), rate),
+            ("Keys that were found, %", Some(100.0 * hits), Target::None),
+            ("Lookup of 256 keys, median, µs", Some(times[times.len() / 2]), Target::None),
+            (P99, Some(times[times.len() * 99 / 100]), Target::None),
+            (
+                "Put with eviction, million keys a second",
+                Some(self.size as f64 / 2e6 / put_seconds),
+                Target::None,
+            ),
+            (
+                "Bytes for each key, beyond the key",
+                Some(bytes_per_key - KEY_BYTES as f64),
+                Target::AtMost(150.0),
+            ),
+            ("`remove_all`, s", Some(removal_seconds), Target::None),
+            ("Longest wait, ms: growth", Some(growth), WAIT),
+            ("... eviction", Some(eviction), WAIT),
+            ("... a dead node's clean-up", Some(death), WAIT),
+            ("... `remove_all`", Some(removal), WAIT),
+            ("... removal by a pattern", matching.map(|(_, wait)| wait), WAIT),
+            ("... another client's batches of 65,536 keys", Some(huge), WAIT),
+        ])
+    }
+
+    /// Gives the seconds that `work` takes, and the milliseconds of the slowest one-key lookup meanwhile.
+    fn watch(&self, work: impl FnOnce() -> Result<()>) -> Result<(f64, f64)> {
+        let mut line = Line::open(self.master)?;
+        let probe = move || {
+            sleep(PROBE_GAP);
+            seconds(|| line.ask::<Statuses>(exists(keys([u64::MAX]))).map(drop))
+        };
+        let (taken, waits) = beside(probe, || seconds(work))?;
+        Ok((taken, 1e3 * waits.into_iter().fold(0.0, f64::max)))
+    }
+
+    fn put(&self, line: &mut Line, count: u64, batch: u64) -> Result<()> {
+        let start = self.written.load(Relaxed);
+        for first in (start..start + count).step_by(batch as usize) {
+            let end = (first + batch).min(start + count);
+            put(line, first..end, self.is_grouped)?;
+            self.written.store(end, Relaxed);
+        }
+        Ok(())
+    }
+
+    fn writer(&self) -> Result<impl FnMut() -> Result<()> + Send> {
+        let (mut line, mut due) = (Line::open(self.master)?, Instant::now());
+        Ok(move || {
+            due += PUT_GAP;
+            sleep(due.saturating_duration_since(Instant::now()));
+            self.put(&mut line, BATCH, BATCH)
+        })
+    }
+
+    /// Keys at random from all that the pool should hold, which spares the master no cache miss.
+    fn draw(&self, random: &mut fastrand::Rng, count: u64) -> Keys {
+        let end = self.written.load(Relaxed);
+        keys((0..count).map(|_| random.u64(end - self.size..end)))
+    }
+
+    /// Gives the share of hits, the rates of both kinds of lookup, and the times of lookups one by one.
+    fn look_up(&self) -> Result<(f64, f64, f64, Vec<f64>)> {
+        let is_hit = |status: &Status| *status == Status::Ok;
+        let (hits, checked) =
+            self.flood(exists, |reply: Statuses| reply.statuses.into_iter().filter(is_hit).count())?;
+        let (_, located) = self.flood(locate, |reply: Placements| reply.holders.len())?;
+        let (mut line, mut random) = (Line::open(self.master)?, fastrand::Rng::with_seed(1));
+        let times = time_each(
+            SPELL,
+            || exists(self.draw(&mut random, BATCH)),
+            |asked| line.ask::<Statuses>(asked).map(drop),
+        )?;
+        Ok((hits, checked, located, times))
+    }
+
+    /// Gives the share of hits, and the keys a second.
+    fn flood<Reply: TryFrom<Message, Error = Message>>(
+        &self,
+        request: fn(Keys) -> Lookup,
+        count_hits: impl Fn(Reply) -> usize,
+    ) -> Result<(f64, f64)> {
+        let mut lines = (0..LOOKUPS_AT_ONCE).map(|_| Line::open(self.master)).collect::<Result<Vec<_>>>()?;
+        let mut random = fastrand::Rng::with_seed(self.written.load(Relaxed));
+        let mut next = || request(self.draw(&mut random, BATCH));
+        let (began, mut answered, mut hits) = (Instant::now(), 0.0, 0.0);
+        lines.iter_mut().try_for_each(|line| line.send(next()))?;
+        while began.elapsed() < SPELL {
+            for line in &mut lines {
+                hits += count_hits(line.receive()?) as f64;
+                answered += BATCH as f64;
+                line.send(next())?;
+            }
+        }
+        Ok((hits / answered, answered / began.elapsed().as_secs_f64()))
+    }
+
+    /// Lets a node die, and waits for its expulsion and then 2 µs for each of its keys.
+    fn bury(&self, line: &mut Line, node: Option<StandIn>) -> Result<()> {
+        drop(node);
+        while line.ask::<Nodes>(ListNodes {})?.nodes.len() as u64 == NODES {
+            sleep(Duration::from_millis(10));
+        }
+        sleep(Duration::from_micros(2 * self.size / NODES));
+        Ok(())
+    }
+
+    fn remove(&self, line: &mut Line, request: impl Into<Message>) -> Result<()> {
+        let Done { count } = line.ask(request)?;
+        ensure!(count > self.size / 10, "only {count} keys were there to remove");
+        Ok(())
+    }
+}
+
+fn seconds(work: impl FnOnce() -> Result<()>) -> Result<f64> {
+    let began = Instant::now();
+    work().map(|()| began.elapsed().as_secs_f64())
+}
+
+/// Takes `step` over and over on another thread while `work` runs.
+fn beside<T, U: Send>(
+    mut step: impl FnMut() -> Result<U> + Send,
+    work: impl FnOnce() -> Result<T>,
+) -> Result<(T, Vec<U>)> {
+    let is_done = AtomicBool::new(false);
+    thread::scope(|scope| {
+        let steps = scope.spawn(|| std::iter::from_fn(|| (!is_done.load(Relaxed)).then(&mut step)).collect());
+        let outcome = work();
+        is_done.store(true, Relaxed);
+        let steps: Result<_> = steps.join().expect("a step does not panic");
+        Ok((outcome?, steps?))
+    })
+}

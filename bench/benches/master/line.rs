@@ -1,0 +1,52 @@
+//! A blocking connection to the master. It leaves out the client's own work, so that the master is the limit.
+
+use std::io::{Read, Write};
+use std::net::{SocketAddr, TcpStream};
+
+use anyhow::{Result, anyhow, ensure};
+use kvferry_wire::{FrameDecoder, Hello, Incarnation, Message, VERSIONS, encode, limits};
+
+pub struct Line {
+    stream: TcpStream,
+    decoder: FrameDecoder,
+}
+
+impl Line {
+    pub fn open(master: SocketAddr) -> Result<Self> {
+        let stream = TcpStream::connect(master)?;
+        stream.set_nodelay(true)?;
+        let mut line = Self { stream, decoder: FrameDecoder::new(limits::HEADER_BYTES) };
+        line.ask::<Hello>(Hello {
+            min_version: *VERSIONS.start(),
+            max_version: *VERSIONS.end(),
+            capabilities: 0,
+            incarnation: Incarnation::random(),
+            lane: 0,
+            connection: 0,
+            addresses: Vec::new(),
+        })?;
+        Ok(line)
+    }
+
+    pub fn send(&mut self, request: impl Into<Message>) -> Result<()> {
+        Ok(self.stream.write_all(&encode(&request.into(), 0))?)
+    }
+
+    pub fn receive<Reply: TryFrom<Message, Error = Message>>(&mut self) -> Result<Reply> {
+        loop {
+            let bytes = self.stream.read(self.decoder.spare())?;
+            ensure!(bytes > 0, "the master closed the connection");
+            if let Some(frame) = self.decoder.advance(bytes)? {
+                return Reply::try_from(frame.message?).map_err(|other| anyhow!("the master said {other:?}"));
+            }
+        }
+    }
+
+    pub fn ask<Reply: TryFrom<Message, Error = Message>>(
+        &mut self,
+        request: impl Into<Message>,
+    ) -> Result<Reply> {
+        self.send(request)?;
+        self.receive()
+    }
+}

@@ -1,0 +1,82 @@
+//! Numbered keys of vLLM's form, and requests about them.
+
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use kvferry_wire::{Claim, Commit, Intent, Keys, Lookup, Pin, Placements, Status, Statuses, limits};
+
+use crate::line::Line;
+
+/// The first byte says that the tenant has no name.
+const TEMPLATE: &[u8; 85] =
+    b"\0meta-llama/Llama-4-Maverick-17B-128E-Instruct@tp_rank:0@pcp0@dcp0@pp_rank:0@group:0@";
+const RANK_AT: usize = 55;
+const RANKS: u64 = 8;
+/// With a SHA-256 in hexadecimal.
+pub const KEY_BYTES: usize = TEMPLATE.len() + 64;
+pub const VALUE_BYTES: u64 = limits::MIB;
+
+/// Neighbours are one block on each rank, so they differ in a single byte.
+pub fn keys(numbers: impl IntoIterator<Item = u64>) -> Keys {
+    let (mut keys, mut key) = (Keys::default(), [0; KEY_BYTES]);
+    key[..TEMPLATE.len()].copy_from_slice(TEMPLATE);
+    for number in numbers {
+        key[RANK_AT] = b'0' + (number % RANKS) as u8;
+        let mut hash = fastrand::Rng::with_seed(number / RANKS);
+        for digits in key[TEMPLATE.len()..].chunks_exact_mut(8) {
+            let nibbles = hash.u64(..) & 0x0f0f_0f0f_0f0f_0f0f;
+            let letters = (nibbles + 0x0606_0606_0606_0606) >> 4 & 0x0101_0101_0101_0101;
+            digits.copy_from_slice(&(nibbles + 0x3030_3030_3030_3030 + 39 * letters).to_le_bytes());
+        }
+        keys.push(&[], &key);
+    }
+    keys
+}
+
+/// What a scheduler asks: whether keys are there, with a lease.
+pub fn exists(keys: Keys) -> Lookup {
+    Lookup { keys, intent: Intent::Lease, locate: false }
+}
+
+/// What a get asks: where keys are.
+pub fn locate(keys: Keys) -> Lookup {
+    Lookup { keys, intent: Intent::Use, locate: true }
+}
+
+/// Claims and commits new keys. With `is_grouped`, the keys of each block are a group.
+pub fn put(line: &mut Line, numbers: Range<u64>, is_grouped: bool) -> Result<()> {
+    let blocks = numbers.clone().filter(|_| is_grouped).map(|number| (number / RANKS).to_le_bytes());
+    let (groups, keys) = (blocks.collect(), keys(numbers));
+    let claimed: Placements = line.ask(Claim {
+        sizes: vec![VALUE_BYTES; keys.len()],
+        keys,
+        replace: false,
+        replicas: 1,
+        pin: Pin::None,
+        prefer: Vec::new(),
+        avoid: Vec::new(),
+        timeout_ms: 30_000,
+        groups,
+    })?;
+    let versions: Vec<_> = claimed.placements.iter().map(|placement| placement.value.version).collect();
+    let Statuses { statuses } = line.ask(Commit { landed: vec![1; versions.len()], versions })?;
+    ensure!(statuses.iter().all(|status| *status == Status::Ok), "a put was refused");
+    Ok(())
+}
+
+/// Takes `step` over and over for `duration`, and gives the microseconds of each, in rising order.
+pub fn time_each<T>(
+    duration: Duration,
+    mut prepare: impl FnMut() -> T,
+    mut step: impl FnMut(T) -> Result<()>,
+) -> Result<Vec<f64>> {
+    let (end, mut times) = (Instant::now() + duration, Vec::new());
+    while Instant::now() < end {
+        let (input, began) = (prepare(), Instant::now());
+        step(input)?;
+        times.push(began.elapsed().as_secs_f64() * 1e6);
+    }
+    times.sort_by(f64::total_cmp);
+    Ok(times)
+}
