@@ -12,7 +12,7 @@ use kvferry_wire::{MASTER_PORT, Result};
 
 use crate::{Master, Policy};
 
-/// Handing a request to the directory's shard costs more than reading it, until many clients are busy.
+/// One shard is enough until many clients are busy, and the host has other work.
 const CORES_PER_SHARD: usize = 8;
 const MOST_SHARDS: usize = 4;
 
@@ -39,7 +39,7 @@ struct Arguments {
     /// How long a node may be silent before its values are given up [default: 10s]
     #[arg(long, value_parser = parse_duration)]
     node_ttl: Option<Duration>,
-    /// Threads; the first owns the directory [default: one for every 8 cores, up to 4]
+    /// Threads that serve connections [default: one for every 8 cores, up to 4]
     #[arg(long)]
     shards: Option<NonZero<usize>>,
     /// Let the threads move between cores

@@ -2,11 +2,12 @@
 //!
 //! It never sees a value's bytes, and what it knows is soft state: a new master rebuilds it from the
 //! nodes' inventories. Every decision is made by the [`Directory`], a state machine with no socket and no
-//! clock. One shard owns that; any others only read and write frames.
+//! clock. The shards read and write frames side by side, and take turns at that.
 
 pub mod cli;
 mod directory;
 mod service;
+mod storage;
 
 use std::net::SocketAddr;
 use std::time::{SystemTime, UNIX_EPOCH};
@@ -25,11 +26,10 @@ impl Master {
     pub fn start(network: &Network, bind: SocketAddr, policy: Policy) -> Result<Self> {
         policy.check()?;
         let epoch = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos().max(1) as u64;
-        let (front, requests) = service::Front::new();
-        let count = network.shards.count();
-        let server = Server::start(network, bind, usize::from(count > 1)..count, front)?;
+        let desk = service::Desk::new(Directory::new(epoch, policy));
+        let server = Server::start(network, bind, 0..network.shards.count(), desk.clone())?;
         let scope = Scope::new("master", network.shards.clone());
-        scope.spawn(0, move || service::own(Directory::new(epoch, policy), requests));
+        scope.spawn(0, move || desk.keep());
         Ok(Self { server, scope })
     }
 

@@ -1,6 +1,7 @@
 //! The puts under way.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
 use kvferry_wire::{NodeId, Pin, Version};
 use smallvec::SmallVec;
@@ -21,6 +22,12 @@ pub(super) struct OpenClaim {
     pub(super) nodes: SmallVec<[NodeId; 2]>,
     pub(super) made: Millis,
     pub(super) expires: Millis,
+}
+
+impl OpenClaim {
+    pub(super) fn key(&self) -> Key<'_> {
+        Key { bytes: &self.key, hash: self.hash }
+    }
 }
 
 pub(super) struct Claims {
@@ -67,8 +74,22 @@ impl Claims {
         claims.filter(move |(_, claim)| *claim.key == *key.bytes)
     }
 
-    pub(super) fn matching(&self, wanted: impl Fn(&OpenClaim) -> bool) -> Vec<Version> {
-        let claims = self.by_sequence.iter().filter(|(_, claim)| wanted(claim));
-        claims.map(|(&sequence, _)| Version { sequence, ..self.next }).collect()
+    /// The sequences of all that are open now, for [`pick`](Self::pick).
+    pub(super) fn sequences(&self) -> Range<u64> {
+        self.floor()..self.next.sequence
+    }
+
+    /// Takes up to `count` claims off the front of `sequences`, and gives the wanted ones.
+    pub(super) fn pick(
+        &self,
+        sequences: &mut Range<u64>,
+        count: usize,
+        wanted: impl Fn(&OpenClaim) -> bool,
+    ) -> Vec<Version> {
+        let mut claims = self.by_sequence.range(sequences.clone());
+        let picked = claims.by_ref().take(count).filter(|(_, claim)| wanted(claim));
+        let picked = picked.map(|(&sequence, _)| Version { sequence, ..self.next }).collect();
+        sequences.start = claims.next().map_or(sequences.end, |(sequence, _)| *sequence);
+        picked
     }
 }

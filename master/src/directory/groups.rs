@@ -1,41 +1,78 @@
 //! Entries that are leased and evicted together. It is a hint, which the next master does not learn.
 
-use std::collections::BTreeMap;
-
 use smallvec::SmallVec;
+
+use crate::storage::{Chunks, Index, NONE, Pool, prefetch};
 
 /// Bounds the work that one key of a request causes. Engines group one block's keys across their ranks.
 const MOST_MEMBERS: usize = 1024;
 
-/// A group is known by the hash of its name. An entry outside of any group costs nothing here.
+pub(super) type Mates = SmallVec<[u32; 8]>;
+
+struct Group {
+    /// The hash of its name.
+    name: u64,
+    members: Mates,
+}
+
 #[derive(Default)]
 pub(super) struct Groups {
-    of: BTreeMap<u32, u64>,
-    members: BTreeMap<u64, SmallVec<[u32; 4]>>,
+    /// For each entry, its group or `NONE`. It is not read while there are no groups.
+    of: Chunks<u32>,
+    by_name: Index,
+    groups: Pool<Group>,
+    count: usize,
 }
 
 impl Groups {
+    /// Call it for every new entry.
+    pub(super) fn cover(&mut self, entry: u32) {
+        if entry == self.of.len() {
+            self.of.push(NONE);
+        }
+    }
+
     /// An entry that finds its group full stays by itself.
-    pub(super) fn join(&mut self, entry: u32, group: u64) {
-        let members = self.members.entry(group).or_default();
-        if members.len() < MOST_MEMBERS {
-            members.push(entry);
-            self.of.insert(entry, group);
+    pub(super) fn join(&mut self, entry: u32, name: u64) {
+        let known = self.by_name.find(name as u32, |group| self.groups[group].name == name);
+        let group = known.unwrap_or_else(|| {
+            let group = self.groups.insert(Group { name, members: Mates::new() });
+            self.by_name.insert(name as u32, group);
+            self.count += 1;
+            group
+        });
+        if self.groups[group].members.len() < MOST_MEMBERS {
+            self.groups[group].members.push(entry);
+            self.of[entry] = group;
         }
     }
 
     pub(super) fn leave(&mut self, entry: u32) {
-        let Some(group) = self.of.remove(&entry) else { return };
-        let members = self.members.get_mut(&group).expect("it has this member");
+        let Some(group) = self.group_of(entry) else { return };
+        self.of[entry] = NONE;
+        let members = &mut self.groups[group].members;
         members.retain(|member| *member != entry);
         if members.is_empty() {
-            self.members.remove(&group);
+            self.by_name.remove(self.groups.remove(group).name as u32, group);
+            self.count -= 1;
         }
     }
 
     /// The other members of an entry's group.
-    pub(super) fn mates(&self, entry: u32) -> SmallVec<[u32; 4]> {
-        let members = self.of.get(&entry).into_iter().flat_map(|group| &self.members[group]);
-        members.copied().filter(|member| *member != entry).collect()
+    pub(super) fn mates(&self, entry: u32) -> Mates {
+        let Some(group) = self.group_of(entry) else { return Mates::new() };
+        self.groups[group].members.iter().copied().filter(|member| *member != entry).collect()
+    }
+
+    /// Loads the groups of these entries ahead of their use.
+    pub(super) fn foresee(&self, entries: &[u32]) {
+        if self.count > 0 {
+            entries.iter().for_each(|entry| prefetch(&self.of[*entry]));
+            entries.iter().for_each(|entry| self.groups.prefetch(self.of[*entry]));
+        }
+    }
+
+    fn group_of(&self, entry: u32) -> Option<u32> {
+        (self.count > 0).then(|| self.of[entry]).filter(|group| *group != NONE)
     }
 }

@@ -4,31 +4,63 @@ use kvferry_wire::{Intent, Lookup, Message, Status, Statuses};
 use smallvec::SmallVec;
 
 use super::catalog::Key;
+use super::jobs::{Job, at_once};
+use super::removal::Awaited;
 use super::reply::PlacementsBuilder;
-use super::{Directory, Millis};
+use super::{Directory, Millis, Ticket};
+
+struct Checking {
+    request: Lookup,
+    done: usize,
+    statuses: Vec<Status>,
+}
+
+impl Job for Checking {
+    fn step(&mut self, directory: &mut Directory) -> Option<(Message, Awaited)> {
+        let is_done = directory.visit(&self.request.keys, &mut self.done, |directory, _, key| {
+            self.statuses
+                .push(directory.consult(key, self.request.intent).map_or(Status::Missing, |_| Status::Ok))
+        });
+        is_done.then(|| at_once(Statuses { statuses: std::mem::take(&mut self.statuses) }))
+    }
+}
+
+struct Locating {
+    request: Lookup,
+    done: usize,
+    reply: PlacementsBuilder,
+}
+
+impl Job for Locating {
+    fn step(&mut self, directory: &mut Directory) -> Option<(Message, Awaited)> {
+        let is_done =
+            directory.visit(&self.request.keys, &mut self.done, |directory, _, key| {
+                match directory.consult(key, self.request.intent) {
+                    Some(entry) => directory.locate(entry, &mut self.reply),
+                    None => self.reply.nowhere(Status::Missing),
+                }
+            });
+        is_done.then(|| at_once(self.reply.finish(false)))
+    }
+}
 
 impl Directory {
-    pub(super) fn lookup(&mut self, request: &Lookup) -> Message {
-        let keys = request.keys.iter();
-        if !request.locate {
-            let status = |key| self.consult(key, request.intent).map_or(Status::Missing, |_| Status::Ok);
-            return Statuses { statuses: keys.map(status).collect() }.into();
+    pub(super) fn lookup(&mut self, ticket: Ticket, request: Lookup) {
+        let count = request.keys.len();
+        match request.locate {
+            true => self.start(ticket, Locating { request, done: 0, reply: PlacementsBuilder::new(count) }),
+            false => self.start(ticket, Checking { request, done: 0, statuses: Vec::with_capacity(count) }),
         }
-        let mut reply = PlacementsBuilder::default();
-        for key in keys {
-            let Some(entry) = self.consult(key, request.intent) else {
-                reply.nowhere(Status::Missing);
-                continue;
-            };
-            let present = self.catalog.holders(entry).filter(|slot| self.members.is_present(*slot));
-            let mut slots: SmallVec<[usize; 4]> = present.collect();
-            // Keys with the same holders get the same first choice, which keeps a batch on few nodes.
-            slots.sort_by_key(|slot| {
-                (self.is_late(*slot), self.members[*slot].info.id.0.wrapping_mul(self.now | 1))
-            });
-            reply.on(self.catalog.entry(entry).value, &slots);
-        }
-        reply.finish(&self.members, false)
+    }
+
+    fn locate(&self, entry: u32, reply: &mut PlacementsBuilder) {
+        let present = self.catalog.holders(entry).filter(|slot| self.members.is_present(*slot));
+        let mut slots: SmallVec<[usize; 4]> = present.collect();
+        // Keys with the same holders get the same first choice, which keeps a batch on few nodes.
+        slots.sort_by_key(|slot| {
+            (self.is_late(*slot), self.members[*slot].info.id.0.wrapping_mul(self.now | 1))
+        });
+        reply.on(self.catalog.entry(entry).value, &slots, &self.members);
     }
 
     /// The key's entry, unless all of its holders have departed and it only waits to be forgotten.
@@ -37,8 +69,8 @@ impl Directory {
         self.catalog.find(key).filter(|entry| self.members.next_departed().is_none() || is_held(entry))
     }
 
-    fn consult(&mut self, key: &[u8], intent: Intent) -> Option<u32> {
-        let entry = self.readable(self.catalog.key(key))?;
+    fn consult(&mut self, key: Key<'_>, intent: Intent) -> Option<u32> {
+        let entry = self.readable(key)?;
         let lease_end = self.now + self.policy.lease.as_millis() as Millis;
         match intent {
             Intent::Probe => {}

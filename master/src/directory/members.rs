@@ -1,12 +1,15 @@
 //! The nodes, and the orders on their way to each.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeSet, VecDeque};
 
 use foldhash::HashMap;
 use kvferry_wire::{NodeId, NodeInfo, Version};
 use slab::Slab;
 
 use super::{Millis, Ticket};
+
+/// The most drops in one answer to a poll.
+pub(super) const DROPS_PER_ORDER: usize = 8192;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Standing {
@@ -39,11 +42,11 @@ pub(super) struct Member {
 /// The versions that a node has been told to drop and has not yet confirmed.
 #[derive(Default)]
 pub(super) struct Drops {
-    /// Each with the hash of its key.
-    queue: VecDeque<(Version, u64)>,
+    /// Each with the tag of its key. Keys that share one only cost each other a wait or a miss.
+    queue: VecDeque<(Version, u32)>,
     obeyed: u64,
-    /// The position of the last drop for each hash.
-    by_key: BTreeMap<u64, u64>,
+    /// The position of the last drop for each tag.
+    by_key: HashMap<u32, u64>,
 }
 
 impl Drops {
@@ -61,18 +64,21 @@ impl Drops {
         self.queue.iter().map(|(version, _)| *version)
     }
 
-    pub(super) fn last_for(&self, hash: u64) -> Option<u64> {
-        self.by_key.get(&hash).copied()
+    pub(super) fn last_for(&self, tag: u32) -> Option<u64> {
+        self.by_key.get(&tag).copied()
     }
 
     pub(super) fn confirm(&mut self, position: u64) {
         while self.obeyed < position
-            && let Some((_, hash)) = self.queue.pop_front()
+            && let Some((_, tag)) = self.queue.pop_front()
         {
             self.obeyed += 1;
-            if self.last_for(hash) == Some(self.obeyed) {
-                self.by_key.remove(&hash);
+            if self.last_for(tag) == Some(self.obeyed) {
+                self.by_key.remove(&tag);
             }
+        }
+        if self.queue.is_empty() && self.queue.capacity() > DROPS_PER_ORDER {
+            *self = Self { obeyed: self.obeyed, ..Self::default() };
         }
     }
 }
@@ -85,6 +91,7 @@ pub(super) struct Members {
     /// Those whose held poll may be due an answer.
     hurried: BTreeSet<usize>,
     departed: Vec<usize>,
+    departures: u64,
 }
 
 impl Members {
@@ -103,18 +110,22 @@ impl Members {
     }
 
     pub(super) fn present(&self) -> impl Iterator<Item = (usize, &Member)> {
-        self.slots.iter().filter(|(slot, _)| self.is_present(*slot))
+        self.slots.iter().filter(|(_, member)| member.standing != Standing::Departed)
+    }
+
+    pub(super) fn count(&self) -> usize {
+        self.by_id.len()
     }
 
     pub(super) fn any_joining(&self) -> bool {
         self.present().any(|(_, member)| member.standing == Standing::Joining)
     }
 
-    pub(super) fn order_drop(&mut self, slot: usize, version: Version, hash: u64) {
+    pub(super) fn order_drop(&mut self, slot: usize, version: Version, tag: u32) {
         if self.is_present(slot) {
             let drops = &mut self.slots[slot].drops;
-            drops.queue.push_back((version, hash));
-            drops.by_key.insert(hash, drops.position());
+            drops.queue.push_back((version, tag));
+            drops.by_key.insert(tag, drops.position());
             self.hurry(slot);
         }
     }
@@ -140,6 +151,12 @@ impl Members {
         self.by_id.remove(&self.slots[slot].info.id);
         self.hurried.remove(&slot);
         self.departed.push(slot);
+        self.departures += 1;
+    }
+
+    /// While this stays the same, so does the member in every slot that was present.
+    pub(super) fn departures(&self) -> u64 {
+        self.departures
     }
 
     pub(super) fn next_departed(&self) -> Option<usize> {

@@ -6,8 +6,38 @@ use kvferry_wire::{
 };
 
 use super::catalog::Key;
-use super::members::{Drops, HeldPoll, Member, Standing};
+use super::jobs::{Job, at_once};
+use super::members::{DROPS_PER_ORDER, Drops, HeldPoll, Member, Standing};
+use super::removal::Awaited;
 use super::{Directory, Millis, SLICE, Ticket};
+
+/// The taking of an inventory.
+pub(super) struct Adopting {
+    inventory: Inventory,
+    done: usize,
+}
+
+impl Adopting {
+    pub(super) fn new(inventory: Inventory) -> Self {
+        Self { inventory, done: 0 }
+    }
+}
+
+impl Job for Adopting {
+    fn step(&mut self, directory: &mut Directory) -> Option<(Message, Awaited)> {
+        let Inventory { node, keys, values, pins } = &self.inventory;
+        let slot = match directory.hear_from(*node) {
+            Ok(slot) => slot,
+            Err(error) => return Some(at_once(&error)),
+        };
+        // After the first poll, this can only be a delayed repeat.
+        let is_done = directory.members[slot].standing != Standing::Joining
+            || directory.visit(keys, &mut self.done, |directory, at, key| {
+                directory.adopt(slot, key, values[at], directory.pin_end(pins[at]))
+            });
+        is_done.then(|| at_once(Done { count: 0 }))
+    }
+}
 
 impl Directory {
     pub(super) fn join(&mut self, request: Join) -> Result<Message> {
@@ -37,17 +67,6 @@ impl Directory {
         Ok(Joined { epoch: next.epoch, floor: self.members[slot].floor, ttl_ms: self.policy.ttl_ms() }.into())
     }
 
-    pub(super) fn take_inventory(&mut self, inventory: &Inventory) -> Result<Message> {
-        let slot = self.hear_from(inventory.node)?;
-        // After the first poll, this can only be a delayed repeat.
-        if self.members[slot].standing == Standing::Joining {
-            for ((key, value), pin) in inventory.keys.iter().zip(&inventory.values).zip(&inventory.pins) {
-                self.adopt(slot, self.catalog.key(key), *value, self.pin_end(*pin));
-            }
-        }
-        Ok(Done { count: 0 }.into())
-    }
-
     fn adopt(&mut self, slot: usize, key: Key<'_>, value: Value, pinned_until: Millis) {
         let epoch = self.claims.next().epoch;
         // This master's own versions are the newest even if the clock has been set back.
@@ -60,14 +79,14 @@ impl Directory {
         }
         let is_unwanted = self.recovery.was_removed(key)
             || known.is_some_and(|known| age(known) > age(value))
-            || self.members[slot].drops.last_for(key.hash).is_some()
+            || self.members[slot].drops.last_for(key.tag()).is_some()
             || holders().count() as u64 == limits::REPLICAS;
         if is_unwanted {
-            return self.members.order_drop(slot, value.version, key.hash);
+            return self.members.order_drop(slot, value.version, key.tag());
         }
         let entry = listed.filter(|_| known == Some(value)).unwrap_or_else(|| {
             listed.into_iter().for_each(|older| self.discard(older));
-            self.catalog.insert(key.bytes.into(), key.hash, value, pinned_until)
+            self.catalog.insert(key, value, pinned_until)
         });
         self.catalog.add_copy(entry, slot, self.now);
     }
@@ -107,7 +126,7 @@ impl Directory {
     fn answer_poll(&mut self, slot: usize) {
         let member = &mut self.members[slot];
         let Some(poll) = member.poll.take() else { return };
-        let drops: Vec<_> = member.drops.unconfirmed().take(4 * SLICE).collect();
+        let drops: Vec<_> = member.drops.unconfirmed().take(DROPS_PER_ORDER).collect();
         let orders = Orders {
             position: member.drops.obeyed() + drops.len() as u64,
             drops,

@@ -3,24 +3,29 @@
 //! - [`catalog`] has the keys and which nodes hold them, and [`queues`] the order of their eviction.
 //! - [`groups`] ties keys together, and [`selection`] picks keys for a removal in bulk.
 //! - [`claims`] has the puts under way, and [`members`] the nodes and the orders on their way to them.
-//! - [`lookup`], [`put`], [`removal`] and [`membership`] serve the requests.
+//! - [`lookup`], [`put`], [`removal`], [`sweep`] and [`membership`] serve the requests, and [`jobs`] cuts the
+//!   large ones into slices.
 //! - [`recovery`] decides which values from before this master may come back.
 
 mod catalog;
 mod claims;
 mod groups;
+mod jobs;
 mod lookup;
 mod members;
 mod membership;
 mod placement;
 mod put;
 mod queues;
+mod ranking;
 mod recovery;
 mod removal;
 mod reply;
 mod selection;
+mod sweep;
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::time::Duration;
 
 use kvferry_link::unserved;
@@ -28,10 +33,14 @@ use kvferry_wire::{Error, Message, Nodes, Result, Role};
 
 use self::catalog::Catalog;
 use self::claims::Claims;
+use self::jobs::Job;
 use self::members::Members;
+use self::membership::Adopting;
+use self::put::Committing;
 use self::recovery::Recovery;
-use self::removal::{HeldReply, Sweep};
+use self::removal::{HeldReply, Removing};
 use self::selection::Selection;
+use self::sweep::Sweep;
 
 /// Milliseconds since the directory was made.
 pub type Millis = u64;
@@ -40,8 +49,8 @@ pub type Millis = u64;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Ticket(pub usize);
 
-/// Entries that one slice of background work visits: about a millisecond.
-const SLICE: usize = 2048;
+/// The keys, claims or entries that one slice of work visits: well under a millisecond.
+const SLICE: usize = 1024;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Policy {
@@ -88,6 +97,9 @@ pub struct Directory {
     claims: Claims,
     members: Members,
     recovery: Recovery,
+    /// The sequences of the claims that are due a check for expiry.
+    unchecked_claims: Range<u64>,
+    jobs: VecDeque<(Ticket, Box<dyn Job>)>,
     sweeps: VecDeque<Sweep>,
     held: Vec<HeldReply>,
     replies: VecDeque<(Ticket, Message)>,
@@ -104,66 +116,90 @@ impl Directory {
             claims: Claims::new(epoch),
             members: Members::default(),
             recovery: Recovery::new(policy.ttl_ms()),
+            unchecked_claims: 0..0,
+            jobs: VecDeque::new(),
             sweeps: VecDeque::new(),
             held: Vec::new(),
             replies: VecDeque::new(),
         }
     }
 
-    /// Call [`advance`](Self::advance) afterwards.
+    /// Does at most one slice of work. It may leave more, so look at [`next_wake`](Self::next_wake) afterwards.
     pub fn handle(&mut self, now: Millis, ticket: Ticket, request: Message) {
         self.set_clock(now);
-        let outcome = match request {
-            Message::Lookup(lookup) => Ok(Some(self.lookup(&lookup))),
-            Message::Claim(claim) => self.claim(&claim).map(Some),
-            Message::Commit(commit) => Ok(self.commit(ticket, &commit)),
-            Message::Remove(remove) => Ok(self.remove(ticket, &remove)),
-            Message::RemoveAll(request) => {
-                Ok(self.remove_all(ticket, Selection::all(request.prefix), request.force))
-            }
-            Message::RemoveMatching(request) => Selection::matching(request.prefix, &request.pattern)
-                .map(|selection| self.remove_all(ticket, selection, request.force)),
-            Message::ListNodes(_) => {
-                let nodes = self.members.present().map(|(_, member)| member.info.clone()).collect();
-                Ok(Some(Nodes { nodes }.into()))
-            }
-            Message::Join(join) => self.join(join).map(Some),
-            Message::Inventory(inventory) => self.take_inventory(&inventory).map(Some),
-            Message::Poll(poll) => self.poll(ticket, &poll).map(|()| None),
-            Message::Leave(leave) => Ok(Some(self.leave(leave.node))),
-            other => Err(unserved(&other, Role::Master)),
-        };
-        let reply = outcome.unwrap_or_else(|error| Some(Message::from(&error)));
-        self.replies.extend(reply.map(|reply| (ticket, reply)));
+        let is_from_node = matches!(request, Message::Join(_) | Message::Poll(_) | Message::Leave(_));
+        if let Err(error) = self.dispatch(ticket, request) {
+            self.reply(ticket, &error);
+        }
+        self.answer_polls();
+        if is_from_node {
+            self.release_replies();
+        }
     }
 
-    /// Does what is due, and one slice of the work that is too large to do at once.
+    fn dispatch(&mut self, ticket: Ticket, request: Message) -> Result<()> {
+        match request {
+            Message::Lookup(lookup) => self.lookup(ticket, lookup),
+            Message::Claim(claim) => self.claim(ticket, claim)?,
+            Message::Commit(commit) => self.start(ticket, Committing::new(commit)),
+            Message::Remove(remove) => self.start(ticket, Removing::new(remove)),
+            Message::RemoveAll(request) => {
+                self.remove_all(ticket, Selection::all(request.prefix), request.force)
+            }
+            Message::RemoveMatching(request) => {
+                self.remove_all(ticket, Selection::matching(request.prefix, &request.pattern)?, request.force)
+            }
+            Message::ListNodes(_) => {
+                let nodes = self.members.present().map(|(_, member)| member.info.clone()).collect();
+                self.reply(ticket, Nodes { nodes })
+            }
+            Message::Join(join) => self.join(join).map(|joined| self.reply(ticket, joined))?,
+            Message::Inventory(inventory) => self.start(ticket, Adopting::new(inventory)),
+            Message::Poll(poll) => self.poll(ticket, &poll)?,
+            Message::Leave(leave) => {
+                let done = self.leave(leave.node);
+                self.reply(ticket, done)
+            }
+            other => return Err(unserved(&other, Role::Master)),
+        }
+        Ok(())
+    }
+
+    /// Does what is due, and a slice of each kind of work that is too large to do at once.
     pub fn advance(&mut self, now: Millis) {
         self.set_clock(now);
         if now >= self.next_tick {
             self.next_tick = now + self.policy.beat_ms() / 2;
             self.expel_the_silent();
-            self.expire_claims();
+            if self.unchecked_claims.is_empty() {
+                self.unchecked_claims = self.claims.sequences();
+            }
             self.recovery.advance(now, self.members.any_joining());
             self.members.hurry_all();
         }
+        self.expire_claims();
         self.clear_departed();
         self.sweep();
+        self.continue_jobs();
         self.answer_polls();
         self.release_replies();
     }
 
-    /// When [`advance`](Self::advance) must be called if no request comes.
+    /// When [`advance`](Self::advance) must be called next.
     pub fn next_wake(&self) -> Millis {
-        if self.sweeps.is_empty() && self.members.next_departed().is_none() {
-            self.next_tick
-        } else {
-            self.now
-        }
+        let has_work = !self.jobs.is_empty()
+            || !self.unchecked_claims.is_empty()
+            || self.members.next_departed().is_some()
+            || self.can_sweep();
+        if has_work { self.now } else { self.next_tick }
     }
 
     pub fn poll_reply(&mut self) -> Option<(Ticket, Message)> {
         self.replies.pop_front()
+    }
+
+    fn reply(&mut self, ticket: Ticket, reply: impl Into<Message>) {
+        self.replies.push_back((ticket, reply.into()));
     }
 
     fn set_clock(&mut self, now: Millis) {

@@ -2,121 +2,181 @@
 
 use std::cmp::Reverse;
 
+use foldhash::HashMap;
 use kvferry_memory::footprint;
-use kvferry_wire::{Claim, NodeInfo, Status};
+use kvferry_wire::{Claim, NodeId, NodeInfo, Status};
 use smallvec::SmallVec;
 
 use super::Directory;
+use super::catalog::Rank;
 use super::members::Standing;
+use super::ranking::Ranking;
 
 pub(super) type Slots = SmallVec<[usize; 2]>;
 
 /// The nodes in the order that one batch tries them. It is fixed for the batch, which so lands on few.
 pub(super) struct Plan {
+    /// Its slots hold until the next of these.
+    departures: u64,
     /// Preferred first, then the emptiest.
-    by_room: Vec<usize>,
-    /// Preferred first, then the one whose next victim has been unused for longest.
-    by_age: Vec<Candidate>,
-    replicas: usize,
-    pub(super) has_choice: bool,
+    by_room: Ranking<(usize, Reverse<u64>)>,
+    /// The others, in order of their slots. No value of the batch fits there until something is evicted.
+    full: Vec<usize>,
+    /// Preferred first, then the one whose next victim has been unused for longest. It is made when needed.
+    by_age: Option<Ranking<(usize, Rank)>>,
+    /// By slot, the least footprint that it was found to have no room for, and the verdict on that.
+    refused: HashMap<usize, (u64, Status)>,
+    /// What this batch has claimed. What others have will be evictable once they commit.
+    claimed_bytes: SmallVec<[(NodeId, u64); 2]>,
 }
 
-struct Candidate {
-    slot: usize,
-    /// What other writers had claimed before this batch. It will be evictable once they commit.
-    foreign_claims: u64,
-    /// The least footprint that it was found to have no room for, and the verdict on that.
-    refused: Option<(u64, Status)>,
-}
-
-impl Directory {
-    /// `None` if there is no node.
-    pub(super) fn plan(&self, request: &Claim) -> Option<Plan> {
-        let ready = self.members.present().filter(|(_, member)| member.standing == Standing::Ready);
-        let (mut slots, doubtful): (Vec<_>, Vec<_>) = ready
-            .map(|(slot, _)| slot)
-            .partition(|slot| !self.is_late(*slot) && !request.avoid.contains(&self.members[*slot].info.id));
-        let has_choice = slots.len() > 1;
-        if slots.is_empty() {
-            slots.push(doubtful.into_iter().max_by_key(|slot| self.members[*slot].last_heard)?);
-        }
-        let preference = |slot: usize| {
-            let position = request.prefer.iter().position(|name| is_called(&self.members[slot].info, name));
-            position.unwrap_or(usize::MAX)
-        };
-        slots.sort_by_cached_key(|slot| (preference(*slot), Reverse(self.free_bytes(*slot))));
-        let candidate = |&slot: &usize| Candidate {
-            slot,
-            foreign_claims: self.members[slot].claimed_bytes,
-            refused: None,
-        };
-        let mut by_age: Vec<_> = slots.iter().map(candidate).collect();
-        let next_victim = |slot| self.catalog.victims(slot, self.now).next().map(|(_, rank)| rank);
-        by_age.sort_by_cached_key(|node| {
-            (preference(node.slot), next_victim(node.slot).unwrap_or((true, u64::MAX)))
-        });
-        Some(Plan { by_room: slots, by_age, replicas: request.replicas.into(), has_choice })
+impl Plan {
+    pub(super) fn has_nodes(&self) -> bool {
+        self.by_room.len() + self.full.len() > 0
     }
 
-    /// Finds room on as many nodes as were asked for, or as have any. Nothing is evicted while some
-    /// other node has room, and nothing unless the value then fits.
-    pub(super) fn place(&mut self, plan: &mut Plan, size: u64) -> Result<Slots, Status> {
-        let needed = footprint(size);
-        let roomy = plan.by_room.iter().copied().filter(|slot| self.free_bytes(*slot) >= needed);
-        let mut slots: Slots = roomy.take(plan.replicas).collect();
-        let mut verdict = Status::NoSpace;
-        for node in &mut plan.by_age {
-            if slots.len() == plan.replicas {
-                break;
-            }
-            if slots.contains(&node.slot) {
+    pub(super) fn has_choice(&self) -> bool {
+        self.by_room.len() + self.full.len() > 1
+    }
+
+    fn claimed_on(&mut self, node: NodeId) -> &mut u64 {
+        let known = self.claimed_bytes.iter().rposition(|(id, _)| *id == node);
+        let position = known.unwrap_or_else(|| {
+            self.claimed_bytes.push((node, 0));
+            self.claimed_bytes.len() - 1
+        });
+        &mut self.claimed_bytes[position].1
+    }
+
+    fn note_room_on(&mut self, slot: usize) {
+        if let Ok(position) = self.full.binary_search(&slot) {
+            self.by_room.push((UNPREFERRED, Reverse(0)), self.full.remove(position));
+        }
+    }
+}
+
+const UNPREFERRED: usize = usize::MAX;
+
+impl Directory {
+    pub(super) fn plan(&self, request: &Claim) -> Plan {
+        let least = request.sizes.iter().min().map_or(0, |size| footprint(*size));
+        let (mut roomy, mut full) = (Vec::with_capacity(self.members.count()), Vec::new());
+        let ready = || self.members.present().filter(|(_, member)| member.standing == Standing::Ready);
+        for (slot, member) in ready() {
+            if self.is_late(slot) || request.avoid.contains(&member.info.id) {
                 continue;
             }
-            match self.make_room(node, needed) {
-                Ok(()) => slots.push(node.slot),
+            match (preference(request, &member.info), self.free_bytes(slot)) {
+                (UNPREFERRED, free) if free < least => full.push(slot),
+                (preference, free) => roomy.push(((preference, Reverse(free)), slot)),
+            }
+        }
+        if roomy.is_empty() && full.is_empty() {
+            let least_doubtful = ready().max_by_key(|(_, member)| member.last_heard);
+            roomy.extend(least_doubtful.map(|(slot, _)| ((UNPREFERRED, Reverse(0)), slot)));
+        }
+        let (by_age, refused, claimed_bytes) = Default::default();
+        let (departures, by_room) = (self.members.departures(), Ranking::new(roomy));
+        Plan { departures, by_room, full, by_age, refused, claimed_bytes }
+    }
+
+    /// Plans again if a node has departed since the batch's last slice.
+    pub(super) fn revise(&self, plan: &mut Plan, request: &Claim) {
+        if plan.departures != self.members.departures() {
+            *plan = Plan { claimed_bytes: std::mem::take(&mut plan.claimed_bytes), ..self.plan(request) };
+        }
+    }
+
+    /// Sets room aside on as many nodes as were asked for, or as have any. Nothing is evicted while some
+    /// other node has room, and nothing unless the value then fits.
+    pub(super) fn place(&mut self, plan: &mut Plan, request: &Claim, size: u64) -> Result<Slots, Status> {
+        let (needed, replicas) = (footprint(size), request.replicas.into());
+        let by_room = (0..).map_while(|position| plan.by_room.get(position));
+        let mut slots: Slots =
+            by_room.filter(|slot| self.free_bytes(*slot) >= needed).take(replicas).collect();
+        let (mut verdict, mut position) = (Status::NoSpace, 0);
+        while slots.len() < replicas
+            && let Some(slot) = self.by_age(plan, request).get(position)
+        {
+            position += 1;
+            if slots.contains(&slot) {
+                continue;
+            }
+            match self.make_room(plan, slot, needed) {
+                Ok(()) => slots.push(slot),
                 Err(Status::Busy) => verdict = Status::Busy,
                 Err(_) => {}
             }
         }
+        for &slot in &slots {
+            self.members[slot].claimed_bytes += needed;
+            *plan.claimed_on(self.members[slot].info.id) += needed;
+        }
         if slots.is_empty() { Err(verdict) } else { Ok(slots) }
     }
 
-    fn make_room(&mut self, node: &mut Candidate, needed: u64) -> Result<(), Status> {
-        let member = &self.members[node.slot];
+    fn by_age<'a>(&self, plan: &'a mut Plan, request: &Claim) -> &'a mut Ranking<(usize, Rank)> {
+        plan.by_age.get_or_insert_with(|| {
+            let ranked = |slot: usize| {
+                let next_victim = self.catalog.victims(slot, self.now).next();
+                let rank = next_victim.map_or((true, u64::MAX), |(_, rank)| rank);
+                ((preference(request, &self.members[slot].info), rank), slot)
+            };
+            Ranking::new(plan.by_room.unordered().chain(plan.full.iter().copied()).map(ranked).collect())
+        })
+    }
+
+    fn make_room(&mut self, plan: &mut Plan, slot: usize, needed: u64) -> Result<(), Status> {
+        let member = &self.members[slot];
         if needed > member.capacity_bytes {
             return Err(Status::NoSpace);
         }
-        if let Some((_, verdict)) = node.refused.filter(|(least, _)| needed >= *least) {
-            return Err(verdict);
+        if let Some((_, verdict)) = plan.refused.get(&slot).filter(|(least, _)| needed >= *least) {
+            return Err(*verdict);
         }
-        let wanted = self.catalog.used_bytes(node.slot) + member.claimed_bytes + needed;
+        let wanted = self.catalog.used_bytes(slot) + member.claimed_bytes + needed;
         let mut short = wanted.saturating_sub(member.capacity_bytes);
-        let mut victims = SmallVec::<[u32; 4]>::new();
-        for (entry, _) in self.catalog.victims(node.slot, self.now) {
-            if short == 0 {
-                break;
-            }
+        let (mut victims, mut in_line) = (SmallVec::<[u32; 4]>::new(), self.catalog.victims(slot, self.now));
+        while short > 0
+            && let Some((entry, _)) = in_line.next()
+        {
             short = short.saturating_sub(footprint(self.catalog.entry(entry).value.size));
             victims.push(entry);
         }
+        drop(in_line);
         if short > 0 {
-            let verdict = if short <= node.foreign_claims { Status::Busy } else { Status::NoSpace };
-            node.refused = Some((needed, verdict));
+            let foreign_claims = member.claimed_bytes.saturating_sub(*plan.claimed_on(member.info.id));
+            let verdict = if short <= foreign_claims { Status::Busy } else { Status::NoSpace };
+            plan.refused.insert(slot, (needed, verdict));
             return Err(verdict);
         }
         for entry in victims {
             // It may have gone with the group of an earlier victim.
             if self.catalog.entry_at(entry).is_some() {
-                self.evict(entry);
+                self.evict(plan, entry);
             }
         }
         Ok(())
+    }
+
+    /// Discards an entry, with those of its group that are neither leased nor pinned.
+    fn evict(&mut self, plan: &mut Plan, index: u32) {
+        let mut doomed = self.catalog.groups.mates(index);
+        doomed.retain(|mate| self.catalog.entry(*mate).is_plain(self.now));
+        for entry in doomed.into_iter().chain([index]) {
+            self.catalog.holders(entry).for_each(|slot| plan.note_room_on(slot));
+            self.discard(entry);
+        }
     }
 
     fn free_bytes(&self, slot: usize) -> u64 {
         let member = &self.members[slot];
         member.capacity_bytes.saturating_sub(self.catalog.used_bytes(slot) + member.claimed_bytes)
     }
+}
+
+fn preference(request: &Claim, node: &NodeInfo) -> usize {
+    request.prefer.iter().position(|name| is_called(node, name)).unwrap_or(UNPREFERRED)
 }
 
 fn is_called(node: &NodeInfo, name: &str) -> bool {

@@ -1,13 +1,17 @@
 //! A put's two visits to the master: the claim before it writes, and the commit after.
 
+use std::mem::take;
+
 use kvferry_memory::footprint;
 use kvferry_wire::{Claim, Commit, Error, ErrorKind, Message, Pin, Result, Status, Statuses, Value, Version};
 
 use super::catalog::{FOREVER, Key};
 use super::claims::OpenClaim;
+use super::jobs::{Job, at_once};
 use super::placement::{Plan, Slots};
+use super::removal::Awaited;
 use super::reply::PlacementsBuilder;
-use super::{Directory, Millis, Ticket};
+use super::{Directory, Millis, SLICE, Ticket};
 
 /// A duplicate waits this long for the first writer, and then writes too. The first commit wins, so a
 /// writer that was only slow loses nothing.
@@ -15,30 +19,68 @@ const TAKEOVER_MS: Millis = 2000;
 /// However patient a writer says it is, it cannot keep room set aside for longer.
 const LONGEST_CLAIM_MS: Millis = 10 * 60 * 1000;
 
-impl Directory {
-    pub(super) fn claim(&mut self, request: &Claim) -> Result<Message> {
-        let Some(mut plan) = self.plan(request) else { return self.claim_without_nodes(request) };
-        let mut reply = PlacementsBuilder::default();
-        let mut groups = request.groups.iter();
-        for (key, &size) in request.keys.iter().zip(&request.sizes) {
-            let group = groups.next().filter(|name| !name.is_empty()).map(|name| self.catalog.key(name).hash);
-            match self.claim_one(request, &mut plan, self.catalog.key(key), size, group) {
-                Ok((version, slots)) => reply.on(Value { version, size }, &slots),
+struct Claiming {
+    request: Claim,
+    done: usize,
+    plan: Plan,
+    reply: PlacementsBuilder,
+}
+
+impl Job for Claiming {
+    fn step(&mut self, directory: &mut Directory) -> Option<(Message, Awaited)> {
+        let Self { request, done, plan, reply } = self;
+        directory.revise(plan, request);
+        let is_done = directory.visit(&request.keys, done, |directory, at, key| {
+            let name = (!request.groups.is_empty()).then(|| request.groups.get(at));
+            let group = name.filter(|name| !name.is_empty()).map(|name| directory.catalog.key(name).hash);
+            let size = request.sizes[at];
+            match directory.claim_one(request, plan, key, size, group) {
+                Ok((version, slots)) => reply.on(Value { version, size }, &slots, &directory.members),
                 Err(status) => reply.nowhere(status),
             }
-        }
-        Ok(reply.finish(&self.members, plan.has_choice))
+        });
+        is_done.then(|| at_once(reply.finish(plan.has_choice())))
     }
+}
 
-    fn claim_without_nodes(&self, request: &Claim) -> Result<Message> {
+/// Its reply waits until the values that it replaces are gone.
+pub(super) struct Committing {
+    request: Commit,
+    statuses: Vec<Status>,
+    awaited: Awaited,
+}
+
+impl Committing {
+    pub(super) fn new(request: Commit) -> Self {
+        Self { statuses: Vec::with_capacity(request.versions.len()), request, awaited: Awaited::default() }
+    }
+}
+
+impl Job for Committing {
+    fn step(&mut self, directory: &mut Directory) -> Option<(Message, Awaited)> {
+        let mut replaced = Vec::new();
+        let claims = self.request.versions.iter().zip(&self.request.landed).skip(self.statuses.len());
+        let commit =
+            |(version, landed): (&Version, &u16)| directory.commit_one(*version, *landed, &mut replaced);
+        self.statuses.extend(claims.take(SLICE / 2).map(commit));
+        self.awaited.add_drops_of(&replaced, &directory.members);
+        let is_done = self.statuses.len() == self.request.versions.len();
+        is_done.then(|| (Statuses { statuses: take(&mut self.statuses) }.into(), take(&mut self.awaited)))
+    }
+}
+
+impl Directory {
+    pub(super) fn claim(&mut self, ticket: Ticket, request: Claim) -> Result<()> {
+        let plan = self.plan(&request);
         // Nodes that outlived an earlier master are back within a beat or two.
-        if self.now < 2 * self.policy.beat_ms() || self.members.any_joining() {
-            let mut reply = PlacementsBuilder::default();
-            request.sizes.iter().for_each(|_| reply.nowhere(Status::Busy));
-            return Ok(reply.finish(&self.members, false));
+        if !plan.has_nodes() && self.now >= 2 * self.policy.beat_ms() && !self.members.any_joining() {
+            let message =
+                "no node lends memory to this store; start `kvferry node`, or let a client lend some";
+            return Err(Error::new(ErrorKind::NoSpace, message));
         }
-        let message = "no node lends memory to this store; start `kvferry node`, or let a client lend some";
-        Err(Error::new(ErrorKind::NoSpace, message))
+        let reply = PlacementsBuilder::new(request.keys.len());
+        self.start(ticket, Claiming { request, done: 0, plan, reply });
+        Ok(())
     }
 
     fn claim_one(
@@ -49,6 +91,9 @@ impl Directory {
         size: u64,
         group: Option<u64>,
     ) -> Result<(Version, Slots), Status> {
+        if !plan.has_nodes() {
+            return Err(Status::Busy);
+        }
         if !request.replace {
             if let Some(entry) = self.readable(key) {
                 self.catalog.touch(entry, self.now, None);
@@ -58,8 +103,7 @@ impl Directory {
                 return Err(Status::Busy);
             }
         }
-        let slots = self.place(plan, size)?;
-        slots.iter().for_each(|slot| self.members[*slot].claimed_bytes += footprint(size));
+        let slots = self.place(plan, request, size)?;
         let version = self.claims.open(OpenClaim {
             key: key.bytes.into(),
             hash: key.hash,
@@ -74,32 +118,23 @@ impl Directory {
         Ok((version, slots))
     }
 
-    /// `None` if the reply must wait until replaced values are gone.
-    pub(super) fn commit(&mut self, ticket: Ticket, request: &Commit) -> Option<Message> {
-        let mut replaced = Vec::new();
-        let claims = request.versions.iter().zip(&request.landed);
-        let statuses =
-            claims.map(|(version, landed)| self.commit_one(*version, *landed, &mut replaced)).collect();
-        self.reply_when_gone(ticket, &replaced, Statuses { statuses }.into())
-    }
-
-    fn commit_one(&mut self, version: Version, landed: u16, replaced: &mut Vec<u64>) -> Status {
+    fn commit_one(&mut self, version: Version, landed: u16, replaced: &mut Vec<u32>) -> Status {
         let Some((claim, slots)) = self.end_claim(version, landed).filter(|(_, slots)| !slots.is_empty())
         else {
             return Status::Revoked;
         };
         // Whoever lost the race claims again, so versions only ever grow.
-        let key = Key { bytes: &claim.key, hash: claim.hash };
+        let key = claim.key();
         self.revoke_claims_on(key);
         if let Some(older) = self.catalog.find(key) {
             self.discard(older);
         }
         if claim.replaces {
             self.recovery.note_removed(claim.hash);
-            replaced.push(claim.hash);
+            replaced.push(key.tag());
         }
         let value = Value { version, size: claim.size };
-        let entry = self.catalog.insert(claim.key, claim.hash, value, self.pin_end(claim.pin));
+        let entry = self.catalog.insert(key, value, self.pin_end(claim.pin));
         if let Some(group) = claim.group {
             self.catalog.groups.join(entry, group);
         }
@@ -120,8 +155,10 @@ impl Directory {
         self.revoke(versions);
     }
 
+    /// Checks a slice of the claims that are yet to be checked.
     pub(super) fn expire_claims(&mut self) {
-        self.revoke(self.claims.matching(|claim| claim.expires < self.now));
+        let expired = self.claims.pick(&mut self.unchecked_claims, SLICE, |claim| claim.expires < self.now);
+        self.revoke(expired);
     }
 
     pub(super) fn revoke(&mut self, versions: Vec<Version>) {
@@ -136,7 +173,7 @@ impl Directory {
             let Some(slot) = self.members.slot_of(*id) else { continue };
             self.members[slot].claimed_bytes -= footprint(claim.size);
             match landed >> bit & 1 {
-                0 => self.members.order_drop(slot, version, claim.hash),
+                0 => self.members.order_drop(slot, version, claim.key().tag()),
                 _ => slots.push(slot),
             }
         }

@@ -1,8 +1,6 @@
 //! The order in which one node's copies are evicted. Every step takes constant time.
 
-use slab::Slab;
-
-pub(super) const NONE: u32 = u32::MAX;
+use crate::storage::{NONE, Pool};
 
 /// One node's copy of one entry.
 pub(super) struct Copy {
@@ -19,6 +17,10 @@ pub(super) struct Copy {
 impl Copy {
     pub(super) fn new(entry: u32, sibling: u32, node: u32) -> Self {
         Self { entry, sibling, node, lane: Lane::Plain, older: NONE, newer: NONE }
+    }
+
+    pub(super) fn older(&self) -> u32 {
+        self.older
     }
 
     pub(super) fn newer(&self) -> u32 {
@@ -55,27 +57,27 @@ impl Default for Queues {
 }
 
 impl Queues {
-    pub(super) fn push(&mut self, copies: &mut Slab<Copy>, index: u32, lane: Lane) {
+    pub(super) fn push(&mut self, copies: &mut Pool<Copy>, index: u32, lane: Lane) {
         let ends = &mut self.lanes[lane as usize];
-        let copy = &mut copies[index as usize];
+        let copy = &mut copies[index];
         (copy.lane, copy.older, copy.newer) = (lane, ends.newest, NONE);
         match ends.newest {
             NONE => ends.oldest = index,
-            newest => copies[newest as usize].newer = index,
+            newest => copies[newest].newer = index,
         }
         ends.newest = index;
     }
 
-    pub(super) fn unlink(&mut self, copies: &mut Slab<Copy>, index: u32) {
-        let Copy { lane, older, newer, .. } = copies[index as usize];
+    pub(super) fn unlink(&mut self, copies: &mut Pool<Copy>, index: u32) {
+        let Copy { lane, older, newer, .. } = copies[index];
         let ends = &mut self.lanes[lane as usize];
         match older {
             NONE => ends.oldest = newer,
-            older => copies[older as usize].newer = newer,
+            older => copies[older].newer = newer,
         }
         match newer {
             NONE => ends.newest = older,
-            newer => copies[newer as usize].older = older,
+            newer => copies[newer].older = older,
         }
     }
 

@@ -1,7 +1,9 @@
 //! Building a reply that names nodes.
 
+use std::mem::take;
+
 use foldhash::HashMap;
-use kvferry_wire::{Message, Placement, Placements, Status, Value};
+use kvferry_wire::{Message, NodeId, NodeInfo, Placement, Placements, Status, Value};
 
 use super::members::Members;
 
@@ -10,28 +12,39 @@ use super::members::Members;
 pub(super) struct PlacementsBuilder {
     placements: Vec<Placement>,
     holders: Vec<u32>,
-    slots: Vec<usize>,
-    index_of_slot: HashMap<usize, u32>,
+    nodes: Vec<NodeInfo>,
+    /// Where all but the first are in `nodes`. Most replies name only one.
+    positions: HashMap<NodeId, u32>,
 }
 
 impl PlacementsBuilder {
+    pub(super) fn new(keys: usize) -> Self {
+        Self { placements: Vec::with_capacity(keys), holders: Vec::with_capacity(keys), ..Self::default() }
+    }
+
     pub(super) fn nowhere(&mut self, status: Status) {
         self.placements.push(Placement::nowhere(status));
     }
 
-    pub(super) fn on(&mut self, value: Value, slots: &[usize]) {
+    pub(super) fn on(&mut self, value: Value, slots: &[usize], members: &Members) {
         self.placements.push(Placement { status: Status::Ok, value, holders: slots.len() as u16 });
-        for &slot in slots {
-            let index = self.index_of_slot.entry(slot).or_insert_with(|| {
-                self.slots.push(slot);
-                self.slots.len() as u32 - 1
-            });
-            self.holders.push(*index);
+        for node in slots.iter().map(|slot| &members[*slot].info) {
+            let position = match self.nodes.first() {
+                Some(first) if first.id != node.id => {
+                    *self.positions.entry(node.id).or_insert(self.nodes.len() as u32)
+                }
+                _ => 0,
+            };
+            if position as usize == self.nodes.len() {
+                self.nodes.push(node.clone());
+            }
+            self.holders.push(position);
         }
     }
 
-    pub(super) fn finish(self, members: &Members, has_choice: bool) -> Message {
-        let nodes = self.slots.iter().map(|slot| members[*slot].info.clone()).collect();
-        Placements { nodes, placements: self.placements, holders: self.holders, has_choice }.into()
+    pub(super) fn finish(&mut self, has_choice: bool) -> Message {
+        let (nodes, placements, holders) =
+            (take(&mut self.nodes), take(&mut self.placements), take(&mut self.holders));
+        Placements { nodes, placements, holders, has_choice }.into()
     }
 }

@@ -3,7 +3,7 @@
 use kvferry_wire::{Error, Result};
 use regex_lite::{Regex, RegexBuilder};
 
-/// A match takes time in proportion to the compiled pattern, and runs on the directory's shard.
+/// A match takes time in proportion to the compiled pattern, and holds the directory meanwhile.
 const COMPILED_BYTES: usize = 64 << 10;
 
 #[derive(Clone)]
@@ -22,6 +22,11 @@ impl Selection {
         let compiled = RegexBuilder::new(pattern).size_limit(COMPILED_BYTES).build();
         let bad = |cause| Error::invalid(format!("{pattern:?} is no usable regular expression: {cause}"));
         Ok(Self { prefix, pattern: Some(compiled.map_err(bad)?) })
+    }
+
+    /// About how many plain visits to an entry it takes to test one key.
+    pub(super) fn cost(&self) -> usize {
+        self.pattern.as_ref().map_or(1, |pattern| 32 + pattern.as_str().len())
     }
 
     pub(super) fn has(&self, key: &[u8]) -> bool {

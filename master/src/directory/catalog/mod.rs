@@ -1,19 +1,17 @@
 //! The committed values: their keys, and the nodes that hold them.
 
+mod foresight;
+
 use std::hash::BuildHasher;
 
 use foldhash::quality::FixedState;
-use hashbrown::HashTable;
 use kvferry_memory::footprint;
 use kvferry_wire::Value;
-use slab::Slab;
 
 use super::Millis;
 use super::groups::Groups;
-use super::queues::{Copy, Lane, NONE, Queues};
-
-/// A table that grows rehashes only its own share: 2,500 of ten million keys.
-const TABLES: usize = 4096;
+use super::queues::{Copy, Lane, Queues};
+use crate::storage::{Index, KeyStore, NONE, Pool, StoredKey};
 
 /// The `pinned_until` of a hard pin.
 pub(super) const FOREVER: Millis = Millis::MAX;
@@ -25,9 +23,17 @@ pub(super) struct Key<'a> {
     pub(super) hash: u64,
 }
 
+impl Key<'_> {
+    /// As much of the hash as an entry keeps.
+    pub(super) fn tag(self) -> u32 {
+        self.hash as u32
+    }
+}
+
+#[repr(align(64))]
 pub(super) struct Entry {
-    pub(super) key: Box<[u8]>,
-    pub(super) hash: u64,
+    key: StoredKey,
+    pub(super) tag: u32,
     pub(super) value: Value,
     /// A count of uses, not a time, so that no two entries tie.
     last_use: u64,
@@ -35,6 +41,8 @@ pub(super) struct Entry {
     pinned_until: Millis,
     first_copy: u32,
 }
+
+const _: () = assert!(Pool::<Entry>::BYTES_PER_ITEM == 64, "an entry is one cache line");
 
 impl Entry {
     pub(super) fn is_leased(&self, now: Millis) -> bool {
@@ -65,20 +73,22 @@ pub(super) type Rank = (bool, u64);
 
 pub(super) struct Catalog {
     hasher: FixedState,
-    tables: Box<[HashTable<u32>]>,
-    entries: Slab<Entry>,
-    copies: Slab<Copy>,
+    index: Index,
+    keys: KeyStore,
+    entries: Pool<Entry>,
+    copies: Pool<Copy>,
     /// By the member's slot.
     queues: Vec<Queues>,
     uses: u64,
+    changes: usize,
     pub(super) groups: Groups,
 }
 
 impl Catalog {
     pub(super) fn new(seed: u64) -> Self {
-        let tables = (0..TABLES).map(|_| HashTable::new()).collect();
-        let (entries, copies, queues, groups) = Default::default();
-        Self { hasher: FixedState::with_seed(seed), tables, entries, copies, queues, uses: 0, groups }
+        let (index, keys, entries, copies, queues, groups) = Default::default();
+        let hasher = FixedState::with_seed(seed);
+        Self { hasher, index, keys, entries, copies, queues, uses: 0, changes: 0, groups }
     }
 
     pub(super) fn key<'a>(&self, bytes: &'a [u8]) -> Key<'a> {
@@ -86,25 +96,34 @@ impl Catalog {
     }
 
     pub(super) fn find(&self, key: Key<'_>) -> Option<u32> {
-        self.tables[table_of(key.hash)].find(key.hash, |index| *self.entry(*index).key == *key.bytes).copied()
+        self.index.find(key.tag(), |index| self.key_of(self.entry(index)) == key.bytes)
+    }
+
+    pub(super) fn key_of(&self, entry: &Entry) -> &[u8] {
+        self.keys.get(entry.key)
+    }
+
+    /// How often an entry has been touched or removed, as a measure of the work done.
+    pub(super) fn changes(&self) -> usize {
+        self.changes
     }
 
     pub(super) fn entry(&self, index: u32) -> &Entry {
-        &self.entries[index as usize]
+        &self.entries[index]
     }
 
     /// For sweeps. Every entry has an index below [`span`](Self::span), and keeps it.
     pub(super) fn entry_at(&self, index: u32) -> Option<&Entry> {
-        self.entries.get(index as usize)
+        self.entries.get(index)
     }
 
     pub(super) fn span(&self) -> u32 {
-        self.entries.capacity() as u32
+        self.entries.span()
     }
 
     /// The slots of the members that hold an entry.
     pub(super) fn holders(&self, entry: u32) -> impl Iterator<Item = usize> {
-        self.copies_of(entry).map(|copy| self.copies[copy as usize].node as usize)
+        self.copies_of(entry).map(|copy| self.copies[copy].node as usize)
     }
 
     pub(super) fn used_bytes(&self, node: usize) -> u64 {
@@ -112,12 +131,13 @@ impl Catalog {
     }
 
     /// The key must be absent. Give the entry a copy next.
-    pub(super) fn insert(&mut self, key: Box<[u8]>, hash: u64, value: Value, pinned_until: Millis) -> u32 {
+    pub(super) fn insert(&mut self, key: Key<'_>, value: Value, pinned_until: Millis) -> u32 {
         self.uses += 1;
-        let entry =
-            Entry { key, hash, value, last_use: self.uses, leased_until: 0, pinned_until, first_copy: NONE };
-        let index = self.entries.insert(entry) as u32;
-        self.tables[table_of(hash)].insert_unique(hash, index, |index| self.entries[*index as usize].hash);
+        let (key, tag, last_use) = (self.keys.insert(key.bytes), key.tag(), self.uses);
+        let entry = Entry { key, tag, value, last_use, leased_until: 0, pinned_until, first_copy: NONE };
+        let index = self.entries.insert(entry);
+        self.index.insert(tag, index);
+        self.groups.cover(index);
         index
     }
 
@@ -125,8 +145,8 @@ impl Catalog {
         if self.queues.len() <= node {
             self.queues.resize_with(node + 1, Queues::default);
         }
-        let entry = &mut self.entries[index as usize];
-        entry.first_copy = self.copies.insert(Copy::new(index, entry.first_copy, node as u32)) as u32;
+        let entry = &mut self.entries[index];
+        entry.first_copy = self.copies.insert(Copy::new(index, entry.first_copy, node as u32));
         self.queues[node].push(&mut self.copies, entry.first_copy, entry.lane(now));
         self.queues[node].used_bytes += footprint(entry.value.size);
     }
@@ -141,7 +161,8 @@ impl Catalog {
     }
 
     fn touch_one(&mut self, index: u32, now: Millis, until: Option<Millis>) {
-        let entry = &mut self.entries[index as usize];
+        self.changes += 1;
+        let entry = &mut self.entries[index];
         match until {
             Some(until) => entry.leased_until = until,
             // Moving it would break its lane's order of expiry, and it is recent enough.
@@ -152,10 +173,10 @@ impl Catalog {
         entry.last_use = self.uses;
         let mut copy = entry.first_copy;
         while copy != NONE {
-            let queues = &mut self.queues[self.copies[copy as usize].node as usize];
+            let queues = &mut self.queues[self.copies[copy].node as usize];
             queues.unlink(&mut self.copies, copy);
             queues.push(&mut self.copies, copy, entry.lane(now));
-            copy = self.copies[copy as usize].sibling;
+            copy = self.copies[copy].sibling;
         }
     }
 
@@ -164,14 +185,16 @@ impl Catalog {
             self.remove_copy(self.entry(index).first_copy);
         }
         self.groups.leave(index);
-        let hash = self.entries.remove(index as usize).hash;
-        self.tables[table_of(hash)].find_entry(hash, |other| *other == index).expect("it is listed").remove();
+        let Entry { key, tag, .. } = self.entries.remove(index);
+        self.index.remove(tag, index);
+        self.keys.remove(key);
+        self.changes += 1;
     }
 
     /// Forgets one of a departed node's copies, and its entry if that was the last. False if none is left.
     pub(super) fn forget_a_copy_on(&mut self, node: usize) -> bool {
         let Some(copy) = self.queues.get(node).and_then(Queues::any) else { return false };
-        let entry = self.copies[copy as usize].entry;
+        let entry = self.copies[copy].entry;
         self.remove_copy(copy);
         if self.entry(entry).first_copy == NONE {
             self.remove(entry);
@@ -183,11 +206,11 @@ impl Catalog {
     pub(super) fn victims(&self, node: usize, now: Millis) -> impl Iterator<Item = (u32, Rank)> {
         let mut heads = self.queues.get(node).map_or([NONE; 4], Queues::evictable_heads);
         std::iter::from_fn(move || {
-            let entry_of = |head: u32| self.entry(self.copies[head as usize].entry);
+            let entry_of = |head: u32| self.entry(self.copies[head].entry);
             let candidates =
                 heads.iter_mut().filter(|head| **head != NONE && !entry_of(**head).is_leased(now));
             let head = candidates.min_by_key(|head| entry_of(**head).rank(now))?;
-            let copy = &self.copies[*head as usize];
+            let copy = &self.copies[*head];
             *head = copy.newer();
             Some((copy.entry, self.entry(copy.entry).rank(now)))
         })
@@ -196,24 +219,19 @@ impl Catalog {
     fn copies_of(&self, entry: u32) -> impl Iterator<Item = u32> {
         let present = |copy: u32| (copy != NONE).then_some(copy);
         let first = present(self.entry(entry).first_copy);
-        std::iter::successors(first, move |copy| present(self.copies[*copy as usize].sibling))
+        std::iter::successors(first, move |copy| present(self.copies[*copy].sibling))
     }
 
     fn remove_copy(&mut self, index: u32) {
-        let Copy { entry, sibling, node, .. } = self.copies[index as usize];
-        let before = self.copies_of(entry).find(|copy| self.copies[*copy as usize].sibling == index);
+        let Copy { entry, sibling, node, .. } = self.copies[index];
+        let before = self.copies_of(entry).find(|copy| self.copies[*copy].sibling == index);
         match before {
-            Some(before) => self.copies[before as usize].sibling = sibling,
-            None => self.entries[entry as usize].first_copy = sibling,
+            Some(before) => self.copies[before].sibling = sibling,
+            None => self.entries[entry].first_copy = sibling,
         }
         let queues = &mut self.queues[node as usize];
         queues.unlink(&mut self.copies, index);
-        queues.used_bytes -= footprint(self.entries[entry as usize].value.size);
-        self.copies.remove(index as usize);
+        queues.used_bytes -= footprint(self.entries[entry].value.size);
+        self.copies.remove(index);
     }
-}
-
-/// The tables themselves use the lowest and the highest bits.
-fn table_of(hash: u64) -> usize {
-    (hash >> 32) as usize % TABLES
 }

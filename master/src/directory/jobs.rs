@@ -1,0 +1,62 @@
+//! Requests that may be too large to serve at once. Each is served a slice at a time, in turn with the others.
+
+use kvferry_wire::{Keys, Message};
+
+use super::catalog::Key;
+use super::removal::Awaited;
+use super::{Directory, SLICE, Ticket};
+
+/// The most jobs that get a slice between two chances for new requests.
+const JOBS_PER_TURN: usize = 4;
+
+pub(super) trait Job: Send + 'static {
+    /// Does one slice. After the last it gives the reply, and what must be gone before that is sent.
+    fn step(&mut self, directory: &mut Directory) -> Option<(Message, Awaited)>;
+}
+
+/// A reply that waits for nothing.
+pub(super) fn at_once(reply: impl Into<Message>) -> (Message, Awaited) {
+    (reply.into(), Awaited::default())
+}
+
+impl Directory {
+    /// Most jobs end with their first slice, and are never queued.
+    pub(super) fn start(&mut self, ticket: Ticket, mut job: impl Job) {
+        match job.step(self) {
+            Some((reply, awaited)) => self.reply_when_gone(ticket, reply, awaited),
+            None => self.jobs.push_back((ticket, Box::new(job))),
+        }
+    }
+
+    pub(super) fn continue_jobs(&mut self) {
+        for _ in 0..self.jobs.len().min(JOBS_PER_TURN) {
+            let (ticket, mut job) = self.jobs.pop_front().expect("they were counted");
+            match job.step(self) {
+                Some((reply, awaited)) => self.reply_when_gone(ticket, reply, awaited),
+                None => self.jobs.push_back((ticket, job)),
+            }
+        }
+    }
+
+    /// Visits one slice of the keys from `done` on, each with its position. True if none is left.
+    ///
+    /// A slice has fewer keys where each costs more, through its group or its victims.
+    pub(super) fn visit(
+        &mut self,
+        keys: &Keys,
+        done: &mut usize,
+        mut visit: impl FnMut(&mut Self, usize, Key<'_>),
+    ) -> bool {
+        let limit = *done + self.catalog.changes() + SLICE;
+        while *done < keys.len() {
+            for key in self.catalog.foresee_keys(keys, *done) {
+                if *done + self.catalog.changes() >= limit {
+                    return false;
+                }
+                visit(self, *done, key);
+                *done += 1;
+            }
+        }
+        true
+    }
+}
