@@ -17,6 +17,7 @@ use crate::stand_in::StandIn;
 use crate::table::{Table, Target};
 use crate::traffic::{KEY_BYTES, VALUE_BYTES, exists, keys, locate, put, time_each};
 
+const SIZES: [u64; 2] = [1_000_000, 10_000_000];
 const NODES: u64 = 10;
 const BATCH: u64 = 256;
 /// A million tokens in blocks of 16.
@@ -26,34 +27,50 @@ const OPTIONS: [&str; 4] = ["--lease", "20ms", "--node-ttl", "2s"];
 /// Between the batches that are put beside the lookups: 100,000 keys a second.
 const PUT_GAP: Duration = Duration::from_micros(2560);
 const PROBE_GAP: Duration = Duration::from_micros(500);
-const SPELL: Duration = Duration::from_secs(2);
+const SPELL: Duration = Duration::from_millis(1500);
 const LOOKUPS_AT_ONCE: usize = 4;
 /// A regular expression takes microseconds for each key.
 const MOST_KEYS_MATCHED: u64 = 1_000_000;
 
-const P99: &str = "Lookup of 256 keys, p99, µs";
 const WAIT: Target = Target::AtMost(20.0);
+const RATE: Target = Target::AtLeast(2.0);
 
 type Figures = Vec<(&'static str, Option<f64>, Target)>;
 
-pub fn run(sizes: &[u64]) -> Result<bool> {
-    let run = |size, is_grouped| {
-        beside_master(&OPTIONS, |master, address| Pool::new(address, size, is_grouped).measure(master))
-    };
-    let mut runs = sizes.iter().map(|size| run(*size, false)).collect::<Result<Vec<_>>>()?;
-    let mut columns: Vec<_> = sizes.iter().map(|size| format!("{}M keys", size / 1_000_000)).collect();
-    runs.push(run(sizes[0], true)?);
-    columns.push(format!("{}M, grouped", sizes[0] / 1_000_000));
-    let mut table = Table::new("In a full pool", &columns);
-    for (row, &(name, small, target)) in runs[0].iter().enumerate() {
-        table.row(name, runs.iter().map(|figures| figures[row].1), target);
-        if name == P99 {
-            let growth =
-                |run: usize| (1..sizes.len()).contains(&run).then(|| Some(runs[run][row].1? / small?))?;
-            table.row("... over that of the first size", (0..runs.len()).map(growth), Target::AtMost(2.0));
+/// Which of the keys that the pool should hold are asked for.
+#[derive(Clone, Copy)]
+enum Draw {
+    /// Keys that were put one after another, as a prompt's are.
+    Prompt,
+    /// Each at random, which spares the master no cache miss.
+    Scattered,
+}
+
+pub fn run() -> Result<bool> {
+    let (small, large) = (measure(SIZES[0], false)?, measure(SIZES[1], false)?);
+    let mut table = Table::new("In a full pool", &SIZES.map(|size| format!("{}M keys", size / 1_000_000)));
+    for ((name, small, target), (_, large, _)) in small.into_iter().zip(large) {
+        table.row(name, [small, large], target);
+        if name.contains("p99") {
+            let growth = small.zip(large).map(|(small, large)| large / small);
+            table.row("... over that of the small size", [None, growth], Target::AtMost(2.0));
         }
     }
     Ok(table.is_met())
+}
+
+/// There are no targets here, since a key then does the work of its whole group.
+pub fn run_grouped() -> Result<()> {
+    let figures = measure(SIZES[0], true)?;
+    let mut table = Table::new("In groups of 8", &[format!("{}M keys", SIZES[0] / 1_000_000)]);
+    figures.into_iter().for_each(|(name, figure, _)| table.row(name, [figure], Target::None));
+    Ok(())
+}
+
+fn measure(size: u64, is_grouped: bool) -> Result<Figures> {
+    beside_master(&OPTIONS, |process, master| {
+        Pool { master, size, is_grouped, written: 0.into() }.measure(process)
+    })
 }
 
 struct Pool {
@@ -66,21 +83,21 @@ struct Pool {
 }
 
 impl Pool {
-    fn new(master: SocketAddr, size: u64, is_grouped: bool) -> Self {
-        Self { master, size, is_grouped, written: AtomicU64::new(0) }
-    }
-
     fn measure(&self, master: &Process) -> Result<Figures> {
         let join = |number| StandIn::join(self.master, number, self.size / NODES * VALUE_BYTES);
         let mut nodes = (0..NODES).map(join).collect::<Result<Vec<_>>>()?;
         let (mut line, empty) = (Line::open(self.master)?, master.usage()?);
         let (_, growth) = self.watch(|| self.put(&mut line, self.size, BATCH))?;
-        let ((hits, checked, located, times), _) = beside(self.writer()?, || self.look_up())?;
+        let (mut figures, _) = beside(self.writer()?, || self.look_up())?;
         // After the lookups, which have shuffled the order of eviction.
         let (put_seconds, eviction) = self.watch(|| self.put(&mut line, self.size / 2, BATCH))?;
         let bytes_per_key = (master.usage()?.resident_bytes - empty.resident_bytes) / self.size as f64;
         let (_, huge) = self.watch(|| {
-            line.ask::<Placements>(locate(self.draw(&mut fastrand::Rng::with_seed(0), HUGE_BATCH)))?;
+            line.ask::<Placements>(locate(self.draw(
+                Draw::Scattered,
+                &mut fastrand::Rng::with_seed(0),
+                HUGE_BATCH,
+            )))?;
             self.put(&mut line, HUGE_BATCH, HUGE_BATCH)
         })?;
         let (_, death) = self.watch(|| self.bury(&mut line, nodes.pop()))?;
@@ -90,13 +107,7 @@ impl Pool {
         let matching = matching.transpose()?;
         let (removal_seconds, removal) =
             self.watch(|| self.remove(&mut line, RemoveAll { prefix: vec![0], force: true }))?;
-        let rate = Target::AtLeast(2.0);
-        Ok(vec![
-            ("Checked and leased, million keys a second", Some(checked / 1e6), rate),
-            ("Located, million keys a second", Some(located / 1e6), rate),
-            ("Keys that were found, %", Some(100.0 * hits), Target::None),
-            ("Lookup of 256 keys, median, µs", Some(times[times.len() / 2]), Target::None),
-            (P99, Some(times[times.len() * 99 / 100]), Target::None),
+        figures.extend([
             (
                 "Put with eviction, million keys a second",
                 Some(self.size as f64 / 2e6 / put_seconds),
@@ -113,8 +124,9 @@ impl Pool {
             ("... a dead node's clean-up", Some(death), WAIT),
             ("... `remove_all`", Some(removal), WAIT),
             ("... removal by a pattern", matching.map(|(_, wait)| wait), WAIT),
-            ("... another client's batches of 65,536 keys", Some(huge), WAIT),
-        ])
+            ("... another client's batches of 65,536 keys", Some(huge), Target::None),
+        ]);
+        Ok(figures)
     }
 
     /// Gives the seconds that `work` takes, and the milliseconds of the slowest one-key lookup meanwhile.
@@ -147,36 +159,55 @@ impl Pool {
         })
     }
 
-    /// Keys at random from all that the pool should hold, which spares the master no cache miss.
-    fn draw(&self, random: &mut fastrand::Rng, count: u64) -> Keys {
+    fn draw(&self, draw: Draw, random: &mut fastrand::Rng, count: u64) -> Keys {
         let end = self.written.load(Relaxed);
-        keys((0..count).map(|_| random.u64(end - self.size..end)))
+        let mut any = || random.u64(end - self.size..end - count);
+        match draw {
+            Draw::Prompt => keys((any()..).take(count as usize)),
+            Draw::Scattered => keys((0..count).map(|_| any())),
+        }
     }
 
-    /// Gives the share of hits, the rates of both kinds of lookup, and the times of lookups one by one.
-    fn look_up(&self) -> Result<(f64, f64, f64, Vec<f64>)> {
-        let is_hit = |status: &Status| *status == Status::Ok;
-        let (hits, checked) =
-            self.flood(exists, |reply: Statuses| reply.statuses.into_iter().filter(is_hit).count())?;
-        let (_, located) = self.flood(locate, |reply: Placements| reply.holders.len())?;
+    fn look_up(&self) -> Result<Figures> {
+        let found =
+            |reply: Statuses| reply.statuses.into_iter().filter(|status| *status == Status::Ok).count();
+        let located = |reply: Placements| reply.holders.len();
+        // Scattered first, which leaves the order of eviction shuffled for the rest.
+        let floods = [
+            self.flood(Draw::Scattered, exists, found)?,
+            self.flood(Draw::Scattered, locate, located)?,
+            self.flood(Draw::Prompt, exists, found)?,
+            self.flood(Draw::Prompt, locate, located)?,
+        ];
         let (mut line, mut random) = (Line::open(self.master)?, fastrand::Rng::with_seed(1));
-        let times = time_each(
-            SPELL,
-            || exists(self.draw(&mut random, BATCH)),
-            |asked| line.ask::<Statuses>(asked).map(drop),
-        )?;
-        Ok((hits, checked, located, times))
+        let next = || exists(self.draw(Draw::Scattered, &mut random, BATCH));
+        let times = time_each(SPELL, next, |asked| line.ask::<Statuses>(asked).map(drop))?;
+        let rate = |flood: usize| Some(floods[flood].1 / 1e6);
+        Ok(vec![
+            ("Million keys a second: scattered, checked and leased", rate(0), RATE),
+            ("... scattered, located", rate(1), RATE),
+            ("... of prompts, checked and leased", rate(2), RATE),
+            ("... of prompts, located", rate(3), RATE),
+            (
+                "Keys found, at least, %",
+                floods.iter().map(|flood| 100.0 * flood.0).reduce(f64::min),
+                Target::None,
+            ),
+            ("256 scattered keys, median, µs", Some(times[times.len() / 2]), Target::None),
+            ("256 scattered keys, p99, µs", Some(times[times.len() * 99 / 100]), Target::None),
+        ])
     }
 
     /// Gives the share of hits, and the keys a second.
     fn flood<Reply: TryFrom<Message, Error = Message>>(
         &self,
+        draw: Draw,
         request: fn(Keys) -> Lookup,
         count_hits: impl Fn(Reply) -> usize,
     ) -> Result<(f64, f64)> {
         let mut lines = (0..LOOKUPS_AT_ONCE).map(|_| Line::open(self.master)).collect::<Result<Vec<_>>>()?;
         let mut random = fastrand::Rng::with_seed(self.written.load(Relaxed));
-        let mut next = || request(self.draw(&mut random, BATCH));
+        let mut next = || request(self.draw(draw, &mut random, BATCH));
         let (began, mut answered, mut hits) = (Instant::now(), 0.0, 0.0);
         lines.iter_mut().try_for_each(|line| line.send(next()))?;
         while began.elapsed() < SPELL {

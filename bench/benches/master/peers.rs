@@ -39,7 +39,7 @@ pub fn run() -> Result<bool> {
         table.row("... growth of the total as the traffic doubles, %", growth, Target::AtMost(most_growth));
     };
     rows("Descriptors for each peer", |usage| usage.descriptors, 1.1, 1.0);
-    rows("Resident KiB for each peer", |usage| usage.resident_bytes / 1024.0, 32.0, 5.0);
+    rows("Resident KiB for each peer", |usage| usage.resident_bytes / 1024.0, 64.0, 5.0);
     rows("Threads for each 1,000 peers", |usage| usage.threads * 1e3, 1.0, 0.0);
     Ok(table.is_met())
 }

@@ -1,6 +1,7 @@
 //! The puts under way.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::ops::Range;
 
 use kvferry_wire::{NodeId, Pin, Version};
@@ -8,10 +9,14 @@ use smallvec::SmallVec;
 
 use super::Millis;
 use super::catalog::Key;
+use crate::storage::{Index, KeyStore, NONE, Pool, StoredKey};
+
+/// Sequences are listed in runs, since a batch opens and closes neighbours.
+const RUN: u64 = 64;
 
 /// The right to write one version to some nodes. Its room on them is set aside.
 pub(super) struct OpenClaim {
-    pub(super) key: Box<[u8]>,
+    pub(super) key: StoredKey,
     pub(super) hash: u64,
     pub(super) size: u64,
     pub(super) pin: Pin,
@@ -25,21 +30,30 @@ pub(super) struct OpenClaim {
 }
 
 impl OpenClaim {
-    pub(super) fn key(&self) -> Key<'_> {
-        Key { bytes: &self.key, hash: self.hash }
+    pub(super) fn tag(&self) -> u32 {
+        self.hash as u32
     }
+}
+
+struct Run {
+    /// A bit for each sequence that is open.
+    open: u64,
+    claims: [u32; RUN as usize],
 }
 
 pub(super) struct Claims {
     next: Version,
-    by_sequence: BTreeMap<u64, OpenClaim>,
-    /// The key's hash and the claim's sequence. A key has several claims when writers race.
-    by_key: BTreeSet<(u64, u64)>,
+    /// Each with its sequence.
+    claims: Pool<(u64, OpenClaim)>,
+    runs: BTreeMap<u64, Box<Run>>,
+    /// A key has several claims when writers race.
+    by_key: Index,
 }
 
 impl Claims {
     pub(super) fn new(epoch: u64) -> Self {
-        Self { next: Version { epoch, sequence: 1 }, by_sequence: BTreeMap::new(), by_key: BTreeSet::new() }
+        let (claims, runs, by_key) = Default::default();
+        Self { next: Version { epoch, sequence: 1 }, claims, runs, by_key }
     }
 
     /// The version that the next claim will get.
@@ -49,29 +63,43 @@ impl Claims {
 
     /// Every claim below this sequence has ended.
     pub(super) fn floor(&self) -> u64 {
-        self.by_sequence.first_key_value().map_or(self.next.sequence, |(sequence, _)| *sequence)
+        let first = self.runs.first_key_value();
+        first.map_or(self.next.sequence, |(number, run)| number * RUN + u64::from(run.open.trailing_zeros()))
     }
 
     pub(super) fn open(&mut self, claim: OpenClaim) -> Version {
-        let version = self.next;
+        let (version, tag) = (self.next, claim.tag());
         self.next.sequence += 1;
-        self.by_key.insert((claim.hash, version.sequence));
-        self.by_sequence.insert(version.sequence, claim);
+        let index = self.claims.insert((version.sequence, claim));
+        self.by_key.insert(tag, index);
+        let empty = || Box::new(Run { open: 0, claims: [NONE; RUN as usize] });
+        let (run, place) =
+            (self.runs.entry(version.sequence / RUN).or_insert_with(empty), version.sequence % RUN);
+        run.open |= 1 << place;
+        run.claims[place as usize] = index;
         version
     }
 
+    /// Its key stays in the store.
     pub(super) fn close(&mut self, version: Version) -> Option<OpenClaim> {
-        let claim =
-            (version.epoch == self.next.epoch).then(|| self.by_sequence.remove(&version.sequence))??;
-        self.by_key.remove(&(claim.hash, version.sequence));
+        let Entry::Occupied(mut listed) = self.runs.entry(version.sequence / RUN) else { return None };
+        let (run, place) = (listed.get_mut(), version.sequence % RUN);
+        if version.epoch != self.next.epoch || run.open >> place & 1 == 0 {
+            return None;
+        }
+        run.open ^= 1 << place;
+        let index = std::mem::replace(&mut run.claims[place as usize], NONE);
+        if run.open == 0 {
+            listed.remove();
+        }
+        let (_, claim) = self.claims.remove(index);
+        self.by_key.remove(claim.tag(), index);
         Some(claim)
     }
 
-    pub(super) fn of(&self, key: Key<'_>) -> impl Iterator<Item = (Version, &OpenClaim)> {
-        let same_hash = self.by_key.range((key.hash, 0)..=(key.hash, u64::MAX));
-        let claims =
-            same_hash.map(|&(_, sequence)| (Version { sequence, ..self.next }, &self.by_sequence[&sequence]));
-        claims.filter(move |(_, claim)| *claim.key == *key.bytes)
+    pub(super) fn of(&self, key: Key<'_>, keys: &KeyStore) -> impl Iterator<Item = (Version, &OpenClaim)> {
+        let same_tag = self.by_key.with_tag(key.tag()).map(|index| self.claim(index));
+        same_tag.filter(move |(_, claim)| keys.get(claim.key) == key.bytes)
     }
 
     /// The sequences of all that are open now, for [`pick`](Self::pick).
@@ -86,10 +114,20 @@ impl Claims {
         count: usize,
         wanted: impl Fn(&OpenClaim) -> bool,
     ) -> Vec<Version> {
-        let mut claims = self.by_sequence.range(sequences.clone());
+        let listed = self.runs.range(sequences.start / RUN..).flat_map(|(_, run)| &run.claims);
+        let open = listed.filter(|index| **index != NONE).map(|index| self.claim(*index));
+        let Range { start, end } = *sequences;
+        let mut claims = open
+            .skip_while(|(version, _)| version.sequence < start)
+            .take_while(|(version, _)| version.sequence < end);
         let picked = claims.by_ref().take(count).filter(|(_, claim)| wanted(claim));
-        let picked = picked.map(|(&sequence, _)| Version { sequence, ..self.next }).collect();
-        sequences.start = claims.next().map_or(sequences.end, |(sequence, _)| *sequence);
+        let picked = picked.map(|(version, _)| version).collect();
+        sequences.start = claims.next().map_or(end, |(version, _)| version.sequence);
         picked
+    }
+
+    fn claim(&self, index: u32) -> (Version, &OpenClaim) {
+        let (sequence, claim) = &self.claims[index];
+        (Version { sequence: *sequence, ..self.next }, claim)
     }
 }

@@ -34,7 +34,7 @@ impl Groups {
 
     /// An entry that finds its group full stays by itself.
     pub(super) fn join(&mut self, entry: u32, name: u64) {
-        let known = self.by_name.find(name as u32, |group| self.groups[group].name == name);
+        let known = self.by_name.with_tag(name as u32).find(|group| self.groups[*group].name == name);
         let group = known.unwrap_or_else(|| {
             let group = self.groups.insert(Group { name, members: Mates::new() });
             self.by_name.insert(name as u32, group);
@@ -64,15 +64,17 @@ impl Groups {
         self.groups[group].members.iter().copied().filter(|member| *member != entry).collect()
     }
 
-    /// Loads the groups of these entries ahead of their use.
-    pub(super) fn foresee(&self, entries: &[u32]) {
+    pub(super) fn foresee_membership(&self, entry: u32) {
         if self.count > 0 {
-            entries.iter().for_each(|entry| prefetch(&self.of[*entry]));
-            entries.iter().for_each(|entry| self.groups.prefetch(self.of[*entry]));
+            prefetch(&self.of[entry]);
         }
     }
 
-    fn group_of(&self, entry: u32) -> Option<u32> {
+    pub(super) fn foresee_group(&self, entry: u32) {
+        self.group_of(entry).into_iter().for_each(|group| self.groups.prefetch(group));
+    }
+
+    pub(super) fn group_of(&self, entry: u32) -> Option<u32> {
         (self.count > 0).then(|| self.of[entry]).filter(|group| *group != NONE)
     }
 }

@@ -2,7 +2,7 @@
 
 use kvferry_wire::{Keys, Message};
 
-use super::catalog::Key;
+use super::catalog::{Foresight, Key};
 use super::removal::Awaited;
 use super::{Directory, SLICE, Ticket};
 
@@ -48,15 +48,12 @@ impl Directory {
         mut visit: impl FnMut(&mut Self, usize, Key<'_>),
     ) -> bool {
         let limit = *done + self.catalog.changes() + SLICE;
-        while *done < keys.len() {
-            for key in self.catalog.foresee_keys(keys, *done) {
-                if *done + self.catalog.changes() >= limit {
-                    return false;
-                }
-                visit(self, *done, key);
-                *done += 1;
-            }
+        let mut foresight = Foresight::new(keys, *done);
+        while *done < keys.len() && *done + self.catalog.changes() < limit {
+            let key = foresight.next(&self.catalog);
+            visit(self, *done, key);
+            *done += 1;
         }
-        true
+        *done == keys.len()
     }
 }

@@ -54,8 +54,12 @@ impl Directory {
     }
 
     fn locate(&self, entry: u32, reply: &mut PlacementsBuilder) {
-        let present = self.catalog.holders(entry).filter(|slot| self.members.is_present(*slot));
-        let mut slots: SmallVec<[usize; 4]> = present.collect();
+        let mut slots = SmallVec::<[usize; 4]>::new();
+        for slot in self.catalog.holders(entry) {
+            if self.members.is_present(slot) {
+                slots.push(slot);
+            }
+        }
         // Keys with the same holders get the same first choice, which keeps a batch on few nodes.
         slots.sort_by_key(|slot| {
             (self.is_late(*slot), self.members[*slot].info.id.0.wrapping_mul(self.now | 1))

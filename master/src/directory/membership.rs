@@ -86,7 +86,8 @@ impl Directory {
         }
         let entry = listed.filter(|_| known == Some(value)).unwrap_or_else(|| {
             listed.into_iter().for_each(|older| self.discard(older));
-            self.catalog.insert(key, value, pinned_until)
+            let stored = self.catalog.keys.insert(key.bytes);
+            self.catalog.insert(stored, key.tag(), value, pinned_until)
         });
         self.catalog.add_copy(entry, slot, self.now);
     }

@@ -118,8 +118,7 @@ impl Directory {
     fn by_age<'a>(&self, plan: &'a mut Plan, request: &Claim) -> &'a mut Ranking<(usize, Rank)> {
         plan.by_age.get_or_insert_with(|| {
             let ranked = |slot: usize| {
-                let next_victim = self.catalog.victims(slot, self.now).next();
-                let rank = next_victim.map_or((true, u64::MAX), |(_, rank)| rank);
+                let rank = self.catalog.next_rank(slot, self.now).unwrap_or((true, u64::MAX));
                 ((preference(request, &self.members[slot].info), rank), slot)
             };
             Ranking::new(plan.by_room.unordered().chain(plan.full.iter().copied()).map(ranked).collect())
@@ -153,6 +152,7 @@ impl Directory {
         for entry in victims {
             // It may have gone with the group of an earlier victim.
             if self.catalog.entry_at(entry).is_some() {
+                self.catalog.foresee_victims(slot);
                 self.evict(plan, entry);
             }
         }

@@ -99,13 +99,13 @@ impl Directory {
                 self.catalog.touch(entry, self.now, None);
                 return Err(Status::Exists);
             }
-            if self.claims.of(key).any(|(_, other)| self.now < other.made + TAKEOVER_MS) {
+            if self.claims.of(key, &self.catalog.keys).any(|(_, other)| self.now < other.made + TAKEOVER_MS) {
                 return Err(Status::Busy);
             }
         }
         let slots = self.place(plan, request, size)?;
         let version = self.claims.open(OpenClaim {
-            key: key.bytes.into(),
+            key: self.catalog.keys.insert(key.bytes),
             hash: key.hash,
             size,
             pin: request.pin,
@@ -119,22 +119,18 @@ impl Directory {
     }
 
     fn commit_one(&mut self, version: Version, landed: u16, replaced: &mut Vec<u32>) -> Status {
-        let Some((claim, slots)) = self.end_claim(version, landed).filter(|(_, slots)| !slots.is_empty())
-        else {
-            return Status::Revoked;
-        };
+        let Some((claim, slots)) = self.end_claim(version, landed) else { return Status::Revoked };
+        let key = Key { bytes: self.catalog.keys.get(claim.key), hash: claim.hash };
+        let older = self.catalog.find(key);
         // Whoever lost the race claims again, so versions only ever grow.
-        let key = claim.key();
-        self.revoke_claims_on(key);
-        if let Some(older) = self.catalog.find(key) {
-            self.discard(older);
-        }
+        self.revoke(self.claims_on(key));
+        older.into_iter().for_each(|older| self.discard(older));
         if claim.replaces {
             self.recovery.note_removed(claim.hash);
-            replaced.push(key.tag());
+            replaced.push(claim.tag());
         }
         let value = Value { version, size: claim.size };
-        let entry = self.catalog.insert(key, value, self.pin_end(claim.pin));
+        let entry = self.catalog.insert(claim.key, claim.tag(), value, self.pin_end(claim.pin));
         if let Some(group) = claim.group {
             self.catalog.groups.join(entry, group);
         }
@@ -150,9 +146,8 @@ impl Directory {
         }
     }
 
-    pub(super) fn revoke_claims_on(&mut self, key: Key<'_>) {
-        let versions = self.claims.of(key).map(|(version, _)| version).collect();
-        self.revoke(versions);
+    pub(super) fn claims_on(&self, key: Key<'_>) -> Vec<Version> {
+        self.claims.of(key, &self.catalog.keys).map(|(version, _)| version).collect()
     }
 
     /// Checks a slice of the claims that are yet to be checked.
@@ -165,7 +160,7 @@ impl Directory {
         versions.into_iter().for_each(|version| drop(self.end_claim(version, 0)));
     }
 
-    /// Gives the members where the value landed. The others are told to drop whatever they have of it.
+    /// Gives the members where the value landed, unless there are none. The others are told to drop whatever they have of it.
     fn end_claim(&mut self, version: Version, landed: u16) -> Option<(OpenClaim, Slots)> {
         let claim = self.claims.close(version)?;
         let mut slots = Slots::new();
@@ -173,9 +168,13 @@ impl Directory {
             let Some(slot) = self.members.slot_of(*id) else { continue };
             self.members[slot].claimed_bytes -= footprint(claim.size);
             match landed >> bit & 1 {
-                0 => self.members.order_drop(slot, version, claim.key().tag()),
+                0 => self.members.order_drop(slot, version, claim.tag()),
                 _ => slots.push(slot),
             }
+        }
+        if slots.is_empty() {
+            self.catalog.keys.remove(claim.key);
+            return None;
         }
         Some((claim, slots))
     }

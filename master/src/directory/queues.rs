@@ -1,5 +1,9 @@
 //! The order in which one node's copies are evicted. Every step takes constant time.
 
+use std::cell::Cell;
+
+use super::Millis;
+use super::catalog::Rank;
 use crate::storage::{NONE, Pool};
 
 /// One node's copy of one entry.
@@ -48,11 +52,13 @@ struct Ends {
 pub(super) struct Queues {
     lanes: [Ends; 5],
     pub(super) used_bytes: u64,
+    /// That of the next victim, as last worked out. It holds until the time given, or until a head changes.
+    pub(super) next_rank: Cell<Option<(Option<Rank>, Millis)>>,
 }
 
 impl Default for Queues {
     fn default() -> Self {
-        Self { lanes: [Ends { oldest: NONE, newest: NONE }; 5], used_bytes: 0 }
+        Self { lanes: [Ends { oldest: NONE, newest: NONE }; 5], used_bytes: 0, next_rank: Cell::new(None) }
     }
 }
 
@@ -62,7 +68,7 @@ impl Queues {
         let copy = &mut copies[index];
         (copy.lane, copy.older, copy.newer) = (lane, ends.newest, NONE);
         match ends.newest {
-            NONE => ends.oldest = index,
+            NONE => (ends.oldest, self.next_rank) = (index, Cell::new(None)),
             newest => copies[newest].newer = index,
         }
         ends.newest = index;
@@ -72,7 +78,7 @@ impl Queues {
         let Copy { lane, older, newer, .. } = copies[index];
         let ends = &mut self.lanes[lane as usize];
         match older {
-            NONE => ends.oldest = newer,
+            NONE => (ends.oldest, self.next_rank) = (newer, Cell::new(None)),
             older => copies[older].newer = newer,
         }
         match newer {

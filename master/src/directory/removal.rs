@@ -81,7 +81,7 @@ impl Directory {
         }
         // Even a key that is not listed may be on a node: evicted a moment ago, half put, or older than this
         // master.
-        self.revoke_claims_on(key);
+        self.revoke(self.claims_on(key));
         self.recovery.note_removed(key.hash);
         removed.push(key.tag());
         found.map(|entry| self.discard(entry)).map_or(Status::Missing, |()| Status::Ok)

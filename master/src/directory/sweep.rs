@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use kvferry_wire::{Done, Version};
 
+use super::claims::OpenClaim;
 use super::members::DROPS_PER_ORDER;
 use super::removal::Awaited;
 use super::selection::Selection;
@@ -42,7 +43,8 @@ impl Directory {
         }
         let mut sweep = self.sweeps.pop_front().expect("there is one");
         let count = SLICE.div_ceil(sweep.selection.cost());
-        self.revoke(self.claims.pick(&mut sweep.claims, count, |claim| sweep.selection.has(&claim.key)));
+        let is_selected = |claim: &OpenClaim| sweep.selection.has(self.catalog.keys.get(claim.key));
+        self.revoke(self.claims.pick(&mut sweep.claims, count, is_selected));
         if sweep.claims.is_empty() {
             self.sweep_entries(&mut sweep, count as u32);
         }
@@ -55,19 +57,16 @@ impl Directory {
     }
 
     fn sweep_entries(&mut self, sweep: &mut Sweep, count: u32) {
-        let mut indexes = sweep.cursor..self.catalog.span().min(sweep.cursor.saturating_add(count));
-        sweep.cursor = indexes.end;
-        while !indexes.is_empty() {
-            for index in self.catalog.foresee_entries(&mut indexes) {
-                let entry = self.catalog.entry(index);
-                let is_new =
-                    entry.value.version.epoch == sweep.began.epoch && entry.value.version >= sweep.began;
-                let is_spared = is_new || (!sweep.force && entry.is_leased(self.now));
-                if !is_spared && sweep.selection.has(self.catalog.key_of(entry)) {
-                    sweep.removed +=
-                        u64::from(self.catalog.holders(index).any(|slot| self.members.is_present(slot)));
-                    self.discard(index);
-                }
+        let end = self.catalog.span().min(sweep.cursor.saturating_add(count));
+        for index in std::mem::replace(&mut sweep.cursor, end)..end {
+            self.catalog.foresee_sweep(index);
+            let Some(entry) = self.catalog.entry_at(index) else { continue };
+            let is_new = entry.value.version.epoch == sweep.began.epoch && entry.value.version >= sweep.began;
+            let is_spared = is_new || (!sweep.force && entry.is_leased(self.now));
+            if !is_spared && sweep.selection.has(self.catalog.key_of(entry)) {
+                sweep.removed +=
+                    u64::from(self.catalog.holders(index).any(|slot| self.members.is_present(slot)));
+                self.discard(index);
             }
         }
     }

@@ -28,6 +28,10 @@ impl<T> Chunks<T> {
         self.length
     }
 
+    pub(crate) fn get(&self, number: u32) -> Option<&T> {
+        self.chunks.get(number as usize / Self::PER_CHUNK)?.get(number as usize % Self::PER_CHUNK)
+    }
+
     /// Gives the item's number.
     pub(crate) fn push(&mut self, item: T) -> u32 {
         let number = self.length;

@@ -38,18 +38,24 @@ pub(crate) struct Index {
 impl Index {
     pub(crate) fn prefetch(&self, tag: u32) {
         if let Some(segment) = self.segment_of(tag) {
-            // Half a cache line on, since a probe often runs over the end of the first.
-            [0, 4]
-                .into_iter()
-                .for_each(|step| prefetch(&self.segments[segment][(home(tag) + step) % PLACES]));
+            // A probe often runs on into the next cache line.
+            let places = &self.segments[segment];
+            prefetch(&places[home(tag)].tag);
+            prefetch(&places[(home(tag) + 4) % PLACES].tag);
         }
     }
 
-    /// The first item with this tag that is the wanted one.
-    pub(crate) fn find(&self, tag: u32, mut is_wanted: impl FnMut(u32) -> bool) -> Option<u32> {
-        let places = &self.segments[self.segment_of(tag)?];
-        let mut run = probe(home(tag)).map(|at| places[at]).take_while(|place| place.item != NONE);
-        run.find(|place| place.tag == tag && is_wanted(place.item)).map(|place| place.item)
+    pub(crate) fn with_tag(&self, tag: u32) -> impl Iterator<Item = u32> {
+        let (places, mut at) = (self.segment_of(tag).map(|segment| &self.segments[segment]), home(tag));
+        std::iter::from_fn(move || {
+            loop {
+                let place = Some(places?[at % PLACES]).filter(|place| place.item != NONE)?;
+                at += 1;
+                if place.tag == tag {
+                    return Some(place.item);
+                }
+            }
+        })
     }
 
     pub(crate) fn insert(&mut self, tag: u32, item: u32) {
@@ -145,7 +151,7 @@ mod tests {
                 removed.push((tag, item));
             }
         }
-        let is_found = |&(tag, item): &(u32, u32)| index.find(tag, |other| other == item) == Some(item);
+        let is_found = |&(tag, item): &(u32, u32)| index.with_tag(tag).any(|other| other == item);
         assert!(listed.iter().all(is_found) && !removed.iter().any(is_found));
         assert_eq!(index.shapes.iter().map(|shape| shape.load).sum::<usize>(), listed.len());
         index

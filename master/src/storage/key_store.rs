@@ -50,7 +50,8 @@ impl KeyStore {
 
     pub(crate) fn prefetch(&self, key: StoredKey) {
         let bytes = self.get(key);
-        bytes.iter().step_by(CACHE_LINE_BYTES).chain(bytes.last()).for_each(prefetch);
+        bytes.chunks(CACHE_LINE_BYTES).for_each(|line| prefetch(&line[0]));
+        bytes.last().into_iter().for_each(prefetch);
     }
 
     pub(crate) fn insert(&mut self, bytes: &[u8]) -> StoredKey {

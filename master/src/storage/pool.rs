@@ -29,18 +29,17 @@ impl<T> Pool<T> {
         self.places.len()
     }
 
+    /// Takes any number, [`NONE`] too.
     pub(crate) fn get(&self, number: u32) -> Option<&T> {
-        match &self.places[number] {
+        match self.places.get(number)? {
             Place::Taken(item) => Some(item),
             Place::Vacant { .. } => None,
         }
     }
 
-    /// Takes [`NONE`] too.
+    /// Takes any number.
     pub(crate) fn prefetch(&self, number: u32) {
-        if number != NONE {
-            prefetch(&self.places[number]);
-        }
+        self.places.get(number).into_iter().for_each(prefetch);
     }
 
     pub(crate) fn insert(&mut self, item: T) -> u32 {

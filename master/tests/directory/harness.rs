@@ -12,6 +12,7 @@ pub struct Node {
     pub capacity: u64,
     pub values: BTreeMap<Version, (String, u64)>,
     pub frozen: bool,
+    pub floor: u64,
     pub expelled: Vec<NodeId>,
     epoch: u64,
     obeyed: u64,
@@ -101,7 +102,7 @@ impl Harness {
     }
 
     pub fn send(&mut self, request: impl Into<Message>) -> Ticket {
-        let ticket = self.submit(request.into());
+        let ticket = self.submit(request);
         self.settle();
         ticket
     }
@@ -164,17 +165,23 @@ impl Harness {
             == [Status::Ok]
     }
 
-    fn submit(&mut self, request: Message) -> Ticket {
+    /// Unlike [`send`](Self::send), it does not advance the directory.
+    pub fn submit(&mut self, request: impl Into<Message>) -> Ticket {
         self.tickets += 1;
-        self.directory.handle(self.now, Ticket(self.tickets), request);
+        self.directory.handle(self.now, Ticket(self.tickets), request.into());
         Ticket(self.tickets)
     }
 
+    /// Advances the directory once.
+    pub fn turn(&mut self) {
+        self.directory.advance(self.now);
+        self.replies.extend(std::iter::from_fn(|| self.directory.poll_reply()));
+    }
+
     /// Runs the directory and the nodes until neither has anything to do at this time.
-    fn settle(&mut self) {
+    pub fn settle(&mut self) {
         loop {
-            self.directory.advance(self.now);
-            self.replies.extend(std::iter::from_fn(|| self.directory.poll_reply()));
+            self.turn();
             let ids: Vec<_> = self.nodes.keys().copied().collect();
             if ids.into_iter().filter(|id| self.step_node(*id)).count() == 0
                 && self.directory.next_wake() > self.now
@@ -194,7 +201,8 @@ impl Harness {
             Some(None) => return false,
             Some(Some(Message::Orders(orders))) => {
                 orders.drops.iter().for_each(|version| drop(node.values.remove(version)));
-                (node.obeyed, node.expulsions) = (orders.position, orders.expulsions);
+                (node.obeyed, node.expulsions, node.floor) =
+                    (orders.position, orders.expulsions, orders.floor);
                 node.expelled.extend(orders.expelled);
             }
             Some(Some(_)) => {
@@ -203,7 +211,7 @@ impl Harness {
             }
         }
         let Node { epoch, capacity, obeyed, expulsions, .. } = *node;
-        let ticket = self.submit(Poll { node: NodeId(id), epoch, capacity, obeyed, expulsions }.into());
+        let ticket = self.submit(Poll { node: NodeId(id), epoch, capacity, obeyed, expulsions });
         self.nodes.get_mut(&id).unwrap().polling = Some(ticket);
         true
     }

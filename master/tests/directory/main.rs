@@ -5,3 +5,4 @@ mod harness;
 mod model;
 mod puts;
 mod recovery;
+mod slices;

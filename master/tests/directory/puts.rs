@@ -2,7 +2,7 @@
 
 use kvferry_wire::*;
 
-use crate::harness::{Harness, TTL, claim, holders, keys};
+use crate::harness::{Harness, LEASE, TTL, claim, holders, keys};
 
 fn status(master: &mut Harness, request: Claim) -> Status {
     master.ask::<Placements>(request).placements[0].status
@@ -113,4 +113,41 @@ fn work_on_many_keys_is_done_whole_in_slices() {
     assert_eq!(master.nodes[&1].values.len(), 10_000);
     master.ask::<Done>(Leave { node: NodeId(1) });
     assert!(master.locate(&names, Intent::Probe).holders.is_empty());
+}
+
+#[test]
+fn room_that_an_eviction_frees_elsewhere_is_used_before_evicting_more() {
+    let mut master = Harness::new(&[128, 128]);
+    master.put(Claim { replicas: 2, ..claim(&["old", "young"], 64) });
+    assert_eq!(holders(&master.put(claim(&["a", "b"], 64))), [[1], [2]]);
+    assert!(master.has("young"));
+}
+
+#[test]
+fn the_node_with_the_oldest_victim_is_chosen_as_uses_and_leases_change_which_that_is() {
+    let mut master = Harness::new(&[64, 64, 64]);
+    let put = |master: &mut Harness, name| holders(&master.put(claim(&[name], 64)))[0][0];
+    assert_eq!(["a", "b", "c"].map(|name| put(&mut master, name)), [1, 2, 3]);
+    master.locate(&["a"], Intent::Lease);
+    assert_eq!(put(&mut master, "d"), 2);
+    master.locate(&["c"], Intent::Use);
+    assert_eq!(put(&mut master, "e"), 2);
+    master.pass(LEASE);
+    assert_eq!(put(&mut master, "f"), 1);
+}
+
+#[test]
+fn a_nodes_floor_is_the_oldest_open_claim() {
+    let mut master = Harness::new(&[1 << 20]);
+    let mut open: Vec<_> = (0..150).map(|number| master.write(claim(&[&number.to_string()], 64)).1).collect();
+    let mut random = fastrand::Rng::with_seed(1);
+    while open.len() > 1 {
+        let commit = open.remove(random.usize(..open.len().min(20)));
+        assert_eq!(master.ask::<Statuses>(commit.clone()).statuses, [Status::Ok]);
+        assert_eq!(master.ask::<Statuses>(commit).statuses, [Status::Revoked]);
+        master.pass(100);
+        assert!(master.nodes[&1].floor <= open[0].versions[0].sequence);
+    }
+    master.pass(1000);
+    assert_eq!(master.nodes[&1].floor, open[0].versions[0].sequence);
 }

@@ -8,6 +8,7 @@ use foldhash::quality::FixedState;
 use kvferry_memory::footprint;
 use kvferry_wire::Value;
 
+pub(super) use self::foresight::Foresight;
 use super::Millis;
 use super::groups::Groups;
 use super::queues::{Copy, Lane, Queues};
@@ -74,7 +75,8 @@ pub(super) type Rank = (bool, u64);
 pub(super) struct Catalog {
     hasher: FixedState,
     index: Index,
-    keys: KeyStore,
+    /// Also those of open claims, which become entries without a second copy.
+    pub(super) keys: KeyStore,
     entries: Pool<Entry>,
     copies: Pool<Copy>,
     /// By the member's slot.
@@ -96,7 +98,7 @@ impl Catalog {
     }
 
     pub(super) fn find(&self, key: Key<'_>) -> Option<u32> {
-        self.index.find(key.tag(), |index| self.key_of(self.entry(index)) == key.bytes)
+        self.index.with_tag(key.tag()).find(|index| self.key_of(self.entry(*index)) == key.bytes)
     }
 
     pub(super) fn key_of(&self, entry: &Entry) -> &[u8] {
@@ -131,10 +133,10 @@ impl Catalog {
     }
 
     /// The key must be absent. Give the entry a copy next.
-    pub(super) fn insert(&mut self, key: Key<'_>, value: Value, pinned_until: Millis) -> u32 {
+    pub(super) fn insert(&mut self, key: StoredKey, tag: u32, value: Value, pinned_until: Millis) -> u32 {
         self.uses += 1;
-        let (key, tag, last_use) = (self.keys.insert(key.bytes), key.tag(), self.uses);
-        let entry = Entry { key, tag, value, last_use, leased_until: 0, pinned_until, first_copy: NONE };
+        let entry =
+            Entry { key, tag, value, last_use: self.uses, leased_until: 0, pinned_until, first_copy: NONE };
         let index = self.entries.insert(entry);
         self.index.insert(tag, index);
         self.groups.cover(index);
@@ -154,7 +156,7 @@ impl Catalog {
     /// Makes an entry and its group the most recently used, and leases them if `until` is given.
     pub(super) fn touch(&mut self, index: u32, now: Millis, until: Option<Millis>) {
         // With this very lease it got its group's too. So a batch that names all members visits each twice.
-        if until != Some(self.entry(index).leased_until) {
+        if self.groups.group_of(index).is_some() && until != Some(self.entry(index).leased_until) {
             self.groups.mates(index).into_iter().for_each(|mate| self.touch_one(mate, now, until));
         }
         self.touch_one(index, now, until);
@@ -214,6 +216,21 @@ impl Catalog {
             *head = copy.newer();
             Some((copy.entry, self.entry(copy.entry).rank(now)))
         })
+    }
+
+    /// The rank of the first of [`victims`](Self::victims). Every claim in a full pool asks it of every node.
+    pub(super) fn next_rank(&self, node: usize, now: Millis) -> Option<Rank> {
+        let queues = self.queues.get(node)?;
+        if let Some((rank, _)) = queues.next_rank.get().filter(|(_, until)| now < *until) {
+            return rank;
+        }
+        let heads = queues.evictable_heads().into_iter().filter_map(|head| self.copies.get(head));
+        let lapses =
+            heads.map(|head| self.entry(head.entry)).flat_map(|head| [head.leased_until, head.pinned_until]);
+        let until = lapses.filter(|lapse| *lapse > now).min().unwrap_or(FOREVER);
+        let rank = self.victims(node, now).next().map(|(_, rank)| rank);
+        queues.next_rank.set(Some((rank, until)));
+        rank
     }
 
     fn copies_of(&self, entry: u32) -> impl Iterator<Item = u32> {
