@@ -1,8 +1,10 @@
 //! The order in which one node's copies are evicted. Every step takes constant time.
 
-use slab::Slab;
+use std::cell::Cell;
 
-pub(super) const NONE: u32 = u32::MAX;
+use super::Millis;
+use super::catalog::Rank;
+use crate::storage::{NONE, Pool};
 
 /// One node's copy of one entry.
 pub(super) struct Copy {
@@ -19,6 +21,10 @@ pub(super) struct Copy {
 impl Copy {
     pub(super) fn new(entry: u32, sibling: u32, node: u32) -> Self {
         Self { entry, sibling, node, lane: Lane::Plain, older: NONE, newer: NONE }
+    }
+
+    pub(super) fn older(&self) -> u32 {
+        self.older
     }
 
     pub(super) fn newer(&self) -> u32 {
@@ -46,36 +52,38 @@ struct Ends {
 pub(super) struct Queues {
     lanes: [Ends; 5],
     pub(super) used_bytes: u64,
+    /// That of the next victim, as last worked out. It holds until the time given, or until a head changes.
+    pub(super) next_rank: Cell<Option<(Option<Rank>, Millis)>>,
 }
 
 impl Default for Queues {
     fn default() -> Self {
-        Self { lanes: [Ends { oldest: NONE, newest: NONE }; 5], used_bytes: 0 }
+        Self { lanes: [Ends { oldest: NONE, newest: NONE }; 5], used_bytes: 0, next_rank: Cell::new(None) }
     }
 }
 
 impl Queues {
-    pub(super) fn push(&mut self, copies: &mut Slab<Copy>, index: u32, lane: Lane) {
+    pub(super) fn push(&mut self, copies: &mut Pool<Copy>, index: u32, lane: Lane) {
         let ends = &mut self.lanes[lane as usize];
-        let copy = &mut copies[index as usize];
+        let copy = &mut copies[index];
         (copy.lane, copy.older, copy.newer) = (lane, ends.newest, NONE);
         match ends.newest {
-            NONE => ends.oldest = index,
-            newest => copies[newest as usize].newer = index,
+            NONE => (ends.oldest, self.next_rank) = (index, Cell::new(None)),
+            newest => copies[newest].newer = index,
         }
         ends.newest = index;
     }
 
-    pub(super) fn unlink(&mut self, copies: &mut Slab<Copy>, index: u32) {
-        let Copy { lane, older, newer, .. } = copies[index as usize];
+    pub(super) fn unlink(&mut self, copies: &mut Pool<Copy>, index: u32) {
+        let Copy { lane, older, newer, .. } = copies[index];
         let ends = &mut self.lanes[lane as usize];
         match older {
-            NONE => ends.oldest = newer,
-            older => copies[older as usize].newer = newer,
+            NONE => (ends.oldest, self.next_rank) = (newer, Cell::new(None)),
+            older => copies[older].newer = newer,
         }
         match newer {
             NONE => ends.newest = older,
-            newer => copies[newer as usize].older = older,
+            newer => copies[newer].older = older,
         }
     }
 
