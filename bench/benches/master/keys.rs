@@ -15,7 +15,7 @@ use crate::line::Line;
 use crate::process::{Process, beside_master};
 use crate::stand_in::StandIn;
 use crate::table::{Table, Target};
-use crate::traffic::{KEY_BYTES, VALUE_BYTES, exists, keys, locate, put, time_each};
+use crate::traffic::{Form, KEY_BYTES, VALUE_BYTES, exists, keys, locate, put, time_each};
 
 const SIZES: [u64; 2] = [1_000_000, 10_000_000];
 const NODES: u64 = 10;
@@ -28,6 +28,8 @@ const OPTIONS: [&str; 4] = ["--lease", "20ms", "--node-ttl", "2s"];
 const PUT_GAP: Duration = Duration::from_micros(2560);
 const PROBE_GAP: Duration = Duration::from_micros(500);
 const SPELL: Duration = Duration::from_millis(1500);
+/// The kinds of lookup take turns, and each one's median counts.
+const ROUNDS: u32 = 5;
 const LOOKUPS_AT_ONCE: usize = 4;
 /// A regular expression takes microseconds for each key.
 const MOST_KEYS_MATCHED: u64 = 1_000_000;
@@ -92,12 +94,9 @@ impl Pool {
         // After the lookups, which have shuffled the order of eviction.
         let (put_seconds, eviction) = self.watch(|| self.put(&mut line, self.size / 2, BATCH))?;
         let bytes_per_key = (master.usage()?.resident_bytes - empty.resident_bytes) / self.size as f64;
+        let huge = locate(keys(self.draw(Draw::Scattered, &mut fastrand::Rng::with_seed(0), HUGE_BATCH)));
         let (_, huge) = self.watch(|| {
-            line.ask::<Placements>(locate(self.draw(
-                Draw::Scattered,
-                &mut fastrand::Rng::with_seed(0),
-                HUGE_BATCH,
-            )))?;
+            line.ask::<Placements>(huge)?;
             self.put(&mut line, HUGE_BATCH, HUGE_BATCH)
         })?;
         let (_, death) = self.watch(|| self.bury(&mut line, nodes.pop()))?;
@@ -159,40 +158,43 @@ impl Pool {
         })
     }
 
-    fn draw(&self, draw: Draw, random: &mut fastrand::Rng, count: u64) -> Keys {
+    fn draw(&self, draw: Draw, random: &mut fastrand::Rng, count: u64) -> impl Iterator<Item = u64> {
         let end = self.written.load(Relaxed);
-        let mut any = || random.u64(end - self.size..end - count);
-        match draw {
-            Draw::Prompt => keys((any()..).take(count as usize)),
-            Draw::Scattered => keys((0..count).map(|_| any())),
-        }
+        let first = random.u64(end - self.size..end - count);
+        (0..count).map(move |step| match draw {
+            Draw::Prompt => first + step,
+            Draw::Scattered => random.u64(end - self.size..end),
+        })
     }
 
     fn look_up(&self) -> Result<Figures> {
         let found =
             |reply: Statuses| reply.statuses.into_iter().filter(|status| *status == Status::Ok).count();
         let located = |reply: Placements| reply.holders.len();
-        // Scattered first, which leaves the order of eviction shuffled for the rest.
-        let floods = [
-            self.flood(Draw::Scattered, exists, found)?,
-            self.flood(Draw::Scattered, locate, located)?,
-            self.flood(Draw::Prompt, exists, found)?,
-            self.flood(Draw::Prompt, locate, located)?,
-        ];
+        let (mut rates, mut least_hits) = ([const { Vec::new() }; 4], 1.0);
+        for _ in 0..ROUNDS {
+            let floods = [
+                self.flood(Draw::Prompt, exists, found)?,
+                self.flood(Draw::Prompt, locate, located)?,
+                self.flood(Draw::Scattered, exists, found)?,
+                self.flood(Draw::Scattered, locate, located)?,
+            ];
+            for (rates, (hits, rate)) in rates.iter_mut().zip(floods) {
+                rates.push(rate / 1e6);
+                least_hits = hits.min(least_hits);
+            }
+        }
+        rates.iter_mut().for_each(|rates| rates.sort_by(f64::total_cmp));
         let (mut line, mut random) = (Line::open(self.master)?, fastrand::Rng::with_seed(1));
-        let next = || exists(self.draw(Draw::Scattered, &mut random, BATCH));
+        let next = || exists(keys(self.draw(Draw::Scattered, &mut random, BATCH)));
         let times = time_each(SPELL, next, |asked| line.ask::<Statuses>(asked).map(drop))?;
-        let rate = |flood: usize| Some(floods[flood].1 / 1e6);
+        let rate = |kind: usize| Some(rates[kind][ROUNDS as usize / 2]);
         Ok(vec![
-            ("Million keys a second: scattered, checked and leased", rate(0), RATE),
-            ("... scattered, located", rate(1), RATE),
-            ("... of prompts, checked and leased", rate(2), RATE),
-            ("... of prompts, located", rate(3), RATE),
-            (
-                "Keys found, at least, %",
-                floods.iter().map(|flood| 100.0 * flood.0).reduce(f64::min),
-                Target::None,
-            ),
+            ("Million keys a second: of prompts, checked and leased", rate(0), RATE),
+            ("... of prompts, located", rate(1), RATE),
+            ("... scattered, checked and leased", rate(2), RATE),
+            ("... scattered, located", rate(3), RATE),
+            ("Keys found, at least, %", Some(100.0 * least_hits), Target::None),
             ("256 scattered keys, median, µs", Some(times[times.len() / 2]), Target::None),
             ("256 scattered keys, p99, µs", Some(times[times.len() * 99 / 100]), Target::None),
         ])
@@ -207,14 +209,15 @@ impl Pool {
     ) -> Result<(f64, f64)> {
         let mut lines = (0..LOOKUPS_AT_ONCE).map(|_| Line::open(self.master)).collect::<Result<Vec<_>>>()?;
         let mut random = fastrand::Rng::with_seed(self.written.load(Relaxed));
-        let mut next = || request(self.draw(draw, &mut random, BATCH));
+        let mut form = Form::new(request, BATCH);
+        let mut send = |line: &mut Line| line.send_frame(form.fill(self.draw(draw, &mut random, BATCH)));
         let (began, mut answered, mut hits) = (Instant::now(), 0.0, 0.0);
-        lines.iter_mut().try_for_each(|line| line.send(next()))?;
-        while began.elapsed() < SPELL {
+        lines.iter_mut().try_for_each(&mut send)?;
+        while began.elapsed() < SPELL / ROUNDS {
             for line in &mut lines {
                 hits += count_hits(line.receive()?) as f64;
                 answered += BATCH as f64;
-                line.send(next())?;
+                send(line)?;
             }
         }
         Ok((hits / answered, answered / began.elapsed().as_secs_f64()))

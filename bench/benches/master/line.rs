@@ -29,7 +29,11 @@ impl Line {
     }
 
     pub fn send(&mut self, request: impl Into<Message>) -> Result<()> {
-        Ok(self.stream.write_all(&encode(&request.into(), 0))?)
+        self.send_frame(&encode(&request.into(), 0))
+    }
+
+    pub fn send_frame(&mut self, frame: &[u8]) -> Result<()> {
+        Ok(self.stream.write_all(frame)?)
     }
 
     pub fn receive<Reply: TryFrom<Message, Error = Message>>(&mut self) -> Result<Reply> {

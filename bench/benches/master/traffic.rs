@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use kvferry_wire::{Claim, Commit, Intent, Keys, Lookup, Pin, Placements, Status, Statuses, limits};
+use kvferry_wire::{Claim, Commit, Intent, Keys, Lookup, Pin, Placements, Status, Statuses, encode, limits};
 
 use crate::line::Line;
 
@@ -17,21 +17,45 @@ const RANKS: u64 = 8;
 pub const KEY_BYTES: usize = TEMPLATE.len() + 64;
 pub const VALUE_BYTES: u64 = limits::MIB;
 
-/// Neighbours are one block on each rank, so they differ in a single byte.
 pub fn keys(numbers: impl IntoIterator<Item = u64>) -> Keys {
     let (mut keys, mut key) = (Keys::default(), [0; KEY_BYTES]);
     key[..TEMPLATE.len()].copy_from_slice(TEMPLATE);
     for number in numbers {
-        key[RANK_AT] = b'0' + (number % RANKS) as u8;
-        let mut hash = fastrand::Rng::with_seed(number / RANKS);
-        for digits in key[TEMPLATE.len()..].chunks_exact_mut(8) {
-            let nibbles = hash.u64(..) & 0x0f0f_0f0f_0f0f_0f0f;
-            let letters = (nibbles + 0x0606_0606_0606_0606) >> 4 & 0x0101_0101_0101_0101;
-            digits.copy_from_slice(&(nibbles + 0x3030_3030_3030_3030 + 39 * letters).to_le_bytes());
-        }
+        renumber(&mut key, number);
         keys.push(&[], &key);
     }
     keys
+}
+
+/// Neighbours are one block on each rank, so they differ in a single byte.
+fn renumber(key: &mut [u8], number: u64) {
+    key[RANK_AT] = b'0' + (number % RANKS) as u8;
+    let mut hash = fastrand::Rng::with_seed(number / RANKS);
+    for digits in key[TEMPLATE.len()..].chunks_exact_mut(8) {
+        let nibbles = hash.u64(..) & 0x0f0f_0f0f_0f0f_0f0f;
+        let letters = (nibbles + 0x0606_0606_0606_0606) >> 4 & 0x0101_0101_0101_0101;
+        digits.copy_from_slice(&(nibbles + 0x3030_3030_3030_3030 + 39 * letters).to_le_bytes());
+    }
+}
+
+/// A lookup's frame, whose keys are rewritten in place. Encoding each anew would cost as much as serving it.
+pub struct Form {
+    frame: Vec<u8>,
+    keys: Range<usize>,
+}
+
+impl Form {
+    pub fn new(request: fn(Keys) -> Lookup, count: u64) -> Self {
+        let frame = encode(&request(keys(0..count)).into(), 0).to_vec();
+        let start = frame.windows(TEMPLATE.len()).position(|bytes| bytes == TEMPLATE).expect("it has keys");
+        Self { frame, keys: start..start + count as usize * KEY_BYTES }
+    }
+
+    pub fn fill(&mut self, numbers: impl Iterator<Item = u64>) -> &[u8] {
+        let keys = self.frame[self.keys.clone()].chunks_exact_mut(KEY_BYTES);
+        keys.zip(numbers).for_each(|(key, number)| renumber(key, number));
+        &self.frame
+    }
 }
 
 /// What a scheduler asks: whether keys are there, with a lease.

@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use crate::storage::{Chunks, Index, NONE, Pool, prefetch};
+use crate::storage::{Burst, Chunks, Index, NONE, Pool};
 
 /// Bounds the work that one key of a request causes. Engines group one block's keys across their ranks.
 const MOST_MEMBERS: usize = 1024;
@@ -64,14 +64,14 @@ impl Groups {
         self.groups[group].members.iter().copied().filter(|member| *member != entry).collect()
     }
 
-    pub(super) fn foresee_membership(&self, entry: u32) {
+    pub(super) fn want_membership(&self, entry: u32, burst: &mut Burst) {
         if self.count > 0 {
-            prefetch(&self.of[entry]);
+            burst.add(&self.of[entry]);
         }
     }
 
-    pub(super) fn foresee_group(&self, entry: u32) {
-        self.group_of(entry).into_iter().for_each(|group| self.groups.prefetch(group));
+    pub(super) fn want_group(&self, entry: u32, burst: &mut Burst) {
+        self.group_of(entry).into_iter().for_each(|group| self.groups.want(group, burst));
     }
 
     pub(super) fn group_of(&self, entry: u32) -> Option<u32> {

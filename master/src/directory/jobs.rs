@@ -2,7 +2,7 @@
 
 use kvferry_wire::{Keys, Message};
 
-use super::catalog::{Foresight, Key};
+use super::catalog::{AHEAD, Key};
 use super::removal::Awaited;
 use super::{Directory, SLICE, Ticket};
 
@@ -48,12 +48,18 @@ impl Directory {
         mut visit: impl FnMut(&mut Self, usize, Key<'_>),
     ) -> bool {
         let limit = *done + self.catalog.changes() + SLICE;
-        let mut foresight = Foresight::new(keys, *done);
-        while *done < keys.len() && *done + self.catalog.changes() < limit {
-            let key = foresight.next(&self.catalog);
-            visit(self, *done, key);
-            *done += 1;
+        let mut next = [Key::new(&[], 0); AHEAD];
+        while *done < keys.len() {
+            let next = &mut next[..AHEAD.min(keys.len() - *done)];
+            self.catalog.foresee_keys(keys, *done, next);
+            for key in next {
+                if *done + self.catalog.changes() >= limit {
+                    return false;
+                }
+                visit(self, *done, *key);
+                *done += 1;
+            }
         }
-        *done == keys.len()
+        true
     }
 }

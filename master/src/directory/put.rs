@@ -120,7 +120,7 @@ impl Directory {
 
     fn commit_one(&mut self, version: Version, landed: u16, replaced: &mut Vec<u32>) -> Status {
         let Some((claim, slots)) = self.end_claim(version, landed) else { return Status::Revoked };
-        let key = Key { bytes: self.catalog.keys.get(claim.key), hash: claim.hash };
+        let key = Key::new(self.catalog.keys.get(claim.key), claim.hash);
         let older = self.catalog.find(key);
         // Whoever lost the race claims again, so versions only ever grow.
         self.revoke(self.claims_on(key));

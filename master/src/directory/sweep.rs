@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use kvferry_wire::{Done, Version};
 
+use super::catalog::AHEAD;
 use super::claims::OpenClaim;
 use super::members::DROPS_PER_ORDER;
 use super::removal::Awaited;
@@ -59,7 +60,9 @@ impl Directory {
     fn sweep_entries(&mut self, sweep: &mut Sweep, count: u32) {
         let end = self.catalog.span().min(sweep.cursor.saturating_add(count));
         for index in std::mem::replace(&mut sweep.cursor, end)..end {
-            self.catalog.foresee_sweep(index);
+            if (index as usize).is_multiple_of(AHEAD) {
+                self.catalog.foresee_entries(index..index.saturating_add(AHEAD as u32));
+            }
             let Some(entry) = self.catalog.entry_at(index) else { continue };
             let is_new = entry.value.version.epoch == sweep.began.epoch && entry.value.version >= sweep.began;
             let is_spared = is_new || (!sweep.force && entry.is_leased(self.now));

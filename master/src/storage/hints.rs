@@ -7,18 +7,10 @@ use rustix::mm::{Advice, madvise};
 
 const HUGE_PAGE_BYTES: usize = 2 << 20;
 
-/// Starts loading the cache lines in which `item` begins and ends.
+/// Starts loading the cache line at `address`, if there is one.
 #[inline]
-pub(crate) fn prefetch<T>(item: &T) {
-    let start = std::ptr::from_ref(item).cast::<i8>();
-    prefetch_line(start);
-    if size_of::<T>() > align_of::<T>() {
-        prefetch_line(start.wrapping_add(size_of::<T>() - 1));
-    }
-}
-
-#[inline]
-fn prefetch_line(address: *const i8) {
+pub(super) fn prefetch(address: usize) {
+    let address = std::ptr::without_provenance::<i8>(address);
     #[cfg(target_arch = "x86_64")]
     // SAFETY: every x86-64 has SSE, and a prefetch changes nothing that a program can see.
     unsafe {

@@ -3,7 +3,7 @@
 //! A tag is 32 bits of a hash. Its low bits give the place in a segment, where probing is linear, and the
 //! bits above them choose the segment.
 
-use super::{Chunks, NONE, prefetch};
+use super::{Burst, Chunks, NONE};
 
 const PLACES: usize = 4096;
 const MOST_LOAD: usize = PLACES / 4 * 3;
@@ -36,12 +36,12 @@ pub(crate) struct Index {
 }
 
 impl Index {
-    pub(crate) fn prefetch(&self, tag: u32) {
+    pub(crate) fn want(&self, tag: u32, burst: &mut Burst) {
         if let Some(segment) = self.segment_of(tag) {
             // A probe often runs on into the next cache line.
             let places = &self.segments[segment];
-            prefetch(&places[home(tag)].tag);
-            prefetch(&places[(home(tag) + 4) % PLACES].tag);
+            burst.add(&places[home(tag)].tag);
+            burst.add(&places[(home(tag) + 4) % PLACES].tag);
         }
     }
 

@@ -3,11 +3,10 @@
 use std::collections::BTreeSet;
 use std::num::NonZero;
 
-use super::{Chunks, prefetch};
+use super::Chunks;
 
 const PAGE_BYTES: usize = 1 << 16;
 const GRANULE_BYTES: usize = 8;
-const CACHE_LINE_BYTES: usize = 64;
 /// No cell begins there.
 const NO_CELL: u16 = u16::MAX;
 
@@ -46,12 +45,6 @@ pub(crate) struct KeyStore {
 impl KeyStore {
     pub(crate) fn get(&self, key: StoredKey) -> &[u8] {
         &self.pages[key.page()][key.start.into()..][..key.length.into()]
-    }
-
-    pub(crate) fn prefetch(&self, key: StoredKey) {
-        let bytes = self.get(key);
-        bytes.chunks(CACHE_LINE_BYTES).for_each(|line| prefetch(&line[0]));
-        bytes.last().into_iter().for_each(prefetch);
     }
 
     pub(crate) fn insert(&mut self, bytes: &[u8]) -> StoredKey {

@@ -4,14 +4,15 @@
 //! stops the master for as long as that takes. These never move what they hold, keep what is freed for the
 //! next item, lie on huge pages, and can fetch an item ahead of its use.
 
+mod burst;
 mod chunks;
 mod hints;
 mod index;
 mod key_store;
 mod pool;
 
+pub(crate) use burst::Burst;
 pub(crate) use chunks::Chunks;
-pub(crate) use hints::prefetch;
 pub(crate) use index::Index;
 pub(crate) use key_store::{KeyStore, StoredKey};
 pub(crate) use pool::Pool;

@@ -2,7 +2,7 @@
 
 use std::ops::{Index, IndexMut};
 
-use super::{Chunks, NONE, prefetch};
+use super::{Burst, Chunks, NONE};
 
 enum Place<T> {
     Taken(T),
@@ -38,8 +38,11 @@ impl<T> Pool<T> {
     }
 
     /// Takes any number.
-    pub(crate) fn prefetch(&self, number: u32) {
-        self.places.get(number).into_iter().for_each(prefetch);
+    #[inline]
+    pub(crate) fn want(&self, number: u32, burst: &mut Burst) {
+        if let Some(place) = self.places.get(number) {
+            burst.add(place);
+        }
     }
 
     pub(crate) fn insert(&mut self, item: T) -> u32 {

@@ -8,7 +8,7 @@ use foldhash::quality::FixedState;
 use kvferry_memory::footprint;
 use kvferry_wire::Value;
 
-pub(super) use self::foresight::Foresight;
+pub(super) use self::foresight::AHEAD;
 use super::Millis;
 use super::groups::Groups;
 use super::queues::{Copy, Lane, Queues};
@@ -22,9 +22,15 @@ pub(super) const FOREVER: Millis = Millis::MAX;
 pub(super) struct Key<'a> {
     pub(super) bytes: &'a [u8],
     pub(super) hash: u64,
+    /// Any number. It is tried before the index.
+    likely_entry: u32,
 }
 
-impl Key<'_> {
+impl<'a> Key<'a> {
+    pub(super) fn new(bytes: &'a [u8], hash: u64) -> Self {
+        Self { bytes, hash, likely_entry: NONE }
+    }
+
     /// As much of the hash as an entry keeps.
     pub(super) fn tag(self) -> u32 {
         self.hash as u32
@@ -94,11 +100,12 @@ impl Catalog {
     }
 
     pub(super) fn key<'a>(&self, bytes: &'a [u8]) -> Key<'a> {
-        Key { bytes, hash: self.hasher.hash_one(bytes) }
+        Key::new(bytes, self.hasher.hash_one(bytes))
     }
 
     pub(super) fn find(&self, key: Key<'_>) -> Option<u32> {
-        self.index.with_tag(key.tag()).find(|index| self.key_of(self.entry(*index)) == key.bytes)
+        let is_its = |index: &u32| self.entry_at(*index).is_some_and(|entry| self.key_of(entry) == key.bytes);
+        Some(key.likely_entry).filter(is_its).or_else(|| self.index.with_tag(key.tag()).find(is_its))
     }
 
     pub(super) fn key_of(&self, entry: &Entry) -> &[u8] {
