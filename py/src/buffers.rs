@@ -243,6 +243,10 @@ fn holds_references(object: &Bound<'_, PyAny>) -> PyResult<bool> {
 
 /// An address, size or offset.
 pub(crate) fn unsigned(number: &Bound<'_, PyAny>) -> PyResult<u64> {
+    // PyO3's way to a `u64` is several times as slow.
+    if let Some(number) = number.extract::<i64>().ok().and_then(|number| u64::try_from(number).ok()) {
+        return Ok(number);
+    }
     number.extract().or_else(|error: PyErr| match error.is_instance_of::<PyOverflowError>(number.py()) {
         true => Err(Error::invalid(format!("{number} is no address, size or offset"))).or_raise(),
         false => Err(error),

@@ -5,6 +5,7 @@
 //! take it.
 
 mod buffers;
+mod codes;
 mod copy;
 mod cuda_array;
 mod engine;
@@ -26,6 +27,8 @@ mod _native {
 
     #[pymodule_export]
     use crate::buffers::{Memory, Pointer};
+    #[pymodule_export]
+    use crate::codes::to_codes;
     #[pymodule_export]
     use crate::copy::{copy_from_host, copy_to_host};
     #[pymodule_export]

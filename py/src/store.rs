@@ -1,6 +1,6 @@
 //! The three parts of a store. `kvferry.Store` puts them together.
 
-use kvferry_client::{ClientConfig, PutOptions, Wanted};
+use kvferry_client::{ClientConfig, Fetched, PutOptions, Wanted};
 use kvferry_link::Address;
 use kvferry_master::Policy;
 use kvferry_memory::RemoteAccess;
@@ -16,6 +16,9 @@ use crate::errors::OrRaise;
 use crate::operation::{Operation, list_of};
 use crate::owners::Owners;
 use crate::runtime::{self, Wish, duration, network};
+
+/// Enough for vLLM's.
+const USUAL_KEY_BYTES: usize = 160;
 
 #[pyclass(frozen)]
 pub(crate) struct Master {
@@ -196,8 +199,19 @@ impl Client {
         ))
     }
 
+    /// Gives small values as `bytes`, and the locations of large ones.
+    fn fetch(&self, keys: &Bound<'_, PyAny>, intent: &str) -> PyResult<Operation> {
+        Ok(Operation::new(self.inner.fetch(to_keys(keys)?, to_intent(intent)), None, |py, results, _| {
+            list_of(py, results, |_, fetched| match fetched {
+                Some(Fetched::Value(bytes)) => Ok(PyBytes::new(py, &bytes).into_any()),
+                Some(Fetched::Located(location)) => Ok(Bound::new(py, Location(location))?.into_any()),
+                None => Ok(py.None().into_bound(py)),
+            })
+        }))
+    }
+
     /// Reads located values into new `bytes`. One that has grown since gives `BufferTooSmallError`.
-    fn fetch(
+    fn fetch_located(
         &self,
         py: Python<'_>,
         keys: &Bound<'_, PyAny>,
@@ -279,19 +293,18 @@ fn to_keys(list: &Bound<'_, PyAny>) -> PyResult<Keys> {
     if list.is_instance_of::<PyString>() || list.is_instance_of::<PyBytes>() {
         return Err(PyTypeError::new_err("expected a list of keys, not one key"));
     }
-    limits::within(list.len()? as u64, limits::BATCH_KEYS, "keys in a batch").or_raise()?;
-    let mut keys = Keys::default();
+    let count = list.len()?;
+    limits::within(count as u64, limits::BATCH_KEYS, "keys in a batch").or_raise()?;
+    let mut keys = Keys::with_capacity(count, count * USUAL_KEY_BYTES);
     for key in list.try_iter()? {
         let key = key?;
-        let bytes = match (key.cast::<PyString>(), key.cast::<PyBytes>()) {
-            (Ok(text), _) => text.to_str()?.as_bytes(),
-            (_, Ok(bytes)) => bytes.as_bytes(),
-            _ => {
-                return Err(PyTypeError::new_err(format!(
-                    "a key is str or bytes, not {}",
-                    key.get_type().name()?
-                )));
-            }
+        let bytes = if let Ok(text) = key.cast::<PyString>() {
+            text.to_str()?.as_bytes()
+        } else if let Ok(bytes) = key.cast::<PyBytes>() {
+            bytes.as_bytes()
+        } else {
+            let name = key.get_type().name()?;
+            return Err(PyTypeError::new_err(format!("a key is str or bytes, not {name}")));
         };
         let total = keys.total_bytes() + bytes.len() as u64;
         limits::within(total, limits::BATCH_KEY_BYTES, "bytes of keys in a batch").or_raise()?;

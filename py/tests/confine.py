@@ -8,7 +8,8 @@ import struct
 import sys
 
 # The same on every architecture: io_uring_setup, _enter and _register.
-FIRST_CALL, LAST_CALL = 425, 427
+IO_URING = 425, 427
+PROCESS_VM_READV, MEMFD_CREATE = {"x86_64": (310, 319), "aarch64": (270, 279)}[os.uname().machine]
 LOAD_WORD, JUMP_IF_ABOVE, JUMP_IF_AT_LEAST, RETURN = 0x20, 0x25, 0x35, 0x06
 FAIL, ALLOW = 0x0005_0000, 0x7FFF_0000
 PR_SET_SECCOMP, PR_SET_NO_NEW_PRIVS, SECCOMP_MODE_FILTER = 22, 38, 2
@@ -20,11 +21,11 @@ def prctl(*arguments):
         raise OSError(ctypes.get_errno(), "prctl failed")
 
 
-def deny_io_uring():
+def deny(first_call, last_call):
     program = [
         (LOAD_WORD, 0, 0, 0),
-        (JUMP_IF_AT_LEAST, 0, 2, FIRST_CALL),
-        (JUMP_IF_ABOVE, 1, 0, LAST_CALL),
+        (JUMP_IF_AT_LEAST, 0, 2, first_call),
+        (JUMP_IF_ABOVE, 1, 0, last_call),
         (RETURN, 0, 0, FAIL | errno.EPERM),
         (RETURN, 0, 0, ALLOW),
     ]
@@ -40,6 +41,18 @@ def limit_lockable_memory():
     resource.setrlimit(resource.RLIMIT_MEMLOCK, (limit, limit))
 
 
+RESTRICTIONS = {
+    "seccomp": lambda: deny(*IO_URING),
+    "process_vm_readv": lambda: deny(PROCESS_VM_READV, PROCESS_VM_READV),
+    "memfd_create": lambda: deny(MEMFD_CREATE, MEMFD_CREATE),
+    "memlock": limit_lockable_memory,
+}
+
+
+def confined(restriction):
+    return [sys.executable, __file__, restriction]
+
+
 if __name__ == "__main__":
-    {"seccomp": deny_io_uring, "memlock": limit_lockable_memory}[sys.argv[1]]()
+    RESTRICTIONS[sys.argv[1]]()
     os.execv(sys.argv[2], sys.argv[2:])

@@ -8,8 +8,14 @@ import kvferry
 from mooncake.store import MooncakeDistributedStore
 from support import LOOPBACK, MIB, Processes, initialized
 
-# A paused process still answers over RDMA, which these tests do not expect. `rdma/` has tests of its own.
-os.environ["KVFERRY_TRANSPORT"] = "tcp"
+# A paused process still answers over RDMA, which these tests do not expect. `rdma/` has tests of its own,
+# and `test_local.py` runs many of these again on the same-host path.
+os.environ["KVFERRY_TRANSPORT"] = os.environ.get("KVFERRY_TEST_TRANSPORT", "tcp")
+
+
+@pytest.fixture
+def same_host(monkeypatch):
+    monkeypatch.setenv("KVFERRY_TRANSPORT", "local")
 
 
 @pytest.fixture

@@ -85,12 +85,16 @@ def promptly():
     assert time.monotonic() - started < PATIENCE
 
 
-def unread_bytes(address):
-    """What has reached the connections of this port and not been read. It shows a call to a paused peer."""
+def tcp_connections(address):
+    """The kernel's rows for the established connections of this port."""
     tables = [path for path in (Path("/proc/net/tcp"), Path("/proc/net/tcp6")) if path.exists()]
     rows = [line.split() for table in tables for line in table.read_text().splitlines()[1:]]
-    established = [row for row in rows if row[1].endswith(f":{port_of(address):04X}") and row[3] == "01"]
-    return sum(int(row[4].partition(":")[2], 16) for row in established)
+    return [row for row in rows if row[1].endswith(f":{port_of(address):04X}") and row[3] == "01"]
+
+
+def unread_bytes(address):
+    """What has reached the connections of this port and not been read. It shows a call to a paused peer."""
+    return sum(int(row[4].partition(":")[2], 16) for row in tcp_connections(address))
 
 
 def initialized(name=LOOPBACK, metadata_server="P2PHANDSHAKE"):
@@ -144,6 +148,9 @@ class Process:
         match = re.search(pattern, self.log)
         assert match, f"it ended with status {self.popen.returncode}:\n{self.log}"
         return match
+
+    def mapped_pools(self):
+        return Path(f"/proc/{self.popen.pid}/maps").read_text().count("memfd:kvferry")
 
     def pause(self):
         self.popen.send_signal(signal.SIGSTOP)
@@ -219,9 +226,9 @@ class Processes(contextlib.ExitStack):
     def http_metadata_server(self, port=0):
         return self.listening(command("mooncake_http_metadata_server"), "--host", LOOPBACK, f"--port={port}")
 
-    def target(self, size):
+    def target(self, size, python=None):
         """An engine with a registered `memory` of zeros, which starts at `base`."""
-        target = self.python()
+        target = python or self.python()
         target("engine, memory = kvferry.Engine(LOOPBACK), bytearray(size)", size=size)
         target.address, target.base = target("engine.address, engine.register(memory)")
         target.size = size

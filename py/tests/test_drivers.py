@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import kvferry
+from confine import confined
 from support import LOOPBACK, MIB, command, noise, run
 
 HERE = Path(__file__).parent
@@ -13,10 +14,6 @@ DRIVER = "kvferry._native.driver()"
 #: An empty setting leaves the choice to the probe, whatever the suite itself was started with.
 PROBED = {"KVFERRY_DRIVER": ""}
 REMEDIES = {"seccomp": "seccomp profile", "memlock": "ulimit -l"}
-
-
-def confined(restriction):
-    return [sys.executable, str(HERE / "confine.py"), restriction]
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import shutil
+import tempfile
 import uuid
 from dataclasses import dataclass
 
@@ -122,6 +123,19 @@ def test_mooncake_stores_that_both_call_themselves_localhost(master, near, far):
         arguments = ("localhost", "P2PHANDSHAKE", size, MIB, "tcp", "", master)
         assert python("store.setup(*arguments)", arguments=arguments) == 0
     assert_shared(far, near)
+
+
+@pytest.mark.parametrize("shares", [True, False])
+def test_containers_are_neighbours_only_with_a_socket_directory(processes, hosts, master, shares):
+    with tempfile.TemporaryDirectory() as directory:
+        settings = {"KVFERRY_TRANSPORT": "local", "KVFERRY_SOCKET_DIR": directory if shares else ""}
+        lender, client = (processes.python(host.prefix, **settings) for host in hosts)
+        lender("store = kvferry.Store(master, lend='8 MiB')", master=master)
+        client("store = kvferry.Store(master)", master=master)
+        assert_shared(lender, client)
+        assert client.mapped_pools() == len(os.listdir(directory)) == shares
+        lender("store.close()")
+        assert os.listdir(directory) == []
 
 
 def test_the_bench_runs_across_hosts(processes, hosts):

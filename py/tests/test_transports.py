@@ -40,7 +40,7 @@ def test_a_strict_setting_makes_it_an_error(processes, kind, transport, settings
 
 
 def test_an_unknown_transport_is_refused():
-    with pytest.raises(kvferry.InvalidArgumentError, match='"udp" is no transport; use auto, tcp or rdma'):
+    with pytest.raises(kvferry.InvalidArgumentError, match='"udp" is no transport; use auto, local, tcp or'):
         kvferry.Engine(LOOPBACK, transport="udp")
 
 

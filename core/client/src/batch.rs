@@ -26,21 +26,21 @@ impl<'a, T> Batch<'a, T> {
 
     /// The indexes of the keys that have no result yet.
     pub(crate) fn open(&self) -> Vec<usize> {
-        (0..self.results.len()).filter(|index| self.results[*index].is_none()).collect()
+        let mut open: Vec<_> = (0..self.results.len()).collect();
+        open.retain(|index| self.results[*index].is_none());
+        open
     }
 
     /// Those keys as the master and the nodes know them.
     pub(crate) fn qualified(&self, indexes: &[usize]) -> Keys {
-        let mut keys = Keys::default();
-        indexes.iter().for_each(|index| self.push_qualified(*index, &mut keys));
+        let bytes = indexes.iter().map(|index| self.prefix.len() + self.keys.get(*index).len()).sum();
+        let mut keys = Keys::with_capacity(indexes.len(), bytes);
+        indexes.iter().for_each(|index| keys.push(self.prefix, self.keys.get(*index)));
         keys
     }
 
-    pub(crate) fn push_qualified(&self, index: usize, keys: &mut Keys) {
-        keys.push(self.prefix, self.keys.get(index));
-    }
-
     /// The first result stands.
+    #[inline]
     pub(crate) fn settle(&mut self, index: usize, result: Result<T>) {
         self.results[index].get_or_insert(result);
     }

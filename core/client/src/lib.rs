@@ -6,6 +6,7 @@
 //! own result.
 
 mod batch;
+mod fetch;
 mod get;
 mod health;
 mod lookup;
@@ -16,6 +17,7 @@ mod transfer;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use fetch::Fetched;
 pub use get::Wanted;
 use kvferry_link::{Address, Call, Network, Operation, Peer, Peers, Registry, Scope, Terms};
 use kvferry_memory::{Buffers, Region};
@@ -134,6 +136,11 @@ impl Client {
             let get = get::Get::new(&session, &call, &keys, &wanted, buffers)?.without_following();
             get.run(Intent::Probe, Some(locations)).await
         })
+    }
+
+    /// Loads the values if they are small together, and otherwise only locates them.
+    pub fn fetch(&self, keys: Keys, intent: Intent) -> Operation<Outcomes<Option<Fetched>>> {
+        self.operation(async move |session, call| fetch::fetch(&session, &call, &keys, intent).await)
     }
 
     pub fn exists(&self, keys: Keys, intent: Intent) -> Operation<Outcomes<bool>> {

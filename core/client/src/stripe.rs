@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use kvferry_link::{Call, Connection, Local, Peer, Route, Terms};
 use kvferry_memory::{Buffers, PoolView, is_on_host};
-use kvferry_shard::{Readable, Sink, Source, Writable};
+use kvferry_shard::{Readable, Sink, Source, Writable, note_peers_small_calls};
 use kvferry_wire::limits::KIB;
-use kvferry_wire::{Access, Extents, Keys, Message, Moved, NodeId, Part, Pin, Result, Status, Statuses};
+use kvferry_wire::{Access, Extents, Keys, Message, Moved, NodeId, Part, Pin, Result, Served, Status};
 
 use crate::batch::check_answers;
 use crate::health::PATIENCE;
@@ -134,8 +134,7 @@ impl Stripe {
             if is_worth_mapping && let Some(pool) = connection.pool().await? {
                 return copy_through(&pool, request, &payload, &local, connection).await;
             }
-            let Statuses { statuses } = connection.ask(&message, &pieces.sources).await?;
-            check_answers(request.values.len(), statuses.len())?;
+            let statuses = statuses_of(request, connection.ask(&message, &pieces.sources).await?)?;
             if statuses.iter().all(|status| *status == Status::Ok) {
                 connection.receive_payload(&pieces.sinks).await?;
             } else if !request.write {
@@ -188,7 +187,13 @@ async fn copy_through(
             false => pool.read(&extents, &pieces.sinks).await,
         }
     };
-    let Statuses { statuses } = connection.release_after(copy).await?;
+    statuses_of(request, connection.release_after(copy).await?)
+}
+
+fn statuses_of(request: &Access, Served { statuses, has_small_calls }: Served) -> Result<Vec<Status>> {
+    if has_small_calls {
+        note_peers_small_calls();
+    }
     check_answers(request.values.len(), statuses.len())?;
     Ok(statuses)
 }

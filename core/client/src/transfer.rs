@@ -114,10 +114,9 @@ impl Transfer {
                 let mut stripe =
                     Stripe::new(call, &peer, direct.clone(), route.node.id, route.has_choice, payload);
                 let legs = stripe.fill(length, &mut rest, &mut spans);
-                for leg in legs.iter().map(|leg| &self.legs[*leg]) {
-                    batch.push_qualified(leg.key, &mut stripe.request.keys);
-                    stripe.request.values.push(leg.value);
-                }
+                let keys: Vec<_> = legs.iter().map(|leg| self.legs[*leg].key).collect();
+                stripe.request.keys = batch.qualified(&keys);
+                stripe.request.values = legs.iter().map(|leg| self.legs[*leg].value).collect();
                 stripes.push(stripe);
                 carried.push((route.node.id, peer.clone(), legs));
             }

@@ -3,6 +3,7 @@
 use futures_lite::future::or;
 use kvferry_link::{Connection, Registry, Service, serve_other};
 use kvferry_memory::{Held, RemoteAccess, is_on_host};
+use kvferry_shard::note_call;
 use kvferry_wire::{Declined, Done, Error, ErrorKind, Hold, Message, Pull, Result, Role, Transfer};
 use parking_lot::Mutex;
 
@@ -33,6 +34,7 @@ impl Service for Target {
 
 impl Target {
     async fn transfer(&self, transfer: Transfer, connection: &mut Connection) -> Result<()> {
+        note_call(transfer.end - transfer.start);
         let needed = if transfer.write { RemoteAccess::ReadWrite } else { RemoteAccess::Read };
         let held = self.registry.regions.hold(&transfer.ranges, needed)?;
         let (stripe, done) =

@@ -5,6 +5,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use futures_util::future::{Either, join_all};
+use kvferry_shard::note_call;
 use kvferry_wire::limits::KIB;
 
 use crate::Network;
@@ -15,7 +16,7 @@ const LEAST_STRIPE_BYTES: u64 = 256 * KIB;
 impl Network {
     /// Cuts the bytes for one peer into stripes. There is always at least one.
     pub fn stripes(&self, bytes: u64) -> impl Iterator<Item = Range<u64>> + use<> {
-        let count = (bytes / LEAST_STRIPE_BYTES).clamp(1, self.shards.count().max(2) as u64);
+        let count = (bytes / (LEAST_STRIPE_BYTES)).clamp(1, self.shards.count().max(2) as u64);
         (0..count).map(move |n| bytes * n / count..bytes * (n + 1) / count)
     }
 
@@ -26,6 +27,7 @@ impl Network {
         F: Future<Output = T> + 'static,
         J: FnOnce() -> F + Send + 'static,
     {
+        note_call(bytes);
         if bytes < 2 * LEAST_STRIPE_BYTES {
             return join_all(jobs.map(|job| job())).await;
         }

@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 use std::ops;
 use std::sync::Arc;
 
-use kvferry_shard::Piece;
+use kvferry_shard::{Piece, Writable};
 use kvferry_wire::{Error, ErrorKind, Range, Result, total_length};
 
 use crate::Mapping;
@@ -69,5 +69,29 @@ impl<Access> Buffers<Access> {
             into.push(unsafe { Piece::from_raw(address + (at - start), length) });
             (at, index) = (at + length, index + 1);
         }
+    }
+}
+
+/// Zeroed bytes on the heap for a call to fill.
+pub struct Scratch {
+    address: u64,
+    bytes: Arc<Vec<u8>>,
+}
+
+impl Scratch {
+    pub fn new(length: u64) -> Self {
+        let mut bytes = vec![0; length as usize];
+        Self { address: bytes.as_mut_ptr().expose_provenance() as u64, bytes: Arc::new(bytes) }
+    }
+
+    pub fn buffers(&self) -> Buffers<Writable> {
+        let runs = vec![(self.address, self.bytes.len() as u64)];
+        Buffers { runs, _owner: Some(self.bytes.clone()), access: PhantomData }
+    }
+
+    /// # Panics
+    /// While any of its buffers is left.
+    pub fn into_bytes(self) -> Vec<u8> {
+        Arc::into_inner(self.bytes).expect("the call has ended")
     }
 }

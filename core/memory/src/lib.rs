@@ -9,6 +9,7 @@
 //!
 //! Buffers and regions may be on a GPU. A [`DeviceMemory`] tells by the address, and does the copying.
 
+mod access;
 mod allocator;
 mod buffers;
 mod copier;
@@ -29,7 +30,7 @@ mod stage;
 mod streaming;
 
 pub use allocator::{Allocator, Extent, Extents, footprint};
-pub use buffers::Buffers;
+pub use buffers::{Buffers, Scratch};
 pub use device::{
     Area, DeviceMemory, Direction, DmaBuf, Gpu, Hop, Ordinal, PageLock, export_dma_buf, gpu_at,
     install_device_memory, lock_for_device, notice_devices,

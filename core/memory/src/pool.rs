@@ -26,6 +26,8 @@ const CHUNK_BYTES: u64 = HUGE_PAGE_BYTES;
 const MOST_AHEAD_BYTES: u64 = 256 * MIB;
 /// The most that is prepared for devices in one go.
 const PREPARE_BYTES: u64 = 64 * MIB;
+/// On Linux it applies to one thread.
+const COMMITTER_NICENESS: i32 = 10;
 
 /// It starts as address space only, and grows with its use while the machine has memory to spare.
 pub struct Pool {
@@ -190,6 +192,8 @@ fn commit(
     ranges: mpsc::Receiver<Range<u64>>,
     mut prepare: impl FnMut(wire::Range),
 ) {
+    // Most of this is ahead of need. Failing to step back only costs the transfers some time.
+    let _ = rustix::process::nice(COMMITTER_NICENESS);
     for range in ranges {
         for start in range.clone().step_by(CHUNK_BYTES as usize) {
             let Some((pool, mapping)) = pool.upgrade().zip(mapping.upgrade()) else { return };

@@ -8,14 +8,14 @@
 use std::ptr;
 
 use kvferry_shard::{Piece, Sink, Source};
-use rustix::mm::{Advice, madvise};
 
 use crate::Mapping;
+use crate::access::{Use, is_accessible};
 
 /// False, with nothing copied, unless all of `from` is ordinary memory that can be read.
 pub(crate) fn gather(from: &[Source<'_>], (mapping, into): (&Mapping, Sink<'_>)) -> bool {
     check_flat(mapping, into, from);
-    if !is_accessible(from, Advice::LinuxPopulateRead) {
+    if !is_accessible(from, Use::Read) {
         return false;
     }
     from.iter().fold(into.address(), |at, piece| {
@@ -30,7 +30,7 @@ pub(crate) fn gather(from: &[Source<'_>], (mapping, into): (&Mapping, Sink<'_>))
 /// The reverse of [`gather`]. Without `is_bulk`, the bytes stay in the caches for their reader.
 pub(crate) fn scatter((mapping, from): (&Mapping, Source<'_>), into: &[Sink<'_>], is_bulk: bool) -> bool {
     check_flat(mapping, from, into);
-    if !is_accessible(into, Advice::LinuxPopulateWrite) {
+    if !is_accessible(into, Use::Write) {
         return false;
     }
     into.iter().fold(from.address(), |at, piece| {
@@ -46,18 +46,6 @@ fn check_flat<A, B>(mapping: &Mapping, flat: Piece<'_, A>, scattered: &[Piece<'_
     let offset = flat.address().checked_sub(mapping.address());
     assert!(offset.is_some_and(|offset| offset + flat.length() <= mapping.length()));
     assert_eq!(scattered.iter().map(Piece::length).sum::<u64>(), flat.length());
-}
-
-/// Has the kernel take the page faults that the copy would, so that a bad pointer is an error and not a crash.
-/// It also says no for memory that a driver has mapped, and before Linux 5.14.
-fn is_accessible<Access>(pieces: &[Piece<'_, Access>], advice: Advice) -> bool {
-    let page = rustix::param::page_size() as u64;
-    pieces.iter().all(|piece| {
-        let lead = piece.address() & (page - 1);
-        let start = ptr::with_exposed_provenance_mut((piece.address() - lead) as usize);
-        // SAFETY: populating changes no contents.
-        unsafe { madvise(start, (lead + piece.length()) as usize, advice) }.is_ok()
-    })
 }
 
 /// # Safety

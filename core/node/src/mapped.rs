@@ -4,10 +4,10 @@
 //! and carry on, so no timer may free them.
 
 use kvferry_link::Connection;
-use kvferry_wire::{Access, Extents, Range, Result, Status, Statuses};
+use kvferry_wire::{Access, Extents, Range, Result, Status};
 
 use crate::offers::with_progress;
-use crate::service::{Holdings, Objects, bytes_of};
+use crate::service::{Holdings, Objects, bytes_of, served};
 use crate::table::Admission;
 
 impl Holdings {
@@ -30,7 +30,7 @@ impl Holdings {
             hold(request, &objects, statuses.clone(), connection).await?;
             statuses
         };
-        connection.send(&Statuses { statuses }.into(), &[]).await
+        connection.send(&served(statuses), &[]).await
     }
 }
 

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use kvferry_link::{Connection, Direct, Service, serve_other};
 use kvferry_memory::Pool;
-use kvferry_shard::{now, timeout};
-use kvferry_wire::{Access, Error, ErrorKind, Message, NodeId, Part, Result, Role, Status, Statuses};
+use kvferry_shard::{has_small_calls, note_call, now, timeout};
+use kvferry_wire::{Access, Error, ErrorKind, Message, NodeId, Part, Result, Role, Served, Status};
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::table::{Admission, Object, Table};
@@ -76,7 +76,7 @@ impl Holdings {
                 object.memory.select(bytes_of(part), &mut sources);
             }
         }
-        connection.send(&Statuses { statuses }.into(), &sources).await
+        connection.send(&served(statuses), &sources).await
     }
 
     async fn write(&self, request: &Access, connection: &mut Connection) -> Result<()> {
@@ -93,7 +93,7 @@ impl Holdings {
         }
         connection.receive_payload(&sinks).await?;
         let statuses = self.seal(request, admissions)?;
-        connection.send(&Statuses { statuses }.into(), &[]).await
+        connection.send(&served(statuses), &[]).await
     }
 
     pub(crate) async fn admit(&self, request: &Access) -> Result<Vec<Admission>> {
@@ -136,6 +136,10 @@ impl Holdings {
     }
 }
 
+pub(crate) fn served(statuses: Vec<Status>) -> Message {
+    Served { statuses, has_small_calls: has_small_calls() }.into()
+}
+
 pub(crate) fn bytes_of(part: &Part) -> std::ops::Range<u64> {
     part.offset..part.offset + part.length
 }
@@ -149,6 +153,7 @@ impl Service for Holdings {
             Message::Share(_) => return connection.share(self.pool.file()).await,
             other => return serve_other::<Self>(self.direct.as_ref(), other, connection).await,
         };
+        note_call(access.parts.iter().map(|part| part.length).sum());
         match &access.offer {
             Some(offer) => self.serve_offer(&access, offer, connection).await,
             None if access.mapped => self.serve_mapped(&access, connection).await,

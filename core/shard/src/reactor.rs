@@ -4,17 +4,15 @@ use std::cell::{Cell, RefCell};
 use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::mailbox::{Mail, Mailbox};
+use crate::pace::Pace;
 use crate::readiness::Readiness;
 use crate::ring::Ring;
+use crate::small_calls;
 use crate::task::{Task, Tasks};
 use crate::time::{Timers, now};
-
-/// Waking a thread costs as much as a round trip, so a thread polls this long before it sleeps. It
-/// yields meanwhile, or it would hold up the peer that it waits for when they share a core.
-const POLL_BEFORE_SLEEP: Duration = Duration::from_micros(50);
 
 thread_local!(static CURRENT: RefCell<Option<Rc<Reactor>>> = const { RefCell::new(None) });
 
@@ -30,6 +28,7 @@ pub(crate) struct Reactor {
     pub(crate) tasks: RefCell<Tasks>,
     spawned: RefCell<Vec<Task>>,
     stopping: Cell<bool>,
+    pace: RefCell<Pace>,
 }
 
 /// Makes a reactor the thread's own until it is dropped.
@@ -50,6 +49,7 @@ impl Reactor {
             tasks: RefCell::default(),
             spawned: RefCell::default(),
             stopping: Cell::new(false),
+            pace: RefCell::new(Pace::new(now())),
         })
     }
 
@@ -77,21 +77,45 @@ impl Reactor {
 
     /// Submits I/O and delivers events. Returns once there is something for the executor to do.
     pub(crate) fn turn(&self) {
-        let idle_since = now();
+        let (idle_since, mut has_waited) = (now(), false);
         loop {
             self.wait_for_io(Some(Duration::ZERO));
-            self.read_mail();
             let time = now();
-            let next_timer = self.timers.borrow_mut().fire(time);
-            if self.tasks.borrow().any_runnable() || !self.spawned.borrow().is_empty() || self.is_finished() {
-                return;
+            let Err(next_timer) = self.deliver(time) else {
+                return self.resume(idle_since, time, has_waited);
+            };
+            has_waited = true;
+            if self.pace.borrow().polls(idle_since, time) {
+                self.give_way(time);
+                continue;
             }
-            if time - idle_since < POLL_BEFORE_SLEEP {
-                std::thread::yield_now();
-            } else {
-                self.mailbox.sleep_if_empty(|| self.wait_for_io(next_timer.map(|due| due - time)));
+            self.mailbox.sleep_if_empty(|| self.wait_for_io(next_timer.map(|due| due - time)));
+            let time = now();
+            if self.deliver(time).is_ok() {
+                return self.resume(idle_since, time, has_waited);
             }
         }
+    }
+
+    /// Delivers mail and timers. If that leaves nothing to do, it gives the time of the next timer.
+    fn deliver(&self, time: Instant) -> Result<(), Option<Instant>> {
+        self.read_mail();
+        let next_timer = self.timers.borrow_mut().fire(time);
+        let has_work = self.tasks.borrow().any_runnable() || !self.spawned.borrow().is_empty();
+        if has_work || self.is_finished() { Ok(()) } else { Err(next_timer) }
+    }
+
+    fn resume(&self, idle_since: Instant, time: Instant, has_waited: bool) {
+        if has_waited {
+            self.pace.borrow_mut().found_work(idle_since, time);
+        } else if self.pace.borrow().gives_way(time) && small_calls::are_about(time) {
+            self.give_way(time);
+        }
+    }
+
+    fn give_way(&self, time: Instant) {
+        std::thread::yield_now();
+        self.pace.borrow_mut().yielded(time, now());
     }
 
     fn wait_for_io(&self, timeout: Option<Duration>) {

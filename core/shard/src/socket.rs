@@ -5,7 +5,7 @@ use std::cell::Cell;
 use std::io;
 use std::mem::MaybeUninit;
 use std::ops::Deref;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, RawFd};
 
 use io_uring::opcode;
 use io_uring::types::Fd;
@@ -13,6 +13,8 @@ use io_uring::types::Fd;
 use crate::fork::Descriptor;
 use crate::piece::{Piece, Sink, Source};
 use crate::reactor::{Io, Reactor};
+
+const SMALL_BYTES: u64 = 16 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Interest {
@@ -26,12 +28,18 @@ pub enum Interest {
 pub struct Socket {
     socket: Descriptor<socket2::Socket>,
     registered: Cell<bool>,
+    /// Whether the last operation was a receive, whose message may go on.
+    is_mid_message: Cell<bool>,
 }
 
 impl Socket {
     pub fn new(socket: socket2::Socket) -> io::Result<Self> {
         socket.set_nonblocking(true)?;
-        Ok(Self { socket: Descriptor::new(socket), registered: Cell::new(false) })
+        Ok(Self {
+            socket: Descriptor::new(socket),
+            registered: Cell::new(false),
+            is_mid_message: Cell::new(false),
+        })
     }
 
     /// Sends some of the bytes, and gives their number.
@@ -80,8 +88,20 @@ impl Socket {
         let mut header: libc::msghdr = unsafe { std::mem::zeroed() };
         header.msg_iov = pieces.as_ptr().cast_mut().cast();
         header.msg_iovlen = pieces.len() as _;
+        // A few bytes that can move at once are not worth a turn of the ring.
+        let is_small = || pieces.len() <= 4 && pieces.iter().map(Piece::length).sum::<u64>() <= SMALL_BYTES;
+        let mut goes_first = (interest == Interest::Write || self.is_mid_message.get()) && is_small();
+        // Every other receive still takes the ring, so that a peer that never pauses cannot keep the shard.
+        self.is_mid_message.set(interest == Interest::Read && !goes_first);
         loop {
             let moved = match &reactor.io {
+                Io::Ring(_) if std::mem::take(&mut goes_first) => {
+                    // SAFETY: the pieces are borrowed for this call.
+                    match unsafe { call(fd, &mut header, interest) } {
+                        Err(error) if would_block(&error) => continue,
+                        moved => moved,
+                    }
+                }
                 Io::Ring(ring) => {
                     let entry = match interest {
                         Interest::Read => opcode::RecvMsg::new(Fd(fd), &mut header).build(),
@@ -94,15 +114,8 @@ impl Socket {
                 }
                 Io::Readiness(readiness) => {
                     readiness.take_turns().await;
-                    // SAFETY: a piece is an `iovec` of memory that is borrowed for this call.
-                    let code = unsafe {
-                        match interest {
-                            Interest::Read => libc::recvmsg(fd, &mut header, 0),
-                            Interest::Write => libc::sendmsg(fd, &header, libc::MSG_NOSIGNAL),
-                        }
-                    };
-                    let moved = usize::try_from(code).map_err(|_| io::Error::last_os_error());
-                    moved.inspect(|bytes| readiness.account(*bytes))
+                    // SAFETY: the pieces are borrowed for this call.
+                    unsafe { call(fd, &mut header, interest) }.inspect(|bytes| readiness.account(*bytes))
                 }
             };
             match moved {
@@ -125,6 +138,19 @@ impl Socket {
             }
         }
     }
+}
+
+/// # Safety
+/// The header's pieces must be allocated, and with `Interest::Read` writable.
+unsafe fn call(fd: RawFd, header: &mut libc::msghdr, interest: Interest) -> io::Result<usize> {
+    // SAFETY: the caller's promise.
+    let code = unsafe {
+        match interest {
+            Interest::Read => libc::recvmsg(fd, header, 0),
+            Interest::Write => libc::sendmsg(fd, header, libc::MSG_NOSIGNAL),
+        }
+    };
+    usize::try_from(code).map_err(|_| io::Error::last_os_error())
 }
 
 fn would_block(error: &io::Error) -> bool {

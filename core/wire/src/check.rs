@@ -6,7 +6,7 @@ use crate::*;
 pub(crate) fn check(message: &Message, payload_bytes: u64) -> Result<()> {
     let expected = match message {
         // Whoever asked knows how long the payload of a reply should be.
-        Message::Done(_) | Message::Statuses(_) => payload_bytes,
+        Message::Done(_) | Message::Served(_) => payload_bytes,
         Message::Transfer(transfer) => transfer_payload(transfer)?,
         Message::Access(access) => access_payload(access)?,
         other => check_lists(other).map(|()| 0)?,

@@ -1,21 +1,24 @@
 use std::fmt;
 
-use bytes::BytesMut;
-
 use crate::{Error, Result, limits};
 
 /// The keys of a batch, end to end in one allocation.
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct Keys {
-    bytes: BytesMut,
+    bytes: Vec<u8>,
     ends: Vec<u32>,
 }
 
 impl Keys {
+    pub fn with_capacity(keys: usize, bytes: usize) -> Self {
+        Self { bytes: Vec::with_capacity(bytes), ends: Vec::with_capacity(keys) }
+    }
+
     /// Appends the key that is `prefix` followed by `rest`.
     ///
     /// # Panics
     /// Past 4 GiB in all. Callers keep to [`limits::BATCH_KEY_BYTES`].
+    #[inline]
     pub fn push(&mut self, prefix: &[u8], rest: &[u8]) {
         self.bytes.extend_from_slice(prefix);
         self.bytes.extend_from_slice(rest);
@@ -34,6 +37,7 @@ impl Keys {
         self.bytes.len() as u64
     }
 
+    #[inline]
     pub fn get(&self, index: usize) -> &[u8] {
         let start = index.checked_sub(1).map_or(0, |before| self.ends[before]);
         &self.bytes[start as usize..self.ends[index] as usize]

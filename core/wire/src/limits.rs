@@ -48,14 +48,18 @@ pub const HEADER_BYTES: u64 = 128 * MIB;
 pub const HELLO_BYTES: u64 = 4 * KIB;
 
 /// Refuses an amount above its limit. `what` names it, such as "pieces in a batch".
+#[inline]
 pub fn within(amount: u64, limit: u64, what: &str) -> Result<()> {
-    if amount > limit {
-        return Err(Error::invalid(format!("{amount} {what}, but the limit is {limit}")));
-    }
-    Ok(())
+    if amount > limit { Err(past_limit(amount, limit, what)) } else { Ok(()) }
+}
+
+#[cold]
+fn past_limit(amount: u64, limit: u64, what: &str) -> Error {
+    Error::invalid(format!("{amount} {what}, but the limit is {limit}"))
 }
 
 /// The end of a range, unless it wraps around.
+#[inline]
 pub fn end_of(start: u64, length: u64) -> Result<u64> {
     start.checked_add(length).ok_or_else(|| {
         Error::invalid(format!("{length} bytes at {start:#x} wrap around the end of the address space"))

@@ -160,7 +160,7 @@ messages! {
 
     Nodes(NodesArgs, body_as_nodes) { nodes: Vec<NodeInfo> }
 
-    /// Reads or writes parts of values on a node. Answered by [`Statuses`], one for each value.
+    /// Reads or writes parts of values on a node. Answered by [`Served`].
     ///
     /// A write's payload holds every part. The reply to a read holds those of the values that are `Ok`.
     Access(AccessArgs, body_as_access) {
@@ -174,6 +174,13 @@ messages! {
         offer: Option<Offer>,
         /// In place of a payload: the client copies through the node's pool. Answered by [`Extents`].
         mapped: bool,
+    }
+
+    Served(ServedArgs, body_as_served) {
+        /// One for each value.
+        statuses: Vec<Status>,
+        /// Whether the node is serving small calls, which bulk work on the same cores should let through.
+        has_small_calls: bool,
     }
 
     /// Comes before a reply that takes long, to show that the peer is at work.
@@ -232,7 +239,7 @@ messages! {
     Extents(ExtentsArgs, body_as_extents) { statuses: Vec<Status>, extents: Vec<Range> }
 
     /// The copy is complete. The answer shows that the memory was held throughout: [`Done`] from an engine, and
-    /// [`Statuses`] from a node.
+    /// [`Served`] from a node.
     Release(ReleaseArgs, body_as_release) {}
 
     /// The bytes must go as a payload: this time, or with `lasting` always.

@@ -374,10 +374,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for GidKind {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 40;
+pub const ENUM_MAX_BODY: u8 = 41;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 41] = [
+pub const ENUM_VALUES_BODY: [Body; 42] = [
   Body::NONE,
   Body::Hello,
   Body::Failure,
@@ -419,6 +419,7 @@ pub const ENUM_VALUES_BODY: [Body; 41] = [
   Body::Extents,
   Body::Release,
   Body::Declined,
+  Body::Served,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -467,9 +468,10 @@ impl Body {
   pub const Extents: Self = Self(38);
   pub const Release: Self = Self(39);
   pub const Declined: Self = Self(40);
+  pub const Served: Self = Self(41);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 40;
+  pub const ENUM_MAX: u8 = 41;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -512,6 +514,7 @@ impl Body {
     Self::Extents,
     Self::Release,
     Self::Declined,
+    Self::Served,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -557,6 +560,7 @@ impl Body {
       Self::Extents => Some("Extents"),
       Self::Release => Some("Release"),
       Self::Declined => Some("Declined"),
+      Self::Served => Some("Served"),
       _ => None,
     }
   }
@@ -4678,6 +4682,119 @@ impl ::core::fmt::Debug for Access<'_> {
       ds.finish()
   }
 }
+pub enum ServedOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Served<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Served<'a> {
+  type Inner = Served<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Served<'a> {
+  pub const VT_STATUSES: ::flatbuffers::VOffsetT = 4;
+  pub const VT_HAS_SMALL_CALLS: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Served { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ServedArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Served<'bldr>> {
+    let mut builder = ServedBuilder::new(_fbb);
+    if let Some(x) = args.statuses { builder.add_statuses(x); }
+    builder.add_has_small_calls(args.has_small_calls);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn statuses(&self) -> Option<::flatbuffers::Vector<'a, Status>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, Status>>>(Served::VT_STATUSES, None)}
+  }
+  #[inline]
+  pub fn has_small_calls(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Served::VT_HAS_SMALL_CALLS, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Served<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Status>>>("statuses", Self::VT_STATUSES, false)?
+     .visit_field::<bool>("has_small_calls", Self::VT_HAS_SMALL_CALLS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ServedArgs<'a> {
+    pub statuses: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Status>>>,
+    pub has_small_calls: bool,
+}
+impl<'a> Default for ServedArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ServedArgs {
+      statuses: None,
+      has_small_calls: false,
+    }
+  }
+}
+
+pub struct ServedBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ServedBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_statuses(&mut self, statuses: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , Status>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Served::VT_STATUSES, statuses);
+  }
+  #[inline]
+  pub fn add_has_small_calls(&mut self, has_small_calls: bool) {
+    self.fbb_.push_slot::<bool>(Served::VT_HAS_SMALL_CALLS, has_small_calls, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ServedBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ServedBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Served<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Served<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Served");
+      ds.field("statuses", &self.statuses());
+      ds.field("has_small_calls", &self.has_small_calls());
+      ds.finish()
+  }
+}
 pub enum ProgressOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -7867,6 +7984,21 @@ impl<'a> Header<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_served(&self) -> Option<Served<'a>> {
+    if self.body_type() == Body::Served {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Served::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Header<'_> {
@@ -7917,6 +8049,7 @@ impl ::flatbuffers::Verifiable for Header<'_> {
           Body::Extents => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Extents>>("Body::Extents", pos),
           Body::Release => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Release>>("Body::Release", pos),
           Body::Declined => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Declined>>("Body::Declined", pos),
+          Body::Served => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Served>>("Body::Served", pos),
           _ => Ok(()),
         }
      })?
@@ -8246,6 +8379,13 @@ impl ::core::fmt::Debug for Header<'_> {
         },
         Body::Declined => {
           if let Some(x) = self.body_as_declined() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Served => {
+          if let Some(x) = self.body_as_served() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

@@ -36,32 +36,33 @@ def present(key: Key, result: T | None) -> T:
 def fetch(
     client: Client, keys: Collection[Key], intent: Intent, timeout: float
 ) -> Steps[list[bytes | Error | None]]:
-    """Gets values as `bytes`, whose sizes have to be looked up first."""
+    """Gets values as `bytes`."""
     deadline = time.monotonic() + timeout
-    locations = yield from step(client.locate(keys, intent), timeout)
+    results = yield client.fetch(keys, intent), timeout
+    if Location in map(type, results):
+        yield from fetch_large(client, keys, intent, results, deadline)
+    return cast("list[bytes | Error | None]", results)
+
+
+def fetch_large(
+    client: Client,
+    keys: Collection[Key],
+    intent: Intent,
+    results: list[bytes | Location | Error | None],
+    deadline: float,
+) -> Steps[None]:
+    """Puts values in place of the locations among the results."""
     # The keys may be a dict's view, which has no indexes.
     keys = list(keys)
-    values: list[bytes | Error | None] = [None] * len(keys)
-    indexes: Sequence[int] = range(len(keys))
-    while True:
-        found = {}
-        for index, location in zip(indexes, locations, strict=True):
-            if isinstance(location, Location):
-                found[index] = location
-            else:
-                values[index] = location
-        if not found:
-            return values
-        fetched = yield from step(
-            client.fetch([keys[n] for n in found], list(found.values())), _left(deadline)
-        )
-        for index, value in zip(found, fetched, strict=True):
-            values[index] = value
+    while found := {index: it for index, it in enumerate(results) if isinstance(it, Location)}:
+        get = client.fetch_located([keys[n] for n in found], list(found.values()))
+        for index, value in zip(found, (yield from step(get, _left(deadline))), strict=True):
+            results[index] = value
         # These were replaced by larger values after their lookup.
-        indexes = [index for index in found if isinstance(values[index], BufferTooSmallError)]
-        if not indexes:
-            return values
-        locations = yield from step(client.locate([keys[n] for n in indexes], intent), _left(deadline))
+        if grown := [index for index in found if isinstance(results[index], BufferTooSmallError)]:
+            locations = yield from step(client.locate([keys[n] for n in grown], intent), _left(deadline))
+            for index, location in zip(grown, locations, strict=True):
+                results[index] = location
 
 
 def _left(deadline: float) -> float:

@@ -55,20 +55,17 @@ def outcomes(
     try:
         return call()
     except kvferry.Error as error:
-        # The frames of its traceback hold the caller's buffers.
-        return [error.with_traceback(None)] * len(keys)
+        return for_all(keys, error)
+
+
+def for_all(keys: Sequence[str], error: kvferry.Error) -> list[kvferry.Error]:
+    # The frames of its traceback hold the caller's buffers.
+    return [error.with_traceback(None)] * len(keys)
 
 
 def codes(results: Sequence[int | kvferry.Error | None], none: int) -> list[int]:
     """A result of None becomes `none`. Each cause is logged once."""
-    reported: dict[kvferry.Error, int] = {}
-
-    def code(error: kvferry.Error) -> int:
-        return reported.get(error) or reported.setdefault(error, report(error))
-
-    return [
-        none if result is None else +result if isinstance(result, int) else code(result) for result in results
-    ]
+    return _native.to_codes(results, none, report)
 
 
 def for_each(
@@ -76,7 +73,7 @@ def for_each(
 ) -> list[int]:
     """The code of each key of a call that looks keys up. The empty key is merely absent."""
     found = codes(outcomes(keys, call), none)
-    if "" in keys:
+    if not all(keys):
         return [none if key == "" else code for key, code in zip(keys, found, strict=True)]
     return found
 

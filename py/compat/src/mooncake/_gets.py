@@ -2,10 +2,11 @@
 
 import time
 from collections.abc import Callable, Sequence
+from typing import cast
 
 from kvferry import Error, NotFoundError
 from kvferry._native import Location, Memory
-from kvferry._results import fetch
+from kvferry._results import fetch_large
 from kvferry._steps import run
 from mooncake import _codes, _host
 from mooncake._connection import Connection
@@ -16,11 +17,11 @@ _Ints = Sequence[int]
 
 class Gets(Connection):
     def get(self, key: str, /) -> bytes:
-        return self.get_batch([key])[0]
+        [value] = self._fetch([key])
+        return value if isinstance(value, bytes) else _codes.values([value])[0] or b""
 
     def get_batch(self, keys: Sequence[str], /) -> list[bytes]:
-        results = _codes.outcomes(keys, lambda: run(fetch(self._core(), keys, "lease", self._timeout)))
-        return [value or b"" for value in _codes.values(results)]
+        return [value or b"" for value in _codes.values(self._fetch(keys))]
 
     def get_buffer(self, key: str, /) -> BufferHandle | None:
         return self.batch_get_buffer([key])[0]
@@ -46,10 +47,20 @@ class Gets(Connection):
         return self._get(keys, lambda: Memory.scattered(all_buffer_ptrs, all_sizes))
 
     def _get(self, keys: Sequence[str], memory: Callable[[], Memory]) -> list[int]:
-        def get() -> list[int | Error | None]:
+        def get() -> "list[int | Error | None]":
             return self._core().get_into(keys, memory(), None, "lease").wait(self._timeout)
 
         return _codes.for_each(keys, get, _codes.OBJECT_NOT_FOUND)
+
+    def _fetch(self, keys: Sequence[str]) -> Sequence[bytes | Error | None]:
+        try:
+            client, deadline = self._core(), time.monotonic() + self._timeout
+            results = client.fetch(keys, "lease").wait(self._timeout)
+            if Location in map(type, results):
+                run(fetch_large(client, keys, "lease", results, deadline))
+        except Error as error:
+            return _codes.for_all(keys, error)
+        return cast("list[bytes | Error | None]", results)
 
     def _load(self, keys: Sequence[str], deadline: float) -> list[BufferHandle | Error | None]:
         def left() -> float:

@@ -11,6 +11,7 @@ from mooncake._connection import Connection
 
 _Ints = Sequence[int]
 DEFAULT = ReplicateConfig()
+_USUAL = put_options(DEFAULT, 0)
 
 
 class Puts(Connection):
@@ -83,11 +84,12 @@ class Puts(Connection):
         config: ReplicateConfig,
         replace: bool = False,
     ) -> list[int]:
-        def put() -> list[Error | None]:
-            options = put_options(config, len(keys))
-            return self._core().put(keys, memory(), replace, *options).wait(self._timeout)
-
-        return _codes.codes(_codes.outcomes(keys, put), _codes.OK)
+        try:
+            options = _USUAL if config is DEFAULT else put_options(config, len(keys))
+            results = self._core().put(keys, memory(), replace, *options).wait(self._timeout)
+        except Error as error:
+            return _codes.codes(_codes.for_all(keys, error), _codes.OK)
+        return _codes.codes(results, _codes.OK)
 
     def _put_all(
         self, keys: Sequence[str], values: Sequence[Buffer], config: ReplicateConfig, replace: bool

@@ -264,7 +264,7 @@ class Transfers:
             raise
 
     def _wait(self, peer: str, plan: _Plan, notify: TransferNotify | None = None) -> int:
-        if not isinstance(notify, TransferNotify | None):
+        if notify is not None and not isinstance(notify, TransferNotify):
             raise TypeError(f"notify must be a TransferNotify, not {type(notify).__name__}")
 
         def transfer(engine: _native.Engine, address: str) -> None:
@@ -274,7 +274,12 @@ class Transfers:
             if note:
                 note.wait(self._timeout)
 
-        return code_of(lambda: self._ask(peer, transfer))
+        try:
+            self._ask(peer, transfer)
+        except Error as error:
+            _native.warn(str(error))
+            return FAILED
+        return 0
 
     def _start(self, peer: str, plan: _Plan) -> int:
         batch_id = next(self._batch_ids)

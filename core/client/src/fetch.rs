@@ -1,0 +1,61 @@
+//! A get for callers that have no buffers, because they do not know how large the values are.
+
+use bytes::Bytes;
+use kvferry_link::Call;
+use kvferry_memory::Scratch;
+use kvferry_wire::limits::KIB;
+use kvferry_wire::{ErrorKind, Intent, Keys, Result};
+
+use crate::get::Get;
+use crate::lookup::locate_all;
+use crate::{Location, Outcomes, Session, Wanted};
+
+/// Up to here, copying the values to where they belong costs less than a second call would.
+const MOST_FETCHED_BYTES: u64 = 128 * KIB;
+
+pub enum Fetched {
+    Value(Bytes),
+    /// The caller makes a buffer, and gets the value into that.
+    Located(Location),
+}
+
+pub(crate) async fn fetch(
+    session: &Session,
+    call: &Call,
+    keys: &Keys,
+    intent: Intent,
+) -> Result<Outcomes<Option<Fetched>>> {
+    loop {
+        if let Some(fetched) = attempt(session, call, keys, intent).await? {
+            return Ok(fetched);
+        }
+    }
+}
+
+/// `None` if a value was replaced by a larger one after its lookup.
+async fn attempt(
+    session: &Session,
+    call: &Call,
+    keys: &Keys,
+    intent: Intent,
+) -> Result<Option<Outcomes<Option<Fetched>>>> {
+    let found = locate_all(session, call, keys, intent).await?;
+    let size = |found: &Result<Option<Location>>| found.iter().flatten().map(Location::size).sum::<u64>();
+    let sizes: Vec<_> = found.iter().map(size).collect();
+    let total = sizes.iter().sum();
+    if total > MOST_FETCHED_BYTES {
+        return Ok(Some(found.into_iter().map(|found| Ok(found?.map(Fetched::Located))).collect()));
+    }
+    let (scratch, wanted) = (Scratch::new(total), sizes.iter().map(|&capacity| Wanted::Whole { capacity }));
+    let wanted: Vec<_> = wanted.collect();
+    let loaded = Get::new(session, call, keys, &wanted, scratch.buffers())?.run_from(found, intent).await;
+    if loaded.iter().flat_map(|loaded| loaded.as_ref().err()).any(|e| e.kind() == ErrorKind::BufferTooSmall) {
+        return Ok(None);
+    }
+    let mut rest = Bytes::from(scratch.into_bytes());
+    let cut = |(loaded, size): (Result<Option<u64>>, u64)| {
+        let bytes = rest.split_to(size as usize);
+        loaded.map(|loaded| loaded.map(|length| Fetched::Value(bytes.slice(..length as usize))))
+    };
+    Ok(Some(loaded.into_iter().zip(sizes).map(cut).collect()))
+}
