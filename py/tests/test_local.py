@@ -55,6 +55,8 @@ def test_the_other_tests_pass_on_this_path():
     names = ["engine", "store", "buffers", "threads", "placement", "gpu", "mooncake_store", "handoff"]
     files = [str(Path(__file__).with_name(f"test_{name}.py")) for name in names]
     words = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *files]
+    # That one watches a TCP socket.
+    words += ["-k", "not a_waiting_store_releases_the_gil"]
     result = run(*words, timeout=380, PYTEST_ADDOPTS="", KVFERRY_TEST_TRANSPORT="local")
     assert result.returncode == 0, result.stdout + result.stderr
 
