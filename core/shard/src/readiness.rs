@@ -3,14 +3,16 @@
 #![allow(unsafe_code)]
 
 use std::cell::{Cell, RefCell};
-use std::collections::HashMap;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
+use foldhash::HashMap;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec};
+
+use smallvec::SmallVec;
 
 use crate::fork::Descriptor;
 use crate::mailbox::Mailbox;
@@ -112,13 +114,13 @@ impl Readiness {
     }
 
     fn wait_in_poll(&self, mailbox: &Mailbox, timeout: Option<Duration>) -> io::Result<()> {
-        let keys: Vec<_> = self.waiters.borrow().keys().copied().collect();
+        let keys: SmallVec<[_; 4]> = self.waiters.borrow().keys().copied().collect();
         let watch = |&(fd, interest): &(RawFd, Interest)| {
             let flags = if interest == Interest::Read { PollFlags::IN } else { PollFlags::OUT };
             // SAFETY: a waiter borrows its socket for as long as it is listed.
             PollFd::from_borrowed_fd(unsafe { BorrowedFd::borrow_raw(fd) }, flags)
         };
-        let mut watched: Vec<_> = keys.iter().map(watch).collect();
+        let mut watched: SmallVec<[_; 5]> = keys.iter().map(watch).collect();
         watched.push(PollFd::from_borrowed_fd(mailbox.doorbell(), PollFlags::IN));
         rustix::event::poll(&mut watched, timeout.map(timespec).as_ref())?;
         for (index, _) in watched.iter().enumerate().filter(|(_, fd)| !fd.revents().is_empty()) {

@@ -22,6 +22,7 @@ _Ints = Sequence[int]
 _Array: TypeAlias = Any
 #: Makes the operation, given the engine and the peer's address.
 _Plan = Callable[[_native.Engine, str], "_native.Operation[None]"]
+_Direction = Callable[[_native.Engine, str, _native.Memory, int], "_native.Operation[None]"]
 
 
 class TransferOpcode(enum.IntEnum):
@@ -87,7 +88,7 @@ class Transfers:
         transport_hint: str = "",
         nic_hint: str = "",
     ) -> int:
-        return self._wait(target_hostname, _listed(_WRITE, [buffer], peer_buffer_address, [length]))
+        return self._move_one(_native.Engine.write, target_hostname, buffer, peer_buffer_address, length)
 
     def transfer_sync_read(
         self,
@@ -98,7 +99,7 @@ class Transfers:
         transport_hint: str = "",
         nic_hint: str = "",
     ) -> int:
-        return self._wait(target_hostname, _listed(_READ, [buffer], peer_buffer_address, [length]))
+        return self._move_one(_native.Engine.read, target_hostname, buffer, peer_buffer_address, length)
 
     def transfer_sync(
         self,
@@ -277,6 +278,19 @@ class Transfers:
         try:
             self._ask(peer, transfer)
         except Error as error:
+            _native.warn(str(error))
+            return FAILED
+        return 0
+
+    def _move_one(self, direction: _Direction, peer: str, local: int, remote: int, length: int) -> int:
+        """`_wait` without its closures, which are a tenth of a small call."""
+        try:
+            inner = self._inner()
+            memory = _native.Memory.at((local,), (length,))
+            direction(inner._core, inner._address_of(peer), memory, remote).wait(self._timeout)
+        except Error as error:
+            if self._started is not None:
+                self._started._doubt(peer)
             _native.warn(str(error))
             return FAILED
         return 0
