@@ -42,8 +42,13 @@ pub(crate) fn run(target: &Address, sweep: &Sweep) -> Result<()> {
         back,
     };
     let cases = shapes.len() * sweep.suite.len() * sweep.operation.len();
-    let transport =
-        if workload.engine.is_direct(&workload.peer).wait()? { "rdma" } else { network.transport.name() };
+    let transport = if workload.engine.is_near(&workload.peer).wait()? {
+        "local"
+    } else if workload.engine.is_direct(&workload.peer).wait()? {
+        "rdma"
+    } else {
+        network.transport.name()
+    };
     let mut report = Report::new(sweep.json, cases, transport, &network, target, prepared.driver);
     let mut initiator = Initiator { sweep, target, network, control, workload, span_bytes };
     if sweep.suite.contains(&Suite::Store) {

@@ -11,6 +11,7 @@ from versus.results import TIMES, Results, Row, table, turns
 from versus.workload import MIB, PAGED_VALUES, PAGES, Sizes
 
 _ONE, _TEN = "One thread", "Ten threads"
+_TURNS = 3
 _THREADS = {_ONE: 1, _TEN: 10}
 #: Ten batches fit in the span, so that threads do not warm the cache for each other.
 _SIZES = Sizes(span=10 * 2 * PAGES.size, stored=1536 * MIB, pool=2048 * MIB)
@@ -27,8 +28,8 @@ def _store(it: Lab) -> Callable[[int], list[Figure]]:
 
 
 def measure(plan: Plan, results: Results) -> None:
-    # The two columns of a case share its time.
-    plan = replace(plan, seconds=plan.seconds / 2)
+    # The columns differ by less than the machine does from second to second, so they take many short turns.
+    plan = replace(plan, seconds=plan.seconds / 4, rounds=plan.rounds * _TURNS)
     for place, (suite, start) in itertools.product(plan.places, {"engine": _engine, "store": _store}.items()):
         with lab.opened(plan, plan.ours, place, _SIZES) as it:
             cases = start(it)
@@ -45,10 +46,11 @@ def markdown(results: Results) -> list[str]:
     def cells(row: Row) -> list[str]:
         return [row.case, row.unit, *map(row.cell, _THREADS), f"{_ratio(row):.2f}{TIMES}"]
 
-    return [
+    tables = [
         table([place.title(), "Unit", *_THREADS, "Ratio"], map(cells, rows))
         for place, rows in results.by_place().items()
     ]
+    return [*tables, f"A round has {_TURNS} turns of each column."]
 
 
 def misses(results: Results) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """The same-host path: that it is taken, and that TCP takes over where the kernel denies it."""
 
 import ctypes
+import json
 import mmap
 import os
 import shutil
@@ -11,7 +12,7 @@ import pytest
 
 import kvferry
 from confine import confined
-from support import LOOPBACK, MIB, address_of, eventually, noise, run, tcp_connections
+from support import LOOPBACK, MIB, address_of, command, eventually, noise, run, tcp_connections
 
 pytestmark = pytest.mark.usefixtures("same_host")
 
@@ -69,6 +70,13 @@ def test_it_is_taken_unless_tcp_is_asked_for(processes, transport, is_near):
     assert client.mapped_pools() == is_near
     if FALLBACK not in client.log:
         eventually(lambda: bool(tcp_connections(target.address)) != is_near)
+
+
+@pytest.mark.parametrize("transport", ["local", "tcp"])
+def test_the_bench_names_the_path(transport):
+    sweep = ["--block", "64KiB", "--batch", "2", "--duration", "20ms", "--span", "4MiB", "--json"]
+    result = run(command("transfer_bench"), *sweep, KVFERRY_TRANSPORT=transport)
+    assert json.loads(result.stdout)["transport"] == transport, result.stderr
 
 
 def test_ordinary_users_take_it_without_a_word(processes):

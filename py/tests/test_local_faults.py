@@ -51,7 +51,9 @@ def client(processes, store):
 
     def start():
         python = processes.python()
-        python("store, buffer = kvferry.Store(master), bytearray(b'!') * size", master=store.master, size=LARGE)
+        python(
+            "store, buffer = kvferry.Store(master), bytearray(b'!') * size", master=store.master, size=LARGE
+        )
         python("store.put(str(os.getpid()), bytes(MIB))")
         python("import time\nif (child := os.fork()) == 0: time.sleep(120); os._exit(0)")
         processes.callback(os.kill, python("child"), signal.SIGKILL)

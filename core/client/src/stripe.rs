@@ -123,15 +123,16 @@ impl Stripe {
         let message = Message::Access(request);
         let Message::Access(request) = &message else { unreachable!("it was just made") };
         let pieces = payload.pieces(local.iter().cloned());
-        let is_worth_mapping =
-            local.iter().map(|bytes| bytes.end - bytes.start).sum::<u64>() >= LEAST_MAPPED_BYTES;
+        let bytes: u64 = local.iter().map(|bytes| bytes.end - bytes.start).sum();
         let talk = async |connection: &mut Connection| {
             if let Some(direct) = &direct
                 && let Some(statuses) = offer(&**direct, request, pieces.local(), connection).await?
             {
                 return Ok(statuses);
             }
-            if is_worth_mapping && let Some(pool) = connection.pool().await? {
+            if bytes >= LEAST_MAPPED_BYTES
+                && let Some(pool) = connection.pool().await?
+            {
                 return copy_through(&pool, request, &payload, &local, connection).await;
             }
             let statuses = statuses_of(request, connection.ask(&message, &pieces.sources).await?)?;
@@ -143,8 +144,8 @@ impl Stripe {
             }
             Ok(statuses)
         };
-        peer.exchange(&call, Terms { patience: has_choice.then_some(PATIENCE), ..Terms::default() }, talk)
-            .await
+        let terms = Terms { bytes, patience: has_choice.then_some(PATIENCE), ..Terms::default() };
+        peer.exchange(&call, terms, talk).await
     }
 }
 

@@ -112,7 +112,8 @@ impl Batch {
             connection.ask::<Done>(&request.into(), &sources).await?;
             connection.receive_payload(&sinks).await
         };
-        let terms = Terms { grace: GRACE, incarnation: Some(&self.target), ..Terms::default() };
+        let terms =
+            Terms { bytes: end - start, grace: GRACE, incarnation: Some(&self.target), ..Terms::default() };
         self.peer.exchange(&self.call, terms, talk).await
     }
 

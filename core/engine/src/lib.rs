@@ -103,6 +103,12 @@ impl Engine {
         Ok(notes.into_iter().map(|note| (note.name, note.text)).collect())
     }
 
+    /// Whether the peer is on this host, and bytes in host memory would move with one copy.
+    pub fn is_near(&self, peer: &Address) -> Operation<bool> {
+        let (peers, address) = (self.peers.clone(), peer.clone());
+        self.probe(peer).map(move |()| peers.get(&address).is_near())
+    }
+
     /// Whether a device would move the bytes to this peer now, rather than connections.
     pub fn is_direct(&self, peer: &Address) -> Operation<bool> {
         let (direct, peers, peer) = (self.target.registry.direct.clone(), self.peers.clone(), peer.clone());

@@ -15,11 +15,14 @@ use parking_lot::Mutex;
 use crate::connection::printable;
 use crate::detour::Detours;
 use crate::retry::Attempts;
+use crate::stripes::is_stripe;
 use crate::{Address, Call, Connection, Network, Stream, handshake};
 
 /// More calls than this wait their turn. A few connections keep a shard busy.
 const CONNECTIONS_PER_SHARD: usize = 4;
-/// For all blocking callers together. vLLM has ten sending threads.
+/// For the stripes of the blocking callers that have the same home shard.
+const CONNECTIONS_FOR_STRIPES: usize = 8;
+/// For all other requests of blocking callers. vLLM has ten sending threads.
 const CONNECTIONS_FOR_CALLERS: usize = 16;
 /// Long enough for a lost SYN to be sent again, and then once more.
 const DIAL_TIMEOUT: Duration = Duration::from_millis(3500);
@@ -29,6 +32,8 @@ const TRUSTED_IDLE: Duration = Duration::from_millis(1);
 /// How hard an exchange tries.
 #[derive(Clone, Copy, Default)]
 pub struct Terms<'a> {
+    /// What it moves. Small calls keep to one of the peer's shards, which then stays awake for them.
+    pub bytes: u64,
     /// Give up after this long without progress, because there is someone else to ask.
     pub patience: Option<Duration>,
     /// Keep dialling a peer that has been down for less than this.
@@ -47,8 +52,10 @@ struct Link {
     used: Instant,
 }
 
-/// The connections of one shard, or of the blocking callers.
+/// Connections that are interchangeable.
 struct Lane {
+    /// The peer serves lanes with different numbers on different shards.
+    number: u16,
     idle: Mutex<Vec<Link>>,
     turns: Semaphore,
 }
@@ -58,6 +65,7 @@ pub struct Peer {
     role: Role,
     network: Network,
     ours: Incarnation,
+    /// Those of the shards, those for callers' stripes, and one for callers' other requests.
     lanes: Box<[Lane]>,
     down_since: Mutex<Option<Instant>>,
     /// The process last reached, and the other ways to it.
@@ -74,9 +82,11 @@ pub struct Peer {
 
 impl Peer {
     pub(crate) fn new(address: Address, role: Role, network: Network, ours: Incarnation) -> Self {
-        let limits = std::iter::repeat_n(CONNECTIONS_PER_SHARD, network.shards.count());
-        let lane = |limit| Lane { idle: Mutex::default(), turns: Semaphore::new(limit) };
-        let lanes = limits.chain([CONNECTIONS_FOR_CALLERS]).map(lane).collect();
+        let lane = |number, limit| Lane { number, idle: Mutex::default(), turns: Semaphore::new(limit) };
+        let for_each_shard =
+            |limit| (0..network.shards.count() as u16).map(move |number| lane(number, limit));
+        let lanes = [CONNECTIONS_PER_SHARD, CONNECTIONS_FOR_STRIPES].into_iter().flat_map(for_each_shard);
+        let lanes = lanes.chain([lane(0, CONNECTIONS_FOR_CALLERS)]).collect();
         let (down_since, detours, abandoned, any_abandoned, refuses, is_near, estranged) = Default::default();
         Self {
             address,
@@ -131,7 +141,11 @@ impl Peer {
         terms: Terms<'_>,
         talk: impl AsyncFnMut(&mut Connection) -> Result<T>,
     ) -> Result<T> {
-        let lane = self.network.shards.current().unwrap_or(self.lanes.len() - 1);
+        let lane = &self.lanes[match self.network.shards.current() {
+            Some(shard) => shard,
+            None if is_stripe(terms.bytes) => self.network.shards.count() + self.network.home_shard(),
+            None => self.lanes.len() - 1,
+        }];
         let mut exchange =
             Exchange { peer: self, lane, terms, link: None, doing: "waiting for a connection" };
         let outcome = call.bound(exchange.run(talk)).await.unwrap_or_else(|ended| {
@@ -197,7 +211,7 @@ impl fmt::Display for Peer {
 
 struct Exchange<'a> {
     peer: &'a Peer,
-    lane: usize,
+    lane: &'a Lane,
     terms: Terms<'a>,
     link: Option<Link>,
     doing: &'static str,
@@ -205,7 +219,7 @@ struct Exchange<'a> {
 
 impl Exchange<'_> {
     async fn run<T>(&mut self, mut talk: impl AsyncFnMut(&mut Connection) -> Result<T>) -> Result<T> {
-        let _turn = self.peer.lanes[self.lane].turns.acquire().await;
+        let _turn = self.lane.turns.acquire().await;
         let mut attempts = Attempts::new(self.terms.grace);
         loop {
             let (error, pause) = match self.connect().await {
@@ -230,7 +244,7 @@ impl Exchange<'_> {
 
     async fn connect(&mut self) -> Result<()> {
         let is_usable = |link: &Link| now() - link.used < TRUSTED_IDLE || link.connection.stream().is_open();
-        self.link = std::iter::from_fn(|| self.peer.lanes[self.lane].idle.lock().pop()).find(is_usable);
+        self.link = std::iter::from_fn(|| self.lane.idle.lock().pop()).find(is_usable);
         if self.link.is_none() {
             let far = self.dial().await?;
             let link = self.move_closer(far).await?;
@@ -267,7 +281,7 @@ impl Exchange<'_> {
         let mut connection = Connection::new(stream);
         connection.vigil.patience = self.terms.patience;
         self.doing = "waiting for its hello";
-        let ours = handshake::from_dialler(self.peer.ours, self.lane as u16).into();
+        let ours = handshake::from_dialler(self.peer.ours, self.lane.number).into();
         let theirs: Hello = connection.ask(&ours, &[]).await.map_err(|error| match error.kind() {
             ErrorKind::Protocol => error,
             kind => Error::new(kind, format!("no hello came: {error}; is it a kvferry {}?", self.peer.role)),
@@ -342,12 +356,12 @@ impl Exchange<'_> {
                 return true;
             }
             link.used = now();
-            self.peer.lanes[self.lane].idle.lock().push(link);
+            self.lane.idle.lock().push(link);
             return true;
         }
         link.connection.stream().reset();
         // Whatever broke this one has probably broken those beside it.
-        self.peer.lanes[self.lane].idle.lock().clear();
+        self.lane.idle.lock().clear();
         if link.connection.payload_in_flight {
             let mut abandoned = self.peer.abandoned.lock();
             abandoned.push(link.theirs);

@@ -13,6 +13,10 @@ use crate::Network;
 /// Below this, handing a stripe to another thread costs more than it gains.
 const LEAST_STRIPE_BYTES: u64 = 256 * KIB;
 
+pub(crate) fn is_stripe(bytes: u64) -> bool {
+    bytes >= LEAST_STRIPE_BYTES
+}
+
 impl Network {
     /// Cuts the bytes for one peer into stripes. There is always at least one.
     pub fn stripes(&self, bytes: u64) -> impl Iterator<Item = Range<u64>> + use<> {
@@ -31,7 +35,7 @@ impl Network {
         if bytes < 2 * LEAST_STRIPE_BYTES {
             return join_all(jobs.map(|job| job())).await;
         }
-        let first = self.shards.current().unwrap_or_else(home_shard);
+        let first = self.home_shard();
         // This thread would only wait, so it takes one job itself and spares a wake-up.
         let start = |(index, job): (usize, J)| match index {
             0 => Either::Left(job()),
@@ -39,11 +43,11 @@ impl Network {
         };
         join_all(jobs.enumerate().map(start)).await
     }
-}
 
-/// A thread keeps to the same shards, whose connections are then warm, and threads differ.
-fn home_shard() -> usize {
-    static THREADS: AtomicUsize = AtomicUsize::new(0);
-    thread_local!(static HOME: usize = THREADS.fetch_add(1, Relaxed));
-    HOME.with(|home| *home)
+    /// A shard's own number. Any other thread keeps to one, whose connections are then warm, and threads differ.
+    pub(crate) fn home_shard(&self) -> usize {
+        static THREADS: AtomicUsize = AtomicUsize::new(0);
+        thread_local!(static HOME: usize = THREADS.fetch_add(1, Relaxed));
+        self.shards.current().unwrap_or_else(|| HOME.with(|home| *home) % self.shards.count())
+    }
 }

@@ -56,7 +56,8 @@ class Engine(Endpoint):
     `address` is `host`, `host:port` or `:port`. With an IP address the engine listens there only, and
     otherwise on every interface. `timeout` is the default for each call, in seconds.
 
-    `transport="auto"` uses RDMA where it works, and else TCP. With `"rdma"`, having none is an error.
+    `transport="auto"` uses one copy within a host, RDMA where it works, and else TCP. `"local"` leaves out
+    RDMA, and `"tcp"` both. With `"rdma"`, having none is an error.
     `devices` names the RDMA devices to use. The default is all that are active.
 
     It is safe to use from many threads. `read` and `write` also have asyncio forms that end in `_async`.

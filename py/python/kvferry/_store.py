@@ -21,7 +21,8 @@ class Store(Endpoint):
       loopback only.
     - `tenant` names a key space of its own.
     - `timeout` is the default for each call, and `connect_timeout` the wait for the master, in seconds.
-    - `transport="auto"` uses RDMA where it works, and else TCP. With `"rdma"`, having none is an error.
+    - `transport="auto"` uses one copy within a host, RDMA where it works, and else TCP. `"local"` leaves out
+      RDMA, and `"tcp"` both. With `"rdma"`, having none is an error.
     - `devices` names the RDMA devices to use. The default is all that are active.
 
     It is safe to use from many threads. Each call that waits also has an asyncio form that ends in `_async`.
