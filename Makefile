@@ -7,7 +7,8 @@ SOURCES := Cargo.toml Cargo.lock pyproject.toml $(shell find core transports mas
 	-not -path 'bench/*.py' -not -path 'tools/engines/*')
 CARGO := PYO3_PYTHON=$(abspath $(BIN))/python cargo
 
-.PHONY: demo test test-rdma test-gpu test-engines bench-rdma bench-ttft bench-hits engines lint wire install clean
+.PHONY: demo test test-rdma test-gpu test-engines bench bench-master bench-rdma bench-ttft bench-hits \
+	engines lint wire install clean
 
 demo: install
 	$(BIN)/kvferry demo
@@ -44,7 +45,6 @@ engines:
 	tools/engines/install.sh
 
 # Needs 2 cores, 4 GB of memory and a hard `ulimit -n` of 11,000.
-.PHONY: bench-master
 bench-master:
 	cargo bench --locked -p kvferry-bench --bench master -- $(ARGS)
 
@@ -65,8 +65,7 @@ NIXL := nixl-cu12==1.5.1
 nixl_for = folder=$(CACHE)/nixl-1.5.1-$$($(1) -c 'import sys; print(sys.implementation.cache_tag)'); \
 	test -d $$folder || $(1) -m pip install --quiet --no-deps --target $$folder $(NIXL) || exit
 
-# Beside Mooncake and NIXL, in about 10 minutes. Needs root and `ip`. ARGS=--help lists the parts.
-.PHONY: bench
+# Beside Mooncake and NIXL, in about 15 minutes. Needs root and `ip`. ARGS=--help lists the parts.
 bench: install
 	@$(call mooncake_for,$(BIN)/python); mooncake=$$folder; $(call nixl_for,$(BIN)/python); \
 		PYTHONPATH=bench $(BIN)/python -m versus --mooncake $$mooncake --nixl $$folder $(ARGS)
