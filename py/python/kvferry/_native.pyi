@@ -26,6 +26,7 @@ __all__ = [
     "run_kvferry",
     "run_master",
     "run_transfer_bench",
+    "to_codes",
     "warn",
 ]
 
