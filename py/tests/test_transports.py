@@ -40,7 +40,8 @@ def test_a_strict_setting_makes_it_an_error(processes, kind, transport, settings
 
 
 def test_an_unknown_transport_is_refused():
-    with pytest.raises(kvferry.InvalidArgumentError, match='"udp" is no transport; use auto, local, tcp or'):
+    message = '"udp" is no transport; use auto, local, tcp or rdma'
+    with pytest.raises(kvferry.InvalidArgumentError, match=message):
         kvferry.Engine(LOOPBACK, transport="udp")
 
 

@@ -109,25 +109,22 @@ impl<'a> Get<'a> {
         intent: Intent,
         known: Option<Vec<Location>>,
     ) -> Result<Outcomes<Option<u64>>> {
-        if let Some(known) = known {
-            limits::same_length(("keys", self.wanted.len()), ("locations", known.len()))?;
-            return Ok(self.run_from(known.into_iter().map(|location| Ok(Some(location))), intent).await);
-        }
-        let open = self.batch.open();
-        let found = locate(self.session, self.call, self.batch.qualified(&open), intent).await?;
-        Ok(self.finish(open.into_iter().zip(found.into_iter().map(Ok)).collect(), intent).await)
+        let found = match known {
+            Some(known) => {
+                limits::same_length(("keys", self.wanted.len()), ("locations", known.len()))?;
+                known.into_iter().map(|location| Ok(Some(location))).enumerate().collect()
+            }
+            None => {
+                let open = self.batch.open();
+                let found = locate(self.session, self.call, self.batch.qualified(&open), intent).await?;
+                open.into_iter().zip(found.into_iter().map(Ok)).collect()
+            }
+        };
+        Ok(self.run_from(found, intent).await)
     }
 
-    /// `found` has the outcome of each key's lookup.
+    /// `found` has the index of each key that was looked up, and the outcome.
     pub(crate) async fn run_from(
-        self,
-        found: impl IntoIterator<Item = Result<Option<Location>>>,
-        intent: Intent,
-    ) -> Outcomes<Option<u64>> {
-        self.finish(found.into_iter().enumerate().collect(), intent).await
-    }
-
-    async fn finish(
         mut self,
         found: Vec<(usize, Result<Option<Location>>)>,
         intent: Intent,

@@ -20,7 +20,7 @@ pub(crate) fn is_stripe(bytes: u64) -> bool {
 impl Network {
     /// Cuts the bytes for one peer into stripes. There is always at least one.
     pub fn stripes(&self, bytes: u64) -> impl Iterator<Item = Range<u64>> + use<> {
-        let count = (bytes / (LEAST_STRIPE_BYTES)).clamp(1, self.shards.count().max(2) as u64);
+        let count = (bytes / LEAST_STRIPE_BYTES).clamp(1, self.shards.count().max(2) as u64);
         (0..count).map(move |n| bytes * n / count..bytes * (n + 1) / count)
     }
 

@@ -11,7 +11,6 @@ use std::time::Duration;
 use foldhash::HashMap;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec};
-
 use smallvec::SmallVec;
 
 use crate::fork::Descriptor;

@@ -38,13 +38,13 @@ def fetch(
 ) -> Steps[list[bytes | Error | None]]:
     """Gets values as `bytes`."""
     deadline = time.monotonic() + timeout
-    results = yield client.fetch(keys, intent), timeout
+    results = yield from step(client.fetch(keys, intent), timeout)
     if Location in map(type, results):
-        yield from fetch_large(client, keys, intent, results, deadline)
+        yield from _fetch_large(client, keys, intent, results, deadline)
     return cast("list[bytes | Error | None]", results)
 
 
-def fetch_large(
+def _fetch_large(
     client: Client,
     keys: Collection[Key],
     intent: Intent,

@@ -55,12 +55,8 @@ def outcomes(
     try:
         return call()
     except kvferry.Error as error:
-        return for_all(keys, error)
-
-
-def for_all(keys: Sequence[str], error: kvferry.Error) -> list[kvferry.Error]:
-    # The frames of its traceback hold the caller's buffers.
-    return [error.with_traceback(None)] * len(keys)
+        # The frames of its traceback hold the caller's buffers.
+        return [error.with_traceback(None)] * len(keys)
 
 
 def codes(results: Sequence[int | kvferry.Error | None], none: int) -> list[int]:

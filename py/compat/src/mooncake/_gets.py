@@ -2,11 +2,10 @@
 
 import time
 from collections.abc import Callable, Sequence
-from typing import cast
 
 from kvferry import Error, NotFoundError
 from kvferry._native import Location, Memory
-from kvferry._results import fetch_large
+from kvferry._results import fetch
 from kvferry._steps import run
 from mooncake import _codes, _host
 from mooncake._connection import Connection
@@ -53,14 +52,7 @@ class Gets(Connection):
         return _codes.for_each(keys, get, _codes.OBJECT_NOT_FOUND)
 
     def _fetch(self, keys: Sequence[str]) -> Sequence[bytes | Error | None]:
-        try:
-            client, deadline = self._core(), time.monotonic() + self._timeout
-            results = client.fetch(keys, "lease").wait(self._timeout)
-            if Location in map(type, results):
-                run(fetch_large(client, keys, "lease", results, deadline))
-        except Error as error:
-            return _codes.for_all(keys, error)
-        return cast("list[bytes | Error | None]", results)
+        return _codes.outcomes(keys, lambda: run(fetch(self._core(), keys, "lease", self._timeout)))
 
     def _load(self, keys: Sequence[str], deadline: float) -> list[BufferHandle | Error | None]:
         def left() -> float:

@@ -84,12 +84,11 @@ class Puts(Connection):
         config: ReplicateConfig,
         replace: bool = False,
     ) -> list[int]:
-        try:
+        def put() -> "list[Error | None]":
             options = _USUAL if config is DEFAULT else put_options(config, len(keys))
-            results = self._core().put(keys, memory(), replace, *options).wait(self._timeout)
-        except Error as error:
-            return _codes.codes(_codes.for_all(keys, error), _codes.OK)
-        return _codes.codes(results, _codes.OK)
+            return self._core().put(keys, memory(), replace, *options).wait(self._timeout)
+
+        return _codes.codes(_codes.outcomes(keys, put), _codes.OK)
 
     def _put_all(
         self, keys: Sequence[str], values: Sequence[Buffer], config: ReplicateConfig, replace: bool

@@ -275,12 +275,7 @@ class Transfers:
             if note:
                 note.wait(self._timeout)
 
-        try:
-            self._ask(peer, transfer)
-        except Error as error:
-            _native.warn(str(error))
-            return FAILED
-        return 0
+        return code_of(lambda: self._ask(peer, transfer))
 
     def _move_one(self, direction: _Direction, peer: str, local: int, remote: int, length: int) -> int:
         """`_wait` without its closures, which are a tenth of a small call."""
