@@ -35,7 +35,10 @@ pub(crate) fn run(target: &Address, sweep: &Sweep) -> Result<()> {
     let (master, connect_timeout) = (on_target(prepared.master_port), Duration::from_secs(3));
     let workload = Workload {
         engine: Engine::start(&network, Address::parse("127.0.0.1", 0)?)?,
-        client: Client::connect(&network, ClientConfig { master, tenant: String::new(), connect_timeout })?,
+        client: Client::connect(
+            &network,
+            ClientConfig { master: master.into(), tenant: String::new(), connect_timeout },
+        )?,
         peer: on_target(prepared.engine_port),
         remote_address: prepared.address,
         source,

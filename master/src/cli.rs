@@ -2,15 +2,17 @@
 
 use std::ffi::OsString;
 use std::num::NonZero;
+use std::sync::Arc;
 use std::time::Duration;
 
 use clap::Parser;
 use humantime::parse_duration;
-use kvferry_link::Address;
-use kvferry_shard::{ShardConfig, Termination, log};
+use kvferry_etcd::Etcd;
+use kvferry_link::{Address, ip_towards};
+use kvferry_shard::{ShardConfig, Termination, log, raise_descriptor_limit};
 use kvferry_wire::{MASTER_PORT, Result};
 
-use crate::{Master, Policy};
+use crate::{Candidacy, Master, Policy, epoch_by_the_calendar};
 
 /// One shard is enough until many clients are busy, and the host has other work.
 const CORES_PER_SHARD: usize = 8;
@@ -39,6 +41,15 @@ struct Arguments {
     /// How long a node may be silent before its values are given up [default: 10s]
     #[arg(long, value_parser = parse_duration)]
     node_ttl: Option<Duration>,
+    /// Take turns with the other masters that name this etcd, as host:port,host:port or with /CLUSTER after them
+    #[arg(long, value_parser = |text: &str| Etcd::parse(text).map(Arc::new))]
+    etcd: Option<Arc<Etcd>>,
+    /// How long the leader may be silent before a standby takes over
+    #[arg(long, requires = "etcd", default_value = "5s", value_parser = parse_duration)]
+    leader_lease: Duration,
+    /// Where others find this master, as host or host:port [default: --host, or its address on the route to etcd]
+    #[arg(long, requires = "etcd", value_parser = |text: &str| Address::parse(text, 0))]
+    announce: Option<Address>,
     /// Threads that serve connections [default: one for every 8 cores, up to 4]
     #[arg(long)]
     shards: Option<NonZero<usize>>,
@@ -55,7 +66,8 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
 }
 
 fn serve(arguments: Arguments) -> Result<()> {
-    let termination = Termination::catch()?;
+    let mut termination = Termination::catch()?;
+    raise_descriptor_limit();
     let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
     let mut shards = ShardConfig::from_env((cores / CORES_PER_SHARD).clamp(1, MOST_SHARDS))?;
     shards.count = arguments.shards.unwrap_or(shards.count);
@@ -68,7 +80,17 @@ fn serve(arguments: Arguments) -> Result<()> {
     };
     let address = Address::parse(&arguments.host.unwrap_or_default(), arguments.port)?;
     let network = kvferry_auto::Host::start(&shards)?.without_devices()?;
-    let master = Master::start(&network, address.to_bind_exactly()?, policy)?;
+    let candidacy = arguments.etcd.map(|etcd| {
+        let mut announced = arguments.announce.unwrap_or(Address { host: String::new(), port: 0 });
+        if announced.host.is_empty() {
+            let is_named = !address.host.is_empty() && address.ip().is_none_or(|ip| !ip.is_unspecified());
+            announced.host =
+                if is_named { address.host.clone() } else { ip_towards(etcd.members()).to_string() };
+        }
+        Candidacy { arbiter: etcd, address: announced, lease: arguments.leader_lease }
+    });
+    let master =
+        Master::start_as(&network, address.to_bind_exactly()?, policy, candidacy, epoch_by_the_calendar)?;
     tracing::info!("master listening on {}", Address::from(master.address()));
     termination.wait();
     Ok(())

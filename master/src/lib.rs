@@ -6,31 +6,66 @@
 
 pub mod cli;
 mod directory;
+mod election;
 mod service;
 mod storage;
 
 use std::net::SocketAddr;
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-pub use directory::{Directory, Millis, Policy, Ticket};
+pub use directory::{Directory, Millis, Past, Policy, Ticket};
+pub use election::Candidacy;
 use kvferry_link::{Network, Scope, Server};
+use kvferry_shard::{block_on, is_simulated, timeout};
 use kvferry_wire::Result;
+
+use crate::election::Candidate;
+use crate::service::Desk;
+
+/// Otherwise the standbys only wait for the lease to lapse.
+const RESIGN_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A running master. Dropping it stops it.
 pub struct Master {
     server: Server,
     scope: Scope,
+    candidate: Option<Arc<Candidate>>,
 }
 
 impl Master {
+    /// A master with no standby.
     pub fn start(network: &Network, bind: SocketAddr, policy: Policy) -> Result<Self> {
+        Self::start_as(network, bind, policy, None, epoch_by_the_calendar)
+    }
+
+    /// With a candidacy it serves only while it leads. `clock` gives an epoch, and must grow with time.
+    pub fn start_as(
+        network: &Network,
+        bind: SocketAddr,
+        policy: Policy,
+        candidacy: Option<Candidacy>,
+        clock: fn() -> u64,
+    ) -> Result<Self> {
         policy.check()?;
-        let epoch = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos().max(1) as u64;
-        let desk = service::Desk::new(Directory::new(epoch, policy));
-        let server = Server::start(network, bind, 0..network.shards.count(), desk.clone())?;
+        candidacy.iter().try_for_each(Candidacy::check)?;
+        let desk = Arc::<Desk>::default();
+        if candidacy.is_none() {
+            // No node can be waiting for a port that has yet to be chosen.
+            let past = if bind.port() == 0 { Past::None } else { Past::Unknown };
+            desk.open(Directory::new(clock(), policy, &past), None);
+        }
+        let server = Server::start(network, bind, desk.clone())?;
+        let candidate = candidacy.map(|mut candidacy| {
+            candidacy.address.port = server.announced_port(candidacy.address.port);
+            Arc::new(Candidate { candidacy, desk: desk.clone(), policy, clock, term: Default::default() })
+        });
         let scope = Scope::new("master", network.shards.clone());
-        scope.spawn(0, move || desk.keep());
-        Ok(Self { server, scope })
+        match candidate.clone() {
+            Some(candidate) => scope.spawn(0, async move || candidate.run().await),
+            None => scope.spawn(0, async move || desk.keep().await),
+        }
+        Ok(Self { server, scope, candidate })
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -38,9 +73,16 @@ impl Master {
     }
 }
 
+pub fn epoch_by_the_calendar() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos().max(1) as u64
+}
+
 impl Drop for Master {
     fn drop(&mut self) {
         self.server.close();
         self.scope.close();
+        if let Some(candidate) = self.candidate.as_ref().filter(|_| !is_simulated()) {
+            let _ = block_on(timeout(RESIGN_TIMEOUT, candidate.resign()));
+        }
     }
 }

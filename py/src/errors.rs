@@ -16,9 +16,10 @@ fn class_name(kind: ErrorKind) -> &'static str {
         ErrorKind::Timeout => "DeadlineError",
         ErrorKind::Cancelled => "CancelledError",
         ErrorKind::Unreachable => "UnreachableError",
-        ErrorKind::Protocol => "ProtocolError",
+        ErrorKind::Protocol | ErrorKind::Unsupported => "ProtocolError",
         ErrorKind::AddressInUse => "AddressInUseError",
         ErrorKind::Closed => "ClosedError",
+        ErrorKind::Denied => "AuthenticationError",
     }
 }
 

@@ -59,6 +59,25 @@ mod _native {
     }
 
     #[pyfunction]
+    fn cluster_token() -> PyResult<Option<String>> {
+        Ok(kvferry_link::Token::from_env().or_raise()?.map(|token| token.secret().to_owned()))
+    }
+
+    /// The host of `KVFERRY_BIND`, and the ports that a server may try. Zero is any.
+    #[pyfunction]
+    fn listening() -> PyResult<(String, Vec<u16>)> {
+        let kvferry_link::Listening { bind, ports } = kvferry_link::Listening::from_env().or_raise()?;
+        let ports = ports.map_or(0..=0, |ports| ports.first..=ports.last);
+        Ok((bind.map(|bind| bind.host).unwrap_or_default(), ports.collect()))
+    }
+
+    #[pyfunction]
+    fn warn_of_strangers(server: &str) {
+        crate::runtime::start_logging();
+        kvferry_link::warn_of_strangers(server);
+    }
+
+    #[pyfunction]
     fn warn(message: &str) {
         crate::runtime::start_logging();
         kvferry_shard::warn_throttled!("{}", message.replace(char::is_control, " "));

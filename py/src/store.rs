@@ -1,11 +1,11 @@
 //! The three parts of a store. `kvferry.Store` puts them together.
 
 use kvferry_client::{ClientConfig, Fetched, PutOptions, Wanted};
-use kvferry_link::Address;
+use kvferry_link::{Address, MasterAddress};
 use kvferry_master::Policy;
 use kvferry_memory::RemoteAccess;
 use kvferry_node::NodeConfig;
-use kvferry_wire::{Error, Intent, Keys, MASTER_PORT, Pin, Result, limits};
+use kvferry_wire::{Error, Intent, Keys, Pin, Result, limits};
 use parking_lot::Mutex;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
@@ -78,6 +78,14 @@ impl Node {
     #[getter]
     fn address(&self) -> String {
         self.0.address().to_string()
+    }
+
+    /// `interrupted` is asked ten times a second.
+    fn drain(&self, py: Python<'_>, seconds: f64, interrupted: Py<PyAny>) -> PyResult<()> {
+        let limit = duration(seconds)?;
+        let ask = |py: Python<'_>| py.check_signals().and_then(|()| interrupted.call0(py)?.is_truthy(py));
+        py.detach(|| self.0.drain_unless(limit, || Python::attach(ask).unwrap_or(true)));
+        Ok(())
     }
 
     fn close(&self, py: Python<'_>) {
@@ -265,8 +273,8 @@ impl Client {
     }
 }
 
-fn master_address(text: &str) -> Result<Address> {
-    Address::parse_peer(text, MASTER_PORT).map_err(|error| error.during("master"))
+fn master_address(text: &str) -> Result<MasterAddress> {
+    kvferry_etcd::master_address(text).map_err(|error| error.during("master"))
 }
 
 fn to_wanted(local: &Memory, offsets: Option<Vec<Bound<'_, PyAny>>>) -> PyResult<Vec<Wanted>> {

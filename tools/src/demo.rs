@@ -88,8 +88,12 @@ fn conduct(network: &Network, prompt: Prompt, launcher: &[OsString]) -> Result<(
 
 fn store(network: &Network, prompt: Prompt, master: Address) -> Result<()> {
     let (address, capacity_bytes) = (Address::parse("127.0.0.1", 0)?, prompt.bytes());
-    let config =
-        NodeConfig { master: master.clone(), address, capacity_bytes, connect_timeout: CONNECT_TIMEOUT };
+    let config = NodeConfig {
+        master: master.clone().into(),
+        address,
+        capacity_bytes,
+        connect_timeout: CONNECT_TIMEOUT,
+    };
     let (_node, client) = (Node::start(network, config)?, connect(network, master)?);
     let cache = Arc::new(prompt.computed()?);
     let speed = measure(prompt, || {
@@ -129,7 +133,7 @@ fn load(network: &Network, prompt: Prompt, master: Address) -> Result<()> {
 fn connect(network: &Network, master: Address) -> Result<Client> {
     Ok(Client::connect(
         network,
-        ClientConfig { master, tenant: String::new(), connect_timeout: CONNECT_TIMEOUT },
+        ClientConfig { master: master.into(), tenant: String::new(), connect_timeout: CONNECT_TIMEOUT },
     )?)
 }
 

@@ -4,29 +4,37 @@ use std::num::NonZero;
 use std::time::Duration;
 
 use kvferry_auto::{Choice, Host};
-use kvferry_link::Address;
+use kvferry_link::{Address, MasterAddress, PortRange};
 use kvferry_memory::ByteSize;
 use kvferry_node::{Node, NodeConfig};
-use kvferry_shard::{ShardConfig, Termination};
-use kvferry_wire::MASTER_PORT;
+use kvferry_shard::{ShardConfig, Stop, Termination, raise_descriptor_limit};
 
 /// One core moves about 20 Gb/s over TCP.
 const MOST_SHARDS: usize = 8;
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
-    /// The master, as host or host:port
-    #[arg(long, value_parser = |text: &str| Address::parse_peer(text, MASTER_PORT))]
-    master: Address,
+    /// The master, as host, host:port or etcd://host:port
+    #[arg(long, value_parser = kvferry_etcd::master_address)]
+    master: MasterAddress,
     /// How much memory to lend, such as 64GiB; it is committed as it fills
     #[arg(long)]
     lend: ByteSize,
     /// Where clients find this node [default: this host's address on its route to the master]
     #[arg(long)]
     host: Option<String>,
-    /// The port to listen on [default: a free one]
+    /// The port at which they find it [default: the one that it listens on]
     #[arg(long)]
     port: Option<u16>,
+    /// Where to listen if that is somewhere else, as host, host:port or :port
+    #[arg(long, value_parser = |text: &str| Address::parse(text, 0))]
+    bind: Option<Address>,
+    /// Where to look for a free port, such as 15000-15099 [default: anywhere]
+    #[arg(long)]
+    ports: Option<PortRange>,
+    /// How long to move values to other nodes after SIGTERM; 0s leaves at once
+    #[arg(long, default_value = "20s", value_parser = humantime::parse_duration)]
+    drain_timeout: Duration,
     /// How long to wait for the master at the start
     #[arg(long, default_value = "3s", value_parser = humantime::parse_duration)]
     connect_timeout: Duration,
@@ -50,8 +58,14 @@ pub(crate) fn run(arguments: Arguments) -> anyhow::Result<()> {
         capacity_bytes: arguments.lend.0,
         connect_timeout: arguments.connect_timeout,
     };
-    let termination = Termination::catch()?;
-    let _node = Node::start(&Host::start(&shards)?.network(&arguments.choice)?, config)?;
-    termination.wait();
+    let mut termination = Termination::catch()?;
+    raise_descriptor_limit();
+    let mut network = Host::start(&shards)?.network(&arguments.choice)?;
+    network.listening.bind = arguments.bind.or(network.listening.bind);
+    network.listening.ports = arguments.ports.or(network.listening.ports);
+    let node = Node::start(&network, config)?;
+    if termination.wait() == Stop::Politely {
+        node.drain_unless(arguments.drain_timeout, || termination.is_pending());
+    }
     Ok(())
 }

@@ -17,6 +17,8 @@ impl Line {
         stream.set_nodelay(true)?;
         let mut line = Self { stream, decoder: FrameDecoder::new(limits::HEADER_BYTES) };
         line.ask::<Hello>(Hello {
+            nonce: Vec::new(),
+            proof: Vec::new(),
             min_version: *VERSIONS.start(),
             max_version: *VERSIONS.end(),
             capabilities: 0,

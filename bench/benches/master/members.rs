@@ -24,7 +24,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 pub fn nodes(master: &str) -> Result<()> {
     let network = network()?;
     let config = NodeConfig {
-        master: Address::parse(master, 0)?,
+        master: Address::parse(master, 0)?.into(),
         address: Address::parse("127.0.0.1", 0)?,
         capacity_bytes: POOL_BYTES,
         connect_timeout: CONNECT_TIMEOUT,
@@ -39,7 +39,7 @@ pub fn nodes(master: &str) -> Result<()> {
 /// In each round every client puts new values on one node, and gets a value from every node.
 pub fn clients(master: &str, host: usize) -> Result<()> {
     let network = network()?;
-    let master = Address::parse(master, 0)?;
+    let master = Address::parse(master, 0)?.into();
     let config = ClientConfig { master, tenant: String::new(), connect_timeout: CONNECT_TIMEOUT };
     let mut memory = Arc::new(Mapping::new(NODES as u64 * VALUE_BYTES)?);
     next_step();

@@ -18,8 +18,17 @@ impl StandIn {
     pub fn join(master: SocketAddr, number: u64, capacity: u64) -> Result<Self> {
         let (mut line, id) = (Line::open(master)?, NodeId::random());
         let node = NodeInfo { id, address: format!("node-{number}.invalid:50052"), beside_master: false };
-        let Joined { epoch, .. } = line.ask(Join { node, capacity, last_epoch: 0, expelled: Vec::new() })?;
-        let mut poll = Poll { node: id, epoch, capacity, obeyed: 0, expulsions: 0 };
+        let (last_epoch, expelled, current_epoch, removal_epoch, runs_errands) = Default::default();
+        let Joined { epoch, .. } = line.ask(Join {
+            node,
+            capacity,
+            last_epoch,
+            expelled,
+            current_epoch,
+            removal_epoch,
+            runs_errands,
+        })?;
+        let mut poll = Poll { node: id, epoch, capacity, obeyed: 0, news: 0, errand: 0 };
         line.ask::<Orders>(poll.clone())?;
         let is_alive = Arc::new(AtomicBool::new(true));
         let stand_in = Self(is_alive.clone());
@@ -27,7 +36,7 @@ impl StandIn {
             while is_alive.load(Relaxed)
                 && let Ok(orders) = line.ask::<Orders>(poll.clone())
             {
-                (poll.obeyed, poll.expulsions) = (orders.position, orders.expulsions);
+                (poll.obeyed, poll.news) = (orders.position, orders.news);
             }
         });
         Ok(stand_in)

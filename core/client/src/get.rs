@@ -5,7 +5,8 @@ use std::sync::Arc;
 use kvferry_link::Call;
 use kvferry_memory::Buffers;
 use kvferry_shard::Writable;
-use kvferry_wire::{Error, ErrorKind, Intent, Keys, Range, Result, Status, limits};
+use kvferry_wire::{Error, ErrorKind, Intent, Keys, NodeId, Range, Result, Status, limits};
+use smallvec::SmallVec;
 
 use crate::batch::{Batch, starts};
 use crate::lookup::{Location, locate};
@@ -68,8 +69,25 @@ struct Search {
     key: usize,
     /// Its holders are those that have not been tried yet.
     location: Location,
+    tried: SmallVec<[NodeId; 2]>,
     /// Why a holder that may well have the value did not give it.
     failure: Option<Error>,
+}
+
+impl Search {
+    /// Goes on to the holders that the same value has by now, unless none is worth asking.
+    fn redirected(mut self, mut now: Location) -> Result<Self, (usize, Option<Error>)> {
+        // A silent node may only be slow, and is waited for as long as the master lists it.
+        if self.failure.take_if(|failure| failure.kind() == ErrorKind::Timeout).is_some() {
+            self.tried.clear();
+        }
+        now.holders.retain(|node| !self.tried.contains(&node.id));
+        if now.holders.is_empty() {
+            Err((self.key, self.failure))
+        } else {
+            Ok(Self { location: now, ..self })
+        }
+    }
 }
 
 pub(crate) struct Get<'a> {
@@ -140,7 +158,9 @@ impl<'a> Get<'a> {
         for (key, location) in found {
             let fits = |location: Location| self.wanted[key].bytes_of(location.size()).map(|_| location);
             match location.and_then(|location| location.map(fits).transpose()) {
-                Ok(Some(location)) => searches.push(Search { key, location, failure: None }),
+                Ok(Some(location)) => {
+                    searches.push(Search { key, location, tried: SmallVec::new(), failure: None })
+                }
                 other => self.batch.settle(key, other.map(|_| None)),
             }
         }
@@ -163,9 +183,10 @@ impl<'a> Get<'a> {
     /// Asks one holder for each key. Gives the searches that go on.
     async fn read(&mut self, mut searches: Vec<Search>) -> Result<Vec<Search>> {
         let mut transfer = Transfer::default();
-        for Search { key, location: Location { value, holders }, .. } in &mut searches {
+        for Search { key, location: Location { value, holders }, tried, .. } in &mut searches {
             let healthy = holders.iter().position(|node| !self.session.health.is_sick(node.id));
             let node = holders.remove(healthy.unwrap_or(0));
+            tried.push(node.id);
             let spans = self.wanted[*key].spans(value.size, self.starts[*key]);
             transfer.add(*key, *value, &node, !holders.is_empty(), spans);
         }
@@ -184,19 +205,25 @@ impl<'a> Get<'a> {
         Ok(searches.into_iter().zip(outcomes).filter_map(go_on).collect())
     }
 
-    /// No holder gave these keys. They may have been replaced since the lookup, or lost.
+    /// No holder gave these keys. They may have been moved or replaced since the lookup, or lost.
     async fn look_again(&mut self, exhausted: Vec<Search>, intent: Intent) -> Result<Vec<Search>> {
         let keys: Vec<_> = exhausted.iter().map(|search| search.key).collect();
         let found = locate(self.session, self.call, self.batch.qualified(&keys), intent).await?;
-        let verdict = |(search, now): (Search, Option<Location>)| match now {
-            Some(now) if now.value == search.location.value => {
-                (search.key, search.failure.map_or(Ok(None), Err))
+        let (mut going_on, mut others) = (Vec::new(), Vec::new());
+        for (search, now) in exhausted.into_iter().zip(found) {
+            match now {
+                Some(now) if now.value == search.location.value => match search.redirected(now) {
+                    Ok(search) => going_on.push(search),
+                    Err((key, failure)) => others.push((key, failure.map_or(Ok(None), Err))),
+                },
+                Some(_) if !self.follows => {
+                    let replaced = Error::new(ErrorKind::NotFound, "the value was replaced after its lookup");
+                    others.push((search.key, Err(replaced)));
+                }
+                now => others.push((search.key, Ok(now))),
             }
-            Some(_) if !self.follows => {
-                (search.key, Err(Error::new(ErrorKind::NotFound, "the value was replaced after its lookup")))
-            }
-            now => (search.key, Ok(now)),
-        };
-        Ok(self.begin(exhausted.into_iter().zip(found).map(verdict).collect()))
+        }
+        going_on.extend(self.begin(others));
+        Ok(going_on)
     }
 }

@@ -19,7 +19,7 @@ use std::time::Duration;
 
 pub use fetch::Fetched;
 pub use get::Wanted;
-use kvferry_link::{Address, Call, Network, Operation, Peer, Peers, Registry, Scope, Terms};
+use kvferry_link::{Call, MasterAddress, Masters, Network, Operation, Peer, Peers, Registry, Scope};
 use kvferry_memory::{Buffers, Region};
 use kvferry_shard::{Readable, Writable};
 use kvferry_wire::{
@@ -30,15 +30,12 @@ pub use put::PutOptions;
 
 use crate::health::Health;
 
-/// Calls ride out a restart of the master this long. After that they fail at once until it is back.
-const MASTER_GRACE: Duration = Duration::from_secs(2);
-
 /// One result for each key of a batch, in order.
 pub type Outcomes<T> = Vec<Result<T>>;
 
 #[derive(Clone, Debug)]
 pub struct ClientConfig {
-    pub master: Address,
+    pub master: MasterAddress,
     /// Tenants share the pool and see only their own keys.
     pub tenant: String,
     /// How long the start waits for the master.
@@ -53,8 +50,7 @@ struct Session {
     scope: Scope,
     /// In front of every key: the tenant's length and name.
     prefix: Vec<u8>,
-    master: Arc<Peer>,
-    masters: Arc<Peers>,
+    masters: Masters,
     nodes: Arc<Peers>,
     health: Arc<Health>,
     registry: Registry,
@@ -62,25 +58,28 @@ struct Session {
 
 impl Client {
     pub fn connect(network: &Network, config: ClientConfig) -> Result<Self> {
+        let wait = config.connect_timeout;
+        let client = Self::new(network, config)?;
+        client
+            .operation(async move |session, call| session.masters.greet(&call, wait).await)
+            .timeout(2 * wait)
+            .wait()?;
+        Ok(client)
+    }
+
+    /// Does not wait for the master.
+    pub fn new(network: &Network, config: ClientConfig) -> Result<Self> {
         limits::within(config.tenant.len() as u64, limits::TENANT_BYTES, "bytes in the tenant's name")?;
         let scope = Scope::new("store", network.shards.clone());
-        let masters = Peers::new(network.clone(), Role::Master, &scope);
-        let client = Self(Arc::new(Session {
+        Ok(Self(Arc::new(Session {
             network: network.clone(),
             prefix: [&[config.tenant.len() as u8], config.tenant.as_bytes()].concat(),
-            master: masters.get(&config.master),
-            masters,
+            masters: Masters::new(network, config.master, &scope),
             nodes: Peers::new(network.clone(), Role::Node, &scope),
             health: Arc::default(),
             registry: Registry::new(network, &scope),
             scope,
-        }));
-        let wait = config.connect_timeout;
-        client
-            .operation(async move |session, call| session.master.greet(&call, wait).await)
-            .timeout(2 * wait)
-            .wait()?;
-        Ok(client)
+        })))
     }
 
     /// Lets RDMA move the bytes of these buffers in place, which spares a copy. All of them or none.
@@ -211,14 +210,10 @@ impl Session {
     where
         Reply: TryFrom<Message, Error = Message>,
     {
-        self.master.ask(call, Terms { grace: MASTER_GRACE, ..Terms::default() }, request).await
+        self.masters.ask(call, self.masters.patiently(), request).await
     }
 
     fn node(&self, info: &NodeInfo) -> Result<Arc<Peer>> {
-        let mut address = Address::parse_peer(&info.address, 0)?;
-        if info.beside_master {
-            address.host.clone_from(&self.master.address().host);
-        }
-        Ok(self.nodes.get(&address))
+        Ok(self.nodes.get(&self.masters.address_of(info)?))
     }
 }

@@ -73,7 +73,8 @@ pub(crate) async fn put(
             batch.settle(key, Err(error));
         }
     }
-    let (payload, refusals) = (Arc::new(Payload::Put(buffers, options.pin)), vec![0; sizes.len()]);
+    let (payload, refusals) =
+        (Arc::new(Payload::Put(buffers, options.pin, options.replicas as u8)), vec![0; sizes.len()]);
     let mut put = Put { session, call, options, batch, sizes, starts, payload, failed: Vec::new(), refusals };
     let ending = put.run().await;
     Ok(put.batch.finish(ending))

@@ -10,14 +10,15 @@ use kvferry_wire::limits::KIB;
 use kvferry_wire::{Access, Extents, Keys, Message, Moved, NodeId, Part, Pin, Result, Served, Status};
 
 use crate::batch::check_answers;
-use crate::health::PATIENCE;
+use crate::health::{LAST_PATIENCE, PATIENCE};
 
 /// Fewer bytes pass through the socket sooner than a further round trip would take.
 const LEAST_MAPPED_BYTES: u64 = 64 * KIB;
 
 /// The caller's side of the bytes.
 pub(crate) enum Payload {
-    Put(Buffers<Readable>, Pin),
+    /// With the number of replicas that was asked for.
+    Put(Buffers<Readable>, Pin, u8),
     Get(Buffers<Writable>),
 }
 
@@ -32,7 +33,7 @@ impl Payload {
     pub(crate) fn pieces(&self, bytes: impl Iterator<Item = Range<u64>>) -> Pieces<'_> {
         let mut pieces = Pieces::default();
         match self {
-            Self::Put(buffers, _) => bytes.for_each(|bytes| buffers.select(bytes, &mut pieces.sources)),
+            Self::Put(buffers, ..) => bytes.for_each(|bytes| buffers.select(bytes, &mut pieces.sources)),
             Self::Get(buffers) => bytes.for_each(|bytes| buffers.select(bytes, &mut pieces.sinks)),
         }
         pieces
@@ -83,11 +84,22 @@ impl Stripe {
         has_choice: bool,
         payload: &Arc<Payload>,
     ) -> Self {
-        let (write, pin) =
-            if let Payload::Put(_, pin) = **payload { (true, pin) } else { (false, Pin::None) };
+        let (write, pin, replicas) = match **payload {
+            Payload::Put(_, pin, replicas) => (true, pin, replicas),
+            Payload::Get(_) => (false, Pin::None, 0),
+        };
         let (values, parts, local) = Default::default();
-        let request =
-            Access { node, write, pin, keys: Keys::default(), values, parts, offer: None, mapped: false };
+        let request = Access {
+            node,
+            write,
+            pin,
+            keys: Keys::default(),
+            values,
+            parts,
+            offer: None,
+            mapped: false,
+            replicas,
+        };
         let (call, peer, payload) = (call.clone(), peer.clone(), payload.clone());
         Self { call, peer, direct, has_choice, payload, request, local }
     }
@@ -144,7 +156,8 @@ impl Stripe {
             }
             Ok(statuses)
         };
-        let terms = Terms { bytes, patience: has_choice.then_some(PATIENCE), ..Terms::default() };
+        let patience = has_choice.then_some(PATIENCE).or((!request.write).then_some(LAST_PATIENCE));
+        let terms = Terms { bytes, patience, ..Terms::default() };
         peer.exchange(&call, terms, talk).await
     }
 }

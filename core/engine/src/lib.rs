@@ -40,9 +40,10 @@ impl Engine {
         let scope = Scope::new("engine", network.shards.clone());
         let (notes, open) = Default::default();
         let target = Arc::new(Target { registry: Registry::new(network, &scope), notes, open });
-        let server = Server::start(network, address.to_bind(), 0..network.shards.count(), target.clone())?;
+        let address = network.listening.name(address);
+        let server = Server::start(network, address.to_bind(), target.clone())?;
         let host = if address.is_unspecific() { primary_ip().to_string() } else { address.host };
-        let address = Address { host, port: server.address().port() };
+        let address = Address { host, port: server.announced_port(address.port) };
         let peers = Peers::new(network.clone(), Role::Engine, &scope);
         Ok(Self { address, network: network.clone(), scope, peers, target, server })
     }

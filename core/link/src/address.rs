@@ -1,12 +1,12 @@
 //! Hosts and ports as people write them.
 
 use std::fmt;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
 
 use kvferry_shard::unblock;
 use kvferry_wire::{Error, ErrorKind, Result, limits};
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Address {
     /// A name or an IP address, without brackets. Empty means any.
     pub host: String,
@@ -102,14 +102,36 @@ fn has_ipv6() -> bool {
     std::path::Path::new("/proc/net/if_inet6").exists()
 }
 
+/// This host's address on its route to the first of these that is on another host. Nothing is sent.
+pub fn ip_towards(peers: &[Address]) -> IpAddr {
+    let route = |peer: SocketAddr| {
+        let any: IpAddr =
+            if peer.is_ipv6() { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
+        let socket = UdpSocket::bind((any, 0))?;
+        socket.connect(peer).and_then(|()| socket.local_addr())
+    };
+    let resolved = peers.iter().flat_map(|peer| (peer.host.as_str(), peer.port).to_socket_addrs()).flatten();
+    resolved.flat_map(route).map(|ours| ours.ip()).find(|ip| !ip.is_loopback()).unwrap_or_else(primary_ip)
+}
+
 /// This host's address on the interface of its default route, or else the best that it has.
 pub fn primary_ip() -> IpAddr {
-    let routes = std::fs::read_to_string("/proc/net/route").unwrap_or_default();
-    let default = routes
-        .lines()
-        .find_map(|line| line.split_once("\t00000000\t").filter(|(name, _)| !name.contains('\t')));
+    let read = |path| std::fs::read_to_string(path).unwrap_or_default();
+    let default = default_interface(&read("/proc/net/route"), &read("/proc/net/ipv6_route"));
     let interfaces = if_addrs::get_if_addrs().unwrap_or_default();
     let usable = interfaces.iter().filter(|interface| !interface.is_loopback() && !interface.is_link_local());
-    let best = usable.min_by_key(|i| (default.is_none_or(|(name, _)| name != i.name), i.ip().is_ipv6()));
+    let best = usable.min_by_key(|i| (default.as_ref() != Some(&i.name), i.ip().is_ipv6()));
     best.map_or(Ipv4Addr::LOCALHOST.into(), |interface| interface.ip())
+}
+
+/// Reads the kernel's two routing tables. IPv4's goes first.
+pub fn default_interface(ipv4_routes: &str, ipv6_routes: &str) -> Option<String> {
+    let find = |table: &str, destination: usize, name: usize| {
+        let rows = table.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
+        let is_any = |text: &&str| text.bytes().all(|digit| digit == b'0');
+        let defaults = rows.filter(|row| row.get(destination).is_some_and(is_any));
+        defaults.filter_map(|row| row.get(name).map(|name| name.to_string())).find(|name| name != "lo")
+    };
+    // A row of IPv6's has the length of its prefix second.
+    find(ipv4_routes, 1, 0).or_else(|| find(ipv6_routes, 1, 9))
 }

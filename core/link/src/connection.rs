@@ -10,11 +10,14 @@ use kvferry_shard::{Cursor, Sink, Source, timeout};
 use kvferry_wire::{Error, ErrorKind, FrameDecoder, FrameError, Message, Result, encode, limits};
 
 use crate::detour::Detours;
+use crate::room::{Guest, Room, Seat};
 use crate::{Stream, staging};
 
 /// The most that one system call moves, so that a shard's other connections get their turn.
 const WINDOW_BYTES: usize = 512 << 10;
 const DISCARD_BYTES: u64 = 256 << 10;
+/// A peer that stalls in the middle of a request holds memory that others wait for. It will dial again.
+pub(crate) const STALL_TIMEOUT: Duration = Duration::from_secs(10);
 const EFAULT: i32 = 14;
 
 /// Each direction is a header and then its payload. If a step fails or is dropped half-way, the
@@ -36,6 +39,8 @@ pub struct Connection {
     pub(crate) pool: Option<Arc<PoolView>>,
     /// Why the peer, though on this host, is better reached over TCP.
     pub(crate) estranged: Option<String>,
+    /// At a server: where its large headers are counted.
+    pub(crate) headers: Option<(Arc<Room>, Arc<Guest>)>,
 }
 
 impl Connection {
@@ -51,6 +56,7 @@ impl Connection {
             payload_in_flight: false,
             pool: None,
             estranged: None,
+            headers: None,
         }
     }
 
@@ -105,11 +111,12 @@ impl Connection {
     pub(crate) async fn receive(&mut self) -> Result<Message> {
         assert_eq!(self.unread_bytes, 0, "the last payload was not read");
         self.doing = Some("waiting for its reply");
+        let mut seat = None;
         loop {
             let spare = [Sink::from(self.decoder.spare())];
             let received = self.vigil.step(&*self.stream, moved(self.stream.receive(&spare))).await?;
             match self.decoder.advance(received) {
-                Ok(None) => {}
+                Ok(None) => Box::pin(self.await_rest_of_header(&mut seat)).await,
                 Ok(Some(frame)) => {
                     (self.doing, self.unread_bytes, self.payload_in_flight) =
                         (None, frame.payload_bytes, false);
@@ -117,6 +124,16 @@ impl Connection {
                 }
                 Err(cause) => return Err(Error::protocol(self.foreign.insert(cause).to_string())),
             }
+        }
+    }
+
+    async fn await_rest_of_header(&mut self, seat: &mut Option<Seat>) {
+        let Some((room, guest)) = &self.headers else { return };
+        self.vigil.patience = Some(STALL_TIMEOUT);
+        match (self.decoder.large_bytes(), &seat) {
+            (None, _) => {}
+            (Some(bytes), Some(seat)) => seat.grow(guest, bytes).await,
+            (Some(bytes), None) => *seat = Some(room.enter(guest, bytes).await),
         }
     }
 

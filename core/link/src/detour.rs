@@ -32,7 +32,10 @@ fn routable_interfaces() -> impl Iterator<Item = Interface> {
 
 /// What a server that is bound to this address says in its hello.
 pub(crate) fn to_announce(bound: SocketAddr) -> Vec<String> {
-    let is_bound = |ip: &IpAddr| bound.ip().is_unspecified() && (bound.is_ipv6() || ip.is_ipv4());
+    if !bound.ip().is_unspecified() {
+        return Vec::new();
+    }
+    let is_bound = |ip: &IpAddr| bound.is_ipv6() || ip.is_ipv4();
     let ips = routable_interfaces().map(|interface| interface.ip()).filter(is_bound);
     ips.take(MOST_ADDRESSES).map(|ip| ip.to_string()).collect()
 }

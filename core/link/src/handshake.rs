@@ -1,6 +1,81 @@
-//! The hello that each end sends first, and the verdict on the other's.
+//! The first frames of a connection, and each end's verdict on the other's.
+//!
+//! ```text
+//! dialler                        listener
+//! Hello { nonce }        ->
+//!                        <-      Challenge { nonce }     these two only
+//! Prove { proof }        ->                              with a token
+//!                        <-      Hello { proof }
+//! ```
+//!
+//! The dialler proves first, so a stranger gets nothing from a server to try guesses against.
 
-use kvferry_wire::{Error, Hello, Incarnation, Result, Role, VERSIONS};
+use kvferry_wire::{Challenge, Error, ErrorKind, Hello, Incarnation, Message, Prove, Result, Role, VERSIONS};
+
+use crate::token::{HOW_TO_SET, Side, nonce};
+use crate::{Connection, Token};
+
+/// The dialler's part. Gives the listener's hello.
+pub(crate) async fn dial(
+    connection: &mut Connection,
+    mut ours: Hello,
+    token: Option<&Token>,
+) -> Result<Hello> {
+    let Some(token) = token else { return connection.ask(&ours.into(), &[]).await };
+    let our_nonce = nonce();
+    ours.nonce.clone_from(&our_nonce);
+    let Opening(Some(challenge)) = connection.ask(&ours.into(), &[]).await? else {
+        return Err(denied("it has no cluster token, and this process has one"));
+    };
+    let nonces = [&our_nonce[..], &challenge.nonce];
+    let theirs: Hello =
+        connection.ask(&Prove { proof: token.prove(Side::Dialler, nonces) }.into(), &[]).await?;
+    match token.accepts(Side::Listener, nonces, &theirs.proof) {
+        true => Ok(theirs),
+        false => Err(denied("it could not show that it has the cluster token")),
+    }
+}
+
+/// The listener's first answer: a challenge, or else its hello.
+struct Opening(Option<Challenge>);
+
+impl TryFrom<Message> for Opening {
+    type Error = Message;
+
+    fn try_from(message: Message) -> Result<Self, Message> {
+        match message {
+            Message::Hello(_) => Ok(Self(None)),
+            other => other.try_into().map(Some).map(Self),
+        }
+    }
+}
+
+/// The listener's part, up to its own hello. Gives the dialler's hello, and the proof for the listener's.
+pub(crate) async fn answer(connection: &mut Connection, token: Option<&Token>) -> Result<(Hello, Vec<u8>)> {
+    let theirs: Hello = expect(connection, "a hello").await?;
+    check_version(&theirs)?;
+    let Some(token) = token else { return Ok((theirs, Vec::new())) };
+    if theirs.nonce.is_empty() {
+        return Err(denied("the cluster token is required, and the caller has none"));
+    }
+    let our_nonce = nonce();
+    connection.send(&Challenge { nonce: our_nonce.clone() }.into(), &[]).await?;
+    let (Prove { proof }, nonces) = (expect(connection, "a proof").await?, [&theirs.nonce[..], &our_nonce]);
+    if !token.accepts(Side::Dialler, nonces, &proof) {
+        return Err(denied("the two ends have different cluster tokens"));
+    }
+    let proof = token.prove(Side::Listener, nonces);
+    Ok((theirs, proof))
+}
+
+async fn expect<T: TryFrom<Message, Error = Message>>(connection: &mut Connection, what: &str) -> Result<T> {
+    let early = |other: Message| Error::protocol(format!("{} came before {what}", other.name()));
+    connection.receive().await?.try_into().map_err(early)
+}
+
+fn denied(why: &str) -> Error {
+    Error::new(ErrorKind::Denied, format!("{why}; {HOW_TO_SET}"))
+}
 
 pub(crate) fn from_dialler(incarnation: Incarnation, lane: u16) -> Hello {
     let (min_version, max_version) = VERSIONS.into_inner();
@@ -12,6 +87,8 @@ pub(crate) fn from_dialler(incarnation: Incarnation, lane: u16) -> Hello {
         lane,
         connection: 0,
         addresses: Vec::new(),
+        nonce: Vec::new(),
+        proof: Vec::new(),
     }
 }
 
@@ -24,7 +101,7 @@ pub(crate) fn from_listener(
     Hello { capabilities: role as u64, connection, addresses, ..from_dialler(incarnation, 0) }
 }
 
-pub(crate) fn check_version(theirs: &Hello) -> Result<()> {
+fn check_version(theirs: &Hello) -> Result<()> {
     if theirs.min_version <= *VERSIONS.end() && theirs.max_version >= *VERSIONS.start() {
         return Ok(());
     }

@@ -5,6 +5,7 @@
 //!
 //! - A [`Server`] accepts connections, greets them, and hands their requests to a [`Service`].
 //! - A [`Peer`] keeps lasting connections to one address, and replaces those that break.
+//! - [`Masters`] finds the master, through an [`Arbiter`] if there are standbys.
 //! - An [`Operation`] is what a user asks for. It runs on the user's thread or on a shard, as a [`Call`]
 //!   with a deadline. When it ends, all of its I/O has stopped.
 //! - [`Network::spread`] runs the stripes of a large batch side by side on the shards.
@@ -12,31 +13,41 @@
 //! - A [`Neighbour`] is on the same host, and one of the two ends copies the payloads itself.
 
 mod address;
+mod arbiter;
 mod call;
 mod connection;
 mod detour;
 mod direct;
 mod handshake;
+mod listening;
+mod masters;
 mod neighbour;
 mod operation;
 mod peer;
 mod peers;
 mod registry;
 mod retry;
+mod room;
 mod server;
 mod staging;
 mod stripes;
+mod token;
 mod transport;
 
-pub use address::{Address, primary_ip};
+pub use address::{Address, default_interface, ip_towards, primary_ip};
+pub use arbiter::{Arbiter, Leader, Legacy, Term};
 pub use call::Call;
 pub use connection::Connection;
 pub use direct::{Direct, Fabric, Lent, Loan, Local, PROGRESS_INTERVAL, Route};
+pub use listening::{Listening, PortRange};
+pub use masters::{MasterAddress, Masters};
 pub use neighbour::{Answer, Neighbour, Neighbourhood};
 pub use operation::{Operation, Pending, Scope};
 pub use peer::{Peer, Terms};
 pub use peers::Peers;
 pub use registry::Registry;
 pub use retry::Backoff;
+pub use room::Rooms;
 pub use server::{Server, Service, serve_other, unserved};
+pub use token::{Token, warn_of_strangers};
 pub use transport::{Listener, Network, Stream, Transport};

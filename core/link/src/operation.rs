@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures_lite::future::or;
 use futures_util::future::LocalBoxFuture;
-use kvferry_shard::{Gate, Latch, Pass, Process, Shards, block_on, sleep};
+use kvferry_shard::{Gate, Latch, Pass, Process, Shards, block_on, is_simulated, sleep};
 use kvferry_wire::{Error, ErrorKind, Result};
 use parking_lot::Mutex;
 
@@ -75,7 +75,9 @@ impl Scope {
     pub fn close(&self) {
         if self.process().is_current() {
             self.gate.abort();
-            wait_for(self.gate.drained());
+            if !is_simulated() {
+                wait_for(self.gate.drained());
+            }
         }
     }
 }
@@ -112,6 +114,11 @@ impl<T: Send + 'static> Operation<T> {
 
     pub fn map<U: Send + 'static>(self, change: impl FnOnce(T) -> U + Send + 'static) -> Operation<U> {
         self.scope.operation(async |call| (self.work)(call).await.map(change)).timeout(self.timeout)
+    }
+
+    /// Runs it as a part of the caller's task, which must not drop it half-way.
+    pub async fn run(self) -> Result<T> {
+        (self.work)(self.scope.call(self.timeout)?).await
     }
 
     /// Runs it on this thread.

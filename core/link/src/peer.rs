@@ -110,7 +110,15 @@ impl Peer {
 
     /// Waits up to `wait` for the peer to answer, and gives this host's address on the route to it.
     pub async fn greet(&self, call: &Call, wait: Duration) -> Result<IpAddr> {
-        let terms = Terms { patience: Some(wait), grace: wait, ..Terms::default() };
+        self.ping(call, Terms { patience: Some(wait), grace: wait, ..Terms::default() }).await
+    }
+
+    /// As [`greet`](Self::greet), but a refusal ends it.
+    pub(crate) async fn greet_once(&self, call: &Call, wait: Duration) -> Result<IpAddr> {
+        self.ping(call, Terms { patience: Some(wait), ..Terms::default() }).await
+    }
+
+    async fn ping(&self, call: &Call, terms: Terms<'_>) -> Result<IpAddr> {
         let ping = async |connection: &mut Connection| {
             connection.ask::<Done>(&Ping {}.into(), &[]).await?;
             Ok(connection.stream().local_address().ip().to_canonical())
@@ -281,9 +289,10 @@ impl Exchange<'_> {
         let mut connection = Connection::new(stream);
         connection.vigil.patience = self.terms.patience;
         self.doing = "waiting for its hello";
-        let ours = handshake::from_dialler(self.peer.ours, self.lane.number).into();
-        let theirs: Hello = connection.ask(&ours, &[]).await.map_err(|error| match error.kind() {
-            ErrorKind::Protocol => error,
+        let ours = handshake::from_dialler(self.peer.ours, self.lane.number);
+        let theirs = handshake::dial(&mut connection, ours, self.peer.network.token.as_deref()).await;
+        let theirs = theirs.map_err(|error| match error.kind() {
+            ErrorKind::Protocol | ErrorKind::Denied => error,
             kind => Error::new(kind, format!("no hello came: {error}; is it a kvferry {}?", self.peer.role)),
         })?;
         handshake::check_listener(&theirs, self.peer.role)?;

@@ -1,4 +1,4 @@
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,7 +17,7 @@ pub struct Peers {
     network: Network,
     role: Role,
     ours: Incarnation,
-    known: RwLock<HashMap<Address, Arc<Peer>>>,
+    known: RwLock<BTreeMap<Address, Arc<Peer>>>,
 }
 
 impl Peers {
@@ -49,7 +49,7 @@ impl Peers {
     /// Closes every connection that is not in use.
     pub fn disconnect(&self) {
         if self.network.shards.process().is_current() {
-            self.known.write().drain().for_each(|(_, peer)| _ = peer.close_idle(now()));
+            std::mem::take(&mut *self.known.write()).values().for_each(|peer| _ = peer.close_idle(now()));
         }
     }
 }

@@ -2,21 +2,20 @@
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
-use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use kvferry_shard::{Gate, Sink, sleep, timeout, warn_throttled};
+use kvferry_shard::{Gate, Pass, Sink, sleep, timeout, warn_throttled};
 use kvferry_wire::{Done, Error, ErrorKind, FrameError, Hello, Incarnation, Message, Result, Role};
 use parking_lot::Mutex;
 
-use crate::{Address, Connection, Direct, Listener, Network, Scope, Stream, detour, handshake};
+use crate::connection::STALL_TIMEOUT;
+use crate::room::{Activity, Guest, Seat};
+use crate::{Address, Connection, Direct, Listener, Network, Scope, detour, handshake, warn_of_strangers};
 
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
-/// A peer that stalls in the middle of a request holds memory that others wait for. It will dial again.
-const STALL_TIMEOUT: Duration = Duration::from_secs(10);
 /// Closing at once would reset the connection and could destroy the explanation on its way.
 const FAREWELL_TIMEOUT: Duration = Duration::from_secs(1);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
@@ -58,35 +57,38 @@ pub struct Server {
 }
 
 impl Server {
-    /// Connections are served on the given shards.
-    pub fn start<S: Service>(
-        network: &Network,
-        bind: SocketAddr,
-        shards: Range<usize>,
-        service: Arc<S>,
-    ) -> Result<Self> {
-        let bind = if network.listens_everywhere { detour::widen(bind) } else { bind };
-        let (listener, address) = network.transport.listen(bind)?;
+    /// Listens at `bind`, unless the network's settings for [`Listening`](crate::Listening) say otherwise.
+    pub fn start<S: Service>(network: &Network, bind: SocketAddr, service: Arc<S>) -> Result<Self> {
+        let (listener, address) = network.listen(bind)?;
+        if network.token.is_none() && !address.ip().to_canonical().is_loopback() {
+            warn_of_strangers(format_args!("{} {}", S::ROLE, Address::from(address)));
+        }
         let scope = Scope::new("server", network.shards.clone());
         let host = Arc::new(Host {
             service,
             scope: scope.clone(),
-            shards,
+            network: network.clone(),
             ours: Incarnation::random(),
             addresses: detour::to_announce(address),
             accepted: AtomicU64::new(0),
+            unknown_messages: AtomicU64::new(0),
             open: Mutex::default(),
         });
         let near = network.neighbourhood.iter().flat_map(|neighbourhood| neighbourhood.listen(host.ours));
         for listener in near.chain([listener]) {
             let host = host.clone();
-            scope.spawn(host.shards.start, move || host.accept_all(listener, address));
+            scope.spawn(0, move || host.accept_all(listener, address));
         }
         Ok(Self { address, scope })
     }
 
     pub fn address(&self) -> SocketAddr {
         self.address
+    }
+
+    /// A port that the user has named may be forwarded to the one that is bound.
+    pub fn announced_port(&self, named: u16) -> u16 {
+        if named == 0 { self.address.port() } else { named }
     }
 
     /// Returns once the port is free and no request is being served.
@@ -104,12 +106,21 @@ impl Drop for Server {
 struct Host<S> {
     service: Arc<S>,
     scope: Scope,
-    shards: Range<usize>,
+    network: Network,
     ours: Incarnation,
     addresses: Vec<String>,
     accepted: AtomicU64,
+    unknown_messages: AtomicU64,
     /// A gate for each connection by its number, so that it can be retired from another.
     open: Mutex<HashMap<u64, Arc<Gate>>>,
+}
+
+/// An accepted connection.
+struct Visit {
+    connection: Connection,
+    guest: Arc<Guest>,
+    /// Among the handshakes, and then among the connections.
+    seat: Seat,
 }
 
 impl<S: Service> Host<S> {
@@ -117,8 +128,14 @@ impl<S: Service> Host<S> {
         loop {
             match listener.accept().await {
                 Ok(stream) => {
-                    let (host, number) = (self.clone(), self.accepted.fetch_add(1, Relaxed) + 1);
-                    self.scope.spawn(self.shards.start, move || host.welcome(stream, number));
+                    let guest = Arc::<Guest>::default();
+                    let pass = guest.gate.enter().expect("a new gate is open");
+                    let seat = self.network.rooms.handshakes.enter(&guest, 1).await;
+                    let (host, visit) =
+                        (self.clone(), Visit { connection: Connection::new(stream), guest, seat });
+                    self.scope.spawn(0, move || host.welcome(visit, pass));
+                    // Those that were turned out close their sockets before more are accepted.
+                    futures_lite::future::yield_now().await;
                 }
                 Err(cause) => {
                     let role = S::ROLE;
@@ -129,24 +146,37 @@ impl<S: Service> Host<S> {
         }
     }
 
-    async fn welcome(self: Arc<Self>, stream: Box<dyn Stream>, number: u64) {
-        let mut connection = Connection::new(stream);
+    async fn welcome(self: Arc<Self>, mut visit: Visit, pass: Pass) {
         let silent = || Err(Error::protocol(format!("it sent no hello in {HELLO_TIMEOUT:?}")));
-        match timeout(HELLO_TIMEOUT, receive_hello(&mut connection)).await.unwrap_or_else(silent) {
-            Err(error) => turn_away::<S>(connection, &error).await,
-            Ok(hello) => {
-                let spread = (hello.incarnation.0 % (1 << 16)) as usize + usize::from(hello.lane);
-                let (host, shard) = (self.clone(), self.shards.start + spread % self.shards.len());
-                self.scope.spawn(shard, move || host.attend(connection, number));
+        let greeting = async { timeout(HELLO_TIMEOUT, self.greet(&mut visit)).await.unwrap_or_else(silent) };
+        match pass.stop().interrupt(greeting).await {
+            None => {}
+            Some(Err(error)) => _ = pass.stop().interrupt(turn_away::<S>(visit.connection, &error)).await,
+            Some(Ok((shard, proof))) => {
+                let host = self.clone();
+                self.scope.spawn(shard, move || host.attend(visit, pass, proof));
             }
         }
     }
 
-    async fn attend(self: Arc<Self>, mut connection: Connection, number: u64) {
-        let gate = Arc::<Gate>::default();
-        let pass = gate.enter().expect("a new gate is open");
-        self.open.lock().insert(number, gate);
-        let ended = pass.stop().interrupt(self.serve_all(&mut connection, number)).await;
+    /// Gives the shard for the connection, and this end's proof.
+    async fn greet(&self, visit: &mut Visit) -> Result<(usize, Vec<u8>)> {
+        let (hello, proof) = handshake::answer(&mut visit.connection, self.network.token.as_deref()).await?;
+        visit.seat = self.network.rooms.connections.enter(&visit.guest, 1).await;
+        let moved = visit.connection.stream().detach();
+        moved.map_err(|cause| Error::system("move a connection to its shard", cause))?;
+        Ok(((hello.incarnation.0 % (1 << 16)) as usize + usize::from(hello.lane), proof))
+    }
+
+    async fn attend(self: Arc<Self>, visit: Visit, pass: Pass, proof: Vec<u8>) {
+        let Visit { mut connection, guest, seat: _seat } = visit;
+        let number = self.accepted.fetch_add(1, Relaxed) + 1;
+        self.open.lock().insert(number, guest.gate.clone());
+        connection.greeted();
+        connection.headers = Some((self.network.rooms.headers.clone(), guest.clone()));
+        let hello =
+            Hello { proof, ..handshake::from_listener(self.ours, S::ROLE, number, self.addresses.clone()) };
+        let ended = pass.stop().interrupt(self.serve_all(&mut connection, &guest, hello)).await;
         self.open.lock().remove(&number);
         drop(pass);
         if let Some(Err(error)) = ended {
@@ -154,16 +184,16 @@ impl<S: Service> Host<S> {
         }
     }
 
-    /// Ends only with the error that ended the connection.
-    async fn serve_all(&self, connection: &mut Connection, number: u64) -> Result<()> {
-        connection.greeted();
-        let hello = handshake::from_listener(self.ours, S::ROLE, number, self.addresses.clone());
+    /// Ends with the error that ended the connection, unless it was turned out.
+    async fn serve_all(&self, connection: &mut Connection, guest: &Guest, hello: Hello) -> Result<()> {
         connection.send(&hello.into(), &[]).await?;
-        loop {
+        let at_work = if connection.is_near() { Activity::Holding } else { Activity::Serving };
+        while guest.begin(Activity::Waiting) {
             connection.vigil.patience = None;
             let request = connection.receive().await;
             connection.vigil.patience = Some(STALL_TIMEOUT);
             let served = match request {
+                _ if !guest.begin(at_work) => break,
                 Ok(request) => self.serve(request, connection).await,
                 Err(error) => Err(error),
             };
@@ -171,10 +201,16 @@ impl<S: Service> Host<S> {
                 if connection.doing().is_some() {
                     return Err(error);
                 }
+                if error.kind() == ErrorKind::Unsupported {
+                    let unknown_messages = self.unknown_messages.fetch_add(1, Relaxed) + 1;
+                    let (role, peer) = (S::ROLE, Address::from(connection.stream().peer_address()));
+                    warn_throttled!(unknown_messages, "{role} refuses a request from {peer}: {error}");
+                }
                 connection.discard(connection.unread_bytes()).await?;
                 connection.send(&Message::from(&error), &[]).await?;
             }
         }
+        Ok(())
     }
 
     async fn serve(&self, request: Message, connection: &mut Connection) -> Result<()> {
@@ -193,15 +229,6 @@ impl<S: Service> Host<S> {
     }
 }
 
-async fn receive_hello(connection: &mut Connection) -> Result<Hello> {
-    let first = connection.receive().await?;
-    let hello = Hello::try_from(first)
-        .map_err(|other| Error::protocol(format!("{} came before a hello", other.name())))?;
-    handshake::check_version(&hello)?;
-    connection.stream().detach().map_err(|cause| Error::system("move a connection to its shard", cause))?;
-    Ok(hello)
-}
-
 /// Says why a connection ends: in the log, and to the peer in its own protocol.
 async fn turn_away<S: Service>(mut connection: Connection, error: &Error) {
     let is_between_frames = connection.unread_bytes() == 0 && !connection.is_mid_frame();
@@ -212,7 +239,7 @@ async fn turn_away<S: Service>(mut connection: Connection, error: &Error) {
     let (role, peer) = (S::ROLE, Address::from(connection.stream().peer_address()));
     let truncated = if has_left { " in the middle of a frame" } else { "" };
     warn_throttled!("{role} drops the connection from {peer}{truncated}: {error}");
-    if error.kind() != ErrorKind::Protocol {
+    if !matches!(error.kind(), ErrorKind::Protocol | ErrorKind::Unsupported | ErrorKind::Denied) {
         return;
     }
     let farewell = async {

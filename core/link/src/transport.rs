@@ -8,13 +8,15 @@ use futures_util::future::LocalBoxFuture;
 use kvferry_shard::{Shards, Sink, Source};
 use kvferry_wire::Result;
 
-use crate::{Direct, Fabric, Neighbour, Neighbourhood, Scope};
+use crate::{Direct, Fabric, Listening, Neighbour, Neighbourhood, Rooms, Scope, Token};
 
 /// A way to make reliable, ordered streams between endpoints.
 pub trait Transport: Send + Sync {
     fn name(&self) -> &'static str;
     /// Binds at once, so that an address is never announced before it is ours. Gives that address.
     fn listen(&self, address: SocketAddr) -> Result<(Box<dyn Listener>, SocketAddr)>;
+    /// As [`listen`](Self::listen), but gives `None` at once if the port is taken.
+    fn listen_if_free(&self, address: SocketAddr) -> Result<Option<(Box<dyn Listener>, SocketAddr)>>;
     fn connect(&self, address: SocketAddr) -> LocalBoxFuture<'_, io::Result<Box<dyn Stream>>>;
 }
 
@@ -51,9 +53,18 @@ pub struct Network {
     pub neighbourhood: Option<Arc<dyn Neighbourhood>>,
     /// A server that is given one interface's address listens on the others too, so that peers have detours.
     pub listens_everywhere: bool,
+    pub listening: Listening,
+    /// With one, every connection starts with both ends showing that they have it.
+    pub token: Option<Arc<Token>>,
+    pub rooms: Arc<Rooms>,
 }
 
 impl Network {
+    pub fn new(shards: Shards, transport: Arc<dyn Transport>) -> Self {
+        let (fabric, neighbourhood, listens_everywhere, listening, token, rooms) = Default::default();
+        Self { shards, transport, fabric, neighbourhood, listens_everywhere, listening, token, rooms }
+    }
+
     pub fn attach(&self, scope: &Scope) -> Option<Arc<dyn Direct>> {
         self.fabric.as_ref().map(|fabric| fabric.attach(scope))
     }

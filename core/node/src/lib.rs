@@ -3,9 +3,10 @@
 //! Clients write and read its values directly, naming each by key and version. The node seals a value
 //! only when all of it has arrived, and checks every read, so a stale location costs a retry and never a
 //! wrong byte. It asks the master for orders to drop values, and that request is also its heartbeat. A new
-//! master gets the node's inventory.
+//! master gets the node's inventory. The orders may also have it fetch values from other nodes.
 
 mod announce;
+mod errands;
 mod mapped;
 mod membership;
 mod offers;
@@ -13,23 +14,29 @@ mod service;
 mod table;
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use kvferry_link::{Address, Direct, Network, Peers, Scope, Server, Terms};
+use futures_channel::mpsc;
+use kvferry_link::{
+    Address, Call, Direct, MasterAddress, Masters, Network, Operation, Peers, Scope, Server, Terms,
+};
 use kvferry_memory::{ByteSize, Pool, Region, RemoteAccess};
-use kvferry_shard::block_on;
-use kvferry_wire::{Done, ErrorKind, Leave, Range, Result, Role};
+use kvferry_shard::{block_on, is_simulated};
+use kvferry_wire::{Done, Drain, Draining, Error, ErrorKind, Leave, Range, Result, Role};
 use parking_lot::Mutex;
 
+use crate::errands::Courier;
 use crate::membership::Membership;
 use crate::service::Holdings;
 
 /// Without a goodbye the master only finds out later, so it is not worth a long wait.
 const LEAVE_TIMEOUT: Duration = Duration::from_millis(500);
+const DRAIN_PAUSE: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Debug)]
 pub struct NodeConfig {
-    pub master: Address,
+    pub master: MasterAddress,
     /// Where clients find this node. If the host is empty, `localhost` or a wildcard, the node uses the
     /// address of its route to the master.
     pub address: Address,
@@ -41,9 +48,8 @@ pub struct NodeConfig {
 /// A running node. Dropping it leaves the store, with its values.
 pub struct Node {
     address: Address,
-    network: Network,
-    master: Address,
-    peers: Arc<Peers>,
+    masters: Arc<Masters>,
+    nodes: Arc<Peers>,
     scope: Scope,
     server: Server,
     /// Taken by the first close, which frees the pool.
@@ -59,40 +65,74 @@ impl Node {
     /// Lends the program's own `memory`, if there is any. That is the program's again once the node is closed.
     pub fn start_on(network: &Network, config: NodeConfig, memory: Option<Region>) -> Result<Self> {
         let scope = Scope::new("node", network.shards.clone());
-        let direct = network.attach(&scope);
+        let holdings = Self::lend(network, &config, memory, &scope)?;
+        let direct = holdings.direct.clone();
+        block_on(Self::join(network, config, scope.clone(), holdings))?.inspect_err(|_| {
+            scope.close();
+            direct.iter().for_each(|direct| direct.close());
+        })
+    }
+
+    /// As [`start`](Self::start), on a simulated shard.
+    pub async fn start_simulated(network: &Network, config: NodeConfig) -> Result<Self> {
+        let scope = Scope::new("node", network.shards.clone());
+        let holdings = Self::lend(network, &config, None, &scope)?;
+        Self::join(network, config, scope.clone(), holdings).await.inspect_err(|_| scope.close())
+    }
+
+    fn lend(
+        network: &Network,
+        config: &NodeConfig,
+        memory: Option<Region>,
+        scope: &Scope,
+    ) -> Result<Arc<Holdings>> {
+        let direct = network.attach(scope);
         let pool = match memory {
             Some(memory) => Pool::on(memory, pinner(direct.clone()))?,
             None => {
                 Pool::new(config.capacity_bytes, network.neighbourhood.is_some(), pinner(direct.clone()))?
             }
         };
-        let holdings = Arc::new(Holdings::new(pool, direct.clone()));
-        Self::join(network, config, scope.clone(), holdings).inspect_err(|_| {
-            scope.close();
-            direct.iter().for_each(|direct| direct.close());
-        })
+        Ok(Arc::new(Holdings::new(pool, direct)))
     }
 
-    fn join(network: &Network, config: NodeConfig, scope: Scope, holdings: Arc<Holdings>) -> Result<Self> {
-        let peers = Peers::new(network.clone(), Role::Master, &scope);
-        let master = peers.get(&config.master);
+    async fn join(
+        network: &Network,
+        config: NodeConfig,
+        scope: Scope,
+        holdings: Arc<Holdings>,
+    ) -> Result<Self> {
+        let masters = Arc::new(Masters::new(network, config.master.clone(), &scope));
         let call = scope.call(2 * config.connect_timeout)?;
-        let route = block_on(master.greet(&call, config.connect_timeout))??;
-        let place = block_on(call.bound(announce::choose(&config.address, route)))??;
-        let server = Server::start(network, place.bind, 0..network.shards.count(), holdings.clone())?;
-        let address = Address { host: place.host, port: server.address().port() };
+        let route = masters.greet(&call, config.connect_timeout).await?;
+        let place = call.bound(announce::choose(&network.listening.name(config.address), route)).await?;
+        let server = Server::start(network, place.bind, holdings.clone())?;
+        let address = Address { host: place.host, port: server.announced_port(place.bind.port()) };
 
-        let mut membership =
-            Membership::new(holdings.clone(), master, address.to_string(), place.beside_master);
-        block_on(membership.enter(&call))??;
+        let (assign, assignments) = mpsc::unbounded();
+        let mut membership = Membership::new(
+            holdings.clone(),
+            masters.clone(),
+            assign,
+            address.to_string(),
+            place.beside_master,
+        );
+        membership.enter(&call).await?;
+        let nodes = Peers::new(network.clone(), Role::Node, &scope);
+        let courier = Courier {
+            holdings: holdings.clone(),
+            masters: masters.clone(),
+            nodes: nodes.clone(),
+            call: call.clone(),
+        };
+        scope.spawn(0, move || courier.run(assignments));
         scope.spawn(0, move || membership.keep(call));
         tracing::info!(
             "node {address} lends {} to master {}",
             ByteSize(config.capacity_bytes),
             config.master
         );
-        let (network, holdings) = (network.clone(), Mutex::new(Some(holdings)));
-        Ok(Self { address, network, master: config.master, peers, scope, server, holdings })
+        Ok(Self { address, masters, nodes, scope, server, holdings: Mutex::new(Some(holdings)) })
     }
 
     /// What clients call this node, also when they prefer it.
@@ -100,23 +140,76 @@ impl Node {
         &self.address
     }
 
-    pub fn close(&self) {
-        if !self.scope.process().is_current() {
+    /// Takes no more values, and has its own moved to other nodes while it serves on. Gives the number that
+    /// found no room. Close the node afterwards, whatever the outcome.
+    pub fn drain(&self) -> Operation<u64> {
+        self.operation(async |masters, holdings, call| {
+            loop {
+                let node = holdings.table.lock().id();
+                match masters.ask(&call, masters.patiently(), Drain { node }).await {
+                    Ok(Draining { is_done: true, stranded }) => return Ok(stranded),
+                    // A new master, which the node has yet to join, does not know it.
+                    Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
+                    _ => call.pause(DRAIN_PAUSE).await.map_err(|ended| ended.during("moving its values"))?,
+                }
+            }
+        })
+    }
+
+    /// Drains for a limited time or until `interrupted`, and logs the outcome.
+    pub fn drain_unless(&self, limit: Duration, interrupted: impl FnMut() -> bool) {
+        if limit.is_zero() {
             return;
         }
-        let Some(holdings) = self.holdings.lock().take() else { return };
-        // It must have stopped serving before it says so: removals will no longer wait for it.
-        self.server.close();
-        self.scope.close();
-        holdings.direct.iter().for_each(|direct| direct.close());
-        let (master, node) = (self.peers.get(&self.master), holdings.table.lock().id());
-        let leave = async move |call| master.ask::<Done>(&call, Terms::default(), Leave { node }).await;
-        let farewell =
-            Scope::new("node", self.network.shards.clone()).operation(leave).timeout(LEAVE_TIMEOUT);
-        if let Err(error) = farewell.wait() {
+        let address = &self.address;
+        match self.drain().timeout(limit).wait_unless(interrupted) {
+            Ok(0) => tracing::info!("node {address} leaves, and other nodes have all of its values"),
+            Ok(stranded) => {
+                tracing::warn!("node {address} leaves with {stranded} values that no other has room for")
+            }
+            Err(error) => {
+                tracing::warn!("node {address} leaves with values that have not been moved: {error}")
+            }
+        }
+    }
+
+    /// Gives its values up, and tells the master.
+    pub fn leave(&self) -> Operation<()> {
+        let leave = async |masters: Arc<Masters>, holdings: Arc<Holdings>, call| {
+            holdings.has_left.store(true, SeqCst);
+            let node = holdings.table.lock().id();
+            masters.ask::<Done>(&call, Terms::default(), Leave { node }).await.map(drop)
+        };
+        self.operation(leave).timeout(LEAVE_TIMEOUT)
+    }
+
+    pub fn close(&self) {
+        if !self.scope.process().is_current() || self.holdings.lock().is_none() {
+            return;
+        }
+        if let Some(Err(error)) = (!is_simulated()).then(|| self.leave().wait()) {
             tracing::debug!("node {} left without a goodbye: {error}", self.address);
         }
-        self.peers.disconnect();
+        let holdings = self.holdings.lock().take();
+        self.server.close();
+        self.scope.close();
+        holdings.iter().flat_map(|holdings| &holdings.direct).for_each(|direct| direct.close());
+        self.masters.disconnect();
+        self.nodes.disconnect();
+    }
+
+    fn operation<T, F>(
+        &self,
+        work: impl FnOnce(Arc<Masters>, Arc<Holdings>, Call) -> F + Send + 'static,
+    ) -> Operation<T>
+    where
+        F: Future<Output = Result<T>> + 'static,
+    {
+        // In a forked child the lock may be held for ever, and the operation fails before it begins.
+        let holdings = self.scope.process().is_current().then(|| self.holdings.lock().clone()).flatten();
+        let (masters, closed) =
+            (self.masters.clone(), || Error::new(ErrorKind::Closed, "the node is closed"));
+        self.scope.operation(async move |call| work(masters, holdings.ok_or_else(closed)?, call).await)
     }
 }
 

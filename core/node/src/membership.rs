@@ -2,15 +2,18 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
+use futures_channel::mpsc::UnboundedSender;
 use futures_lite::future::yield_now;
-use kvferry_link::{Backoff, Call, Peer, Terms};
+use kvferry_link::{Backoff, Call, Masters, Terms};
 use kvferry_shard::{now, sleep};
 use kvferry_wire::{
     Done, ErrorKind, Join, Joined, Message, NodeId, NodeInfo, Orders, Poll, Result, Version, limits,
 };
 
+use crate::errands::Assignment;
 use crate::service::Holdings;
 use crate::table::Table;
 
@@ -19,15 +22,20 @@ const SLICE: usize = 2048;
 
 pub(crate) struct Membership {
     holdings: Arc<Holdings>,
-    master: Arc<Peer>,
+    masters: Arc<Masters>,
+    courier: UnboundedSender<Assignment>,
     address: String,
     beside_master: bool,
     /// The master that last took this node in. Zero if none has since the node was empty.
     epoch: u64,
+    /// The last master whose removals have all been carried out here. Zero like `epoch`.
+    current_epoch: u64,
     is_member: bool,
     ttl: Duration,
     obeyed: u64,
-    expulsions: u64,
+    errand: u64,
+    news: u64,
+    removal_epoch: u64,
     expelled: VecDeque<NodeId>,
     /// When this task last ran. It never waits for more than half a TTL, so a longer gap is a pause.
     last_awake: Instant,
@@ -37,31 +45,36 @@ pub(crate) struct Membership {
 impl Membership {
     pub(crate) fn new(
         holdings: Arc<Holdings>,
-        master: Arc<Peer>,
+        masters: Arc<Masters>,
+        courier: UnboundedSender<Assignment>,
         address: String,
         beside_master: bool,
     ) -> Self {
         Self {
             holdings,
-            master,
+            masters,
+            courier,
             address,
             beside_master,
             epoch: 0,
+            current_epoch: 0,
             is_member: false,
             // Until the master says what it is.
             ttl: Duration::from_secs(10),
             obeyed: 0,
-            expulsions: 0,
+            errand: 0,
+            news: 0,
+            removal_epoch: 0,
             expelled: VecDeque::new(),
             last_awake: now(),
             was_paused: false,
         }
     }
 
-    /// Stays a member for ever, through every outage of the master.
+    /// Stays a member until it leaves, through every outage of the master.
     pub(crate) async fn keep(mut self, call: Call) {
         let mut outage: Option<Backoff> = None;
-        loop {
+        while !self.holdings.has_left.load(SeqCst) {
             let outcome = if self.is_member { self.poll(&call).await } else { self.enter(&call).await };
             match outcome {
                 Ok(()) if outage.take().is_some() => {
@@ -116,10 +129,16 @@ impl Membership {
             capacity: self.holdings.pool.capacity_bytes(),
             last_epoch: self.epoch,
             expelled: self.expelled.iter().copied().collect(),
+            current_epoch: self.current_epoch,
+            removal_epoch: self.removal_epoch,
+            runs_errands: true,
         };
         let Joined { epoch, floor, ttl_ms } = self.ask(call, request).await?;
+        if self.epoch == 0 {
+            self.current_epoch = epoch;
+        }
         if epoch != self.epoch {
-            (self.epoch, self.obeyed, self.expulsions) = (epoch, 0, 0);
+            (self.epoch, self.obeyed, self.errand, self.news) = (epoch, 0, 0, 0);
         }
         self.ttl = Duration::from_millis(ttl_ms.min(u32::MAX.into()));
         self.holdings.table.lock().raise_floor(Version { epoch, sequence: floor });
@@ -128,15 +147,31 @@ impl Membership {
 
     async fn poll(&mut self, call: &Call) -> Result<()> {
         let (node, capacity) = (self.holdings.table.lock().id(), self.holdings.capacity_bytes());
-        let request =
-            Poll { node, epoch: self.epoch, capacity, obeyed: self.obeyed, expulsions: self.expulsions };
+        let request = Poll {
+            node,
+            epoch: self.epoch,
+            capacity,
+            obeyed: self.obeyed,
+            news: self.news,
+            errand: self.errand,
+        };
         let orders: Orders = self.ask(call, request).await?;
         for drops in orders.drops.chunks(SLICE) {
             let mut table = self.holdings.table.lock();
             drops.iter().for_each(|version| table.drop_version(*version));
         }
         self.holdings.table.lock().raise_floor(Version { epoch: self.epoch, sequence: orders.floor });
-        (self.obeyed, self.expulsions) = (orders.position, orders.expulsions);
+        (self.obeyed, self.news) = (orders.position, orders.news);
+        self.removal_epoch = self.removal_epoch.max(orders.removal_epoch);
+        if orders.is_current {
+            self.current_epoch = self.epoch;
+        }
+        if let Some(errand) = orders.errand {
+            self.errand = errand.number;
+            self.holdings.table.lock().expect(&errand.values);
+            // The courier only stops together with this task.
+            let _ = self.courier.unbounded_send(Assignment { node, epoch: self.epoch, errand });
+        }
         // Orders that waited in the socket through the pause prove nothing.
         self.was_paused &= now() >= *self.holdings.serving_until.lock();
         for id in orders.expelled {
@@ -154,7 +189,7 @@ impl Membership {
     {
         let asked = self.note_awake();
         let terms = Terms { held: (self.ttl / 10).min(Duration::from_secs(1)), ..Terms::default() };
-        let outcome = self.master.ask(&call.renewed(self.ttl / 2), terms, request).await;
+        let outcome = self.masters.ask(&call.renewed(self.ttl / 2), terms, request).await;
         self.note_awake();
         if outcome.is_ok() {
             *self.holdings.serving_until.lock() = asked + self.ttl;
@@ -175,6 +210,6 @@ impl Membership {
         while old.drop_some(SLICE) {
             yield_now().await;
         }
-        (self.epoch, self.was_paused, self.last_awake) = (0, false, now());
+        (self.epoch, self.current_epoch, self.was_paused, self.last_awake) = (0, 0, false, now());
     }
 }

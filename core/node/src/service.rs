@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
 use kvferry_link::{Connection, Direct, Service, serve_other};
@@ -11,11 +11,11 @@ use kvferry_shard::{has_small_calls, note_call, now, timeout};
 use kvferry_wire::{Access, Error, ErrorKind, Message, NodeId, Part, Result, Role, Served, Status};
 use parking_lot::{Mutex, MutexGuard};
 
-use crate::table::{Admission, Object, Table};
+use crate::table::{Admission, Object, Table, Wish};
 
 /// The master has made room for every write, but its orders to evict may still be on their way. This is
 /// well below the second after which a client takes the node for frozen.
-const ROOM_TIMEOUT: Duration = Duration::from_millis(500);
+pub(crate) const ROOM_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// For each value of a request, its memory if its bytes are to be moved.
 pub(crate) type Objects = Vec<Option<Arc<Object>>>;
@@ -29,12 +29,15 @@ pub(crate) struct Holdings {
     pub(crate) serving_until: Mutex<Instant>,
     /// Whether a write has waited in vain for room that the master had made.
     is_short: AtomicBool,
+    /// It is about to tell the master so, and removals will then no longer wait for it.
+    pub(crate) has_left: AtomicBool,
 }
 
 impl Holdings {
     pub(crate) fn new(pool: Arc<Pool>, direct: Option<Arc<dyn Direct>>) -> Self {
         let table = Mutex::new(Table::new(NodeId::random(), pool.clone()));
-        Self { pool, direct, table, serving_until: Mutex::new(now()), is_short: AtomicBool::new(false) }
+        let (is_short, has_left) = Default::default();
+        Self { pool, direct, table, serving_until: Mutex::new(now()), is_short, has_left }
     }
 
     /// What the master may fill. A stalled client keeps dropped values in the pool, and others must then make
@@ -61,8 +64,10 @@ impl Holdings {
 
     pub(crate) fn find(&self, request: &Access) -> Result<(Objects, Vec<Status>)> {
         let table = self.table_for(request)?;
-        let objects: Vec<_> =
-            request.keys.iter().zip(&request.values).map(|(key, value)| table.read(key, *value)).collect();
+        // Missing, and not an error, so that a reader goes on to the value's new holders with no complaint.
+        let has_left = self.has_left.load(SeqCst);
+        let read = |(key, value): (_, &_)| table.read(key, *value).filter(|_| !has_left);
+        let objects: Vec<_> = request.keys.iter().zip(&request.values).map(read).collect();
         let statuses =
             objects.iter().map(|object| object.as_ref().map_or(Status::Missing, |_| Status::Ok)).collect();
         Ok((objects, statuses))
@@ -100,13 +105,13 @@ impl Holdings {
         let is_waiting = |admission: &Admission| matches!(admission, Admission::Skip(Status::NoSpace));
         let mut admissions: Vec<_> =
             request.values.iter().map(|_| Admission::Skip(Status::NoSpace)).collect();
-        let give_up = now() + ROOM_TIMEOUT;
+        let (give_up, wish) = (now() + ROOM_TIMEOUT, Wish { pin: request.pin, replicas: request.replicas });
         loop {
             let release = self.pool.next_release();
             {
                 let mut table = self.table_for(request)?;
                 for (index, admission) in admissions.iter_mut().enumerate().filter(|(_, a)| is_waiting(a)) {
-                    *admission = table.admit(request.keys.get(index), request.values[index], request.pin);
+                    *admission = table.admit(request.keys.get(index), request.values[index], wish);
                 }
             }
             if !admissions.iter().any(is_waiting) {

@@ -5,13 +5,20 @@ use std::ops::Bound;
 use std::sync::Arc;
 
 use kvferry_memory::{Allocation, Pool};
-use kvferry_wire::{Inventory, Keys, NodeId, Part, Pin, Status, Value, Version};
+use kvferry_wire::{Inventory, NodeId, Part, Pin, Status, Value, Version};
 use smallvec::SmallVec;
+
+/// What its writer asked for. The node only passes it on to the next master.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Wish {
+    pub(crate) pin: Pin,
+    pub(crate) replicas: u8,
+}
 
 /// Transfers share it with the table, so its memory is reused only when the last of them has stopped.
 pub(crate) struct Object {
     key: Box<[u8]>,
-    pin: Pin,
+    wish: Wish,
     pub(crate) memory: Allocation,
 }
 
@@ -59,12 +66,14 @@ pub(crate) struct Table {
     floor: Version,
     /// Versions from the floor up that were dropped, perhaps before their first byte came.
     revoked: BTreeSet<Version>,
+    /// What the node is to fetch from others. Such a version has no claim, so the floor says nothing about it.
+    expected: BTreeSet<Version>,
 }
 
 impl Table {
     pub(crate) fn new(id: NodeId, pool: Arc<Pool>) -> Self {
-        let (sealed, arriving, floor, revoked) = Default::default();
-        Self { id, pool, sealed, arriving, floor, revoked }
+        let (sealed, arriving, floor, revoked, expected) = Default::default();
+        Self { id, pool, sealed, arriving, floor, revoked, expected }
     }
 
     pub(crate) fn id(&self) -> NodeId {
@@ -79,7 +88,7 @@ impl Table {
             .cloned()
     }
 
-    pub(crate) fn admit(&mut self, key: &[u8], value: Value, pin: Pin) -> Admission {
+    pub(crate) fn admit(&mut self, key: &[u8], value: Value, wish: Wish) -> Admission {
         let version = value.version;
         let unless_other = |object: &Object, admission| match object.is(key, value) {
             true => admission,
@@ -95,7 +104,7 @@ impl Table {
             return Admission::Skip(Status::Revoked);
         }
         let Some(memory) = self.pool.allocate(value.size) else { return Admission::Skip(Status::NoSpace) };
-        let object = Arc::new(Object { key: key.into(), pin, memory });
+        let object = Arc::new(Object { key: key.into(), wish, memory });
         self.arriving.insert(version, Arriving { object: Listed(object.clone()), received: SmallVec::new() });
         Admission::Write(object)
     }
@@ -123,7 +132,22 @@ impl Table {
         Status::Ok
     }
 
+    /// Begins an errand. The one before it is over.
+    pub(crate) fn expect(&mut self, values: &[Value]) {
+        self.expected = values.iter().map(|value| value.version).collect();
+    }
+
+    /// Seals a value that was fetched, unless it has been dropped since it was expected.
+    pub(crate) fn adopt(&mut self, key: &[u8], version: Version, wish: Wish, memory: Allocation) -> bool {
+        let is_expected = self.expected.remove(&version);
+        if is_expected {
+            self.sealed.insert(version, Listed(Arc::new(Object { key: key.into(), wish, memory })));
+        }
+        is_expected
+    }
+
     pub(crate) fn drop_version(&mut self, version: Version) {
+        self.expected.remove(&version);
         self.sealed.remove(&version);
         self.arriving.remove(&version);
         if version.epoch == self.floor.epoch && version >= self.floor {
@@ -134,7 +158,7 @@ impl Table {
     /// Every claim below `floor` has ended. With a new epoch, so has every claim of the old master.
     pub(crate) fn raise_floor(&mut self, floor: Version) {
         if floor.epoch != self.floor.epoch {
-            (self.arriving, self.revoked) = Default::default();
+            (self.arriving, self.revoked, self.expected) = Default::default();
         } else if floor > self.floor {
             self.arriving = self.arriving.split_off(&floor);
             self.revoked = self.revoked.split_off(&floor);
@@ -146,13 +170,14 @@ impl Table {
 
     /// The next `most` sealed values.
     pub(crate) fn inventory(&self, after: Option<Version>, most: usize) -> Inventory {
-        let mut inventory =
-            Inventory { node: self.id, keys: Keys::default(), values: Vec::new(), pins: Vec::new() };
+        let (keys, values, pins, replicas) = Default::default();
+        let mut inventory = Inventory { node: self.id, keys, values, pins, replicas };
         let start = after.map_or(Bound::Unbounded, Bound::Excluded);
         for (&version, Listed(object)) in self.sealed.range((start, Bound::Unbounded)).take(most) {
             inventory.keys.push(&[], &object.key);
             inventory.values.push(Value { version, size: object.memory.size() });
-            inventory.pins.push(object.pin);
+            inventory.pins.push(object.wish.pin);
+            inventory.replicas.push(object.wish.replicas);
         }
         inventory
     }
@@ -180,7 +205,7 @@ mod tests {
     }
 
     fn write(table: &mut Table, value: Value, offset: u64, length: u64) -> Status {
-        match table.admit(b"key", value, Pin::None) {
+        match table.admit(b"key", value, Wish::default()) {
             Admission::Write(object) => {
                 table.received(value.version, &object, &Part { value: 0, offset, length })
             }
@@ -216,13 +241,25 @@ mod tests {
     #[test]
     fn a_value_dropped_while_it_arrives_is_never_sealed() {
         let (mut table, value) = (table(), value(10, 64));
-        let Admission::Write(object) = table.admit(b"key", value, Pin::None) else { panic!("refused") };
+        let Admission::Write(object) = table.admit(b"key", value, Wish::default()) else { panic!("refused") };
         table.drop_version(value.version);
         assert_eq!(
             table.received(value.version, &object, &Part { value: 0, offset: 0, length: 64 }),
             Status::Revoked
         );
         assert!(table.read(b"key", value).is_none());
+    }
+
+    #[test]
+    fn a_value_dropped_while_it_is_fetched_is_never_sealed() {
+        let (mut table, values) = (table(), [value(1, 64), value(2, 64)]);
+        table.expect(&values);
+        table.drop_version(values[0].version);
+        for (value, is_kept) in values.into_iter().zip([false, true]) {
+            let memory = table.pool.allocate(64).unwrap();
+            assert_eq!(table.adopt(b"key", value.version, Wish::default(), memory), is_kept);
+            assert_eq!(table.read(b"key", value).is_some(), is_kept);
+        }
     }
 
     #[test]

@@ -16,6 +16,7 @@
 //! it safe to race a transfer against a deadline and then hand the buffers back.
 
 mod blocking;
+mod descriptors;
 mod driver;
 mod fork;
 mod gate;
@@ -28,6 +29,7 @@ mod readiness;
 mod ring;
 mod shards;
 mod signals;
+mod simulation;
 mod small_calls;
 mod socket;
 mod task;
@@ -35,12 +37,14 @@ mod time;
 mod unblock;
 
 pub use blocking::block_on;
+pub use descriptors::{descriptor_limit, raise_descriptor_limit};
 pub use driver::Driver;
 pub use fork::{Descriptor, Process};
 pub use gate::{Gate, Latch, Pass};
 pub use piece::{Cursor, Piece, Readable, Sink, Source, Writable};
 pub use shards::{ShardConfig, Shards};
-pub use signals::{Termination, block_signals};
+pub use signals::{Stop, Termination, block_signals};
+pub use simulation::{SimulatedShard, is_simulated, set_simulated_time};
 pub use small_calls::{has_small_calls, note_call, note_peers_small_calls};
 pub use socket::{Interest, Socket};
 pub use time::{now, sleep, sleep_until, timeout};

@@ -98,7 +98,7 @@ impl Reactor {
     }
 
     /// Delivers mail and timers. If that leaves nothing to do, it gives the time of the next timer.
-    fn deliver(&self, time: Instant) -> Result<(), Option<Instant>> {
+    pub(crate) fn deliver(&self, time: Instant) -> Result<(), Option<Instant>> {
         self.read_mail();
         let next_timer = self.timers.borrow_mut().fire(time);
         let has_work = self.tasks.borrow().any_runnable() || !self.spawned.borrow().is_empty();

@@ -76,6 +76,14 @@ impl Shards {
         Ok(Self(Arc::new(threads)))
     }
 
+    pub(crate) fn of_one(mailbox: Arc<Mailbox>) -> Self {
+        Self(Arc::new(Threads {
+            mailboxes: vec![mailbox],
+            driver: Driver::Epoll,
+            process: Process::current(),
+        }))
+    }
+
     pub fn count(&self) -> usize {
         self.0.mailboxes.len()
     }

@@ -28,7 +28,20 @@ impl Termination {
         Signals::new([SIGINT, SIGTERM]).map(Self).map_err(|cause| Error::system("catch signals", cause))
     }
 
-    pub fn wait(mut self) {
-        self.0.forever().next();
+    pub fn wait(&mut self) -> Stop {
+        if self.0.forever().next() == Some(SIGTERM) { Stop::Politely } else { Stop::AtOnce }
     }
+
+    /// Whether a signal has come that has not been waited for.
+    pub fn is_pending(&mut self) -> bool {
+        self.0.pending().next().is_some()
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Stop {
+    /// SIGTERM.
+    Politely,
+    /// Ctrl-C.
+    AtOnce,
 }

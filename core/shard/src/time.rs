@@ -1,5 +1,6 @@
 //! The clock and timers.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::pin::{Pin, pin};
 use std::rc::Rc;
@@ -10,9 +11,11 @@ use futures_lite::future::or;
 
 use crate::reactor::Reactor;
 
+thread_local!(pub(crate) static SIMULATED: Cell<Option<Instant>> = const { Cell::new(None) });
+
 /// The one place where kvferry reads the clock.
 pub fn now() -> Instant {
-    Instant::now()
+    SIMULATED.get().unwrap_or_else(Instant::now)
 }
 
 pub fn sleep_until(due: Instant) -> impl Future<Output = ()> + Unpin {

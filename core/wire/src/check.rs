@@ -111,8 +111,12 @@ fn check_lists(message: &Message) -> Result<()> {
         }
         Message::Inventory(inventory) => {
             same_length(("keys", inventory.keys.len()), ("pins", inventory.pins.len()))?;
+            if !inventory.replicas.is_empty() {
+                same_length(("keys", inventory.keys.len()), ("replicas", inventory.replicas.len()))?;
+            }
             check_values(&inventory.keys, &inventory.values)
         }
+        Message::Orders(orders) => orders.errand.iter().try_for_each(check_errand),
         Message::Ports(ports) => {
             within(ports.ends.len() as u64, limits::RDMA_PORTS * limits::PORT_GIDS, "GIDs")?;
             ports.ends.iter().try_for_each(check_end)
@@ -129,6 +133,16 @@ fn check_lists(message: &Message) -> Result<()> {
         Message::Join(join) => within(join.expelled.len() as u64, limits::EXPULSIONS, "expulsions"),
         _ => Ok(()),
     }
+}
+
+fn check_errand(errand: &Errand) -> Result<()> {
+    let lists =
+        [("pins", errand.pins.len()), ("replicas", errand.replicas.len()), ("sources", errand.sources.len())];
+    lists.into_iter().try_for_each(|list| same_length(("keys", errand.keys.len()), list))?;
+    if errand.sources.iter().any(|source| *source as usize >= errand.nodes.len()) {
+        return Err(Error::invalid("a source is not among the nodes"));
+    }
+    check_values(&errand.keys, &errand.values)
 }
 
 /// Refuses a number of replicas that is zero or above the limit.

@@ -32,10 +32,14 @@ pub enum ErrorKind {
     AddressInUse = 12,
     /// The object was closed, or belongs to the parent of this forked process.
     Closed = 13,
+    /// One end lacks the cluster token, or the two have different ones.
+    Denied = 14,
+    /// The message is of a later version. Peers are told `Protocol`, which all versions know.
+    Unsupported = 15,
 }
 
 impl ErrorKind {
-    const ALL: [Self; 14] = [
+    const ALL: [Self; 15] = [
         Self::System,
         Self::InvalidArgument,
         Self::OutOfRange,
@@ -50,6 +54,7 @@ impl ErrorKind {
         Self::Protocol,
         Self::AddressInUse,
         Self::Closed,
+        Self::Denied,
     ];
 
     pub(crate) fn from_code(code: u16) -> Self {

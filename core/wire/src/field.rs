@@ -208,3 +208,45 @@ indirect_list!(String => &'a str);
 indirect_list!(NodeInfo => fb::NodeInfo<'a>);
 indirect_list!(RailEnd => fb::RailEnd<'a>);
 indirect_list!(Window => fb::Window<'a>);
+
+/// Tables that are parts of messages.
+macro_rules! tables {
+    ($(
+        $(#[$doc:meta])*
+        $name:ident($args:ident) { $($(#[$field_doc:meta])* $field:ident: $type:ty),* $(,)? }
+    )+) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Debug, PartialEq, Eq)]
+        pub struct $name { $($(#[$field_doc])* pub $field: $type),* }
+
+        impl Field for $name {
+            type Stored<'a> = Option<WIPOffset<fb::$name<'a>>>;
+            type Read<'a> = Option<fb::$name<'a>>;
+
+            fn store<'a>(&self, builder: &mut FlatBufferBuilder<'a>) -> Self::Stored<'a> {
+                let fields = fb::$args { $($field: self.$field.store(builder)),* };
+                Some(fb::$name::create(builder, &fields))
+            }
+
+            fn load(read: Self::Read<'_>) -> Result<Self> {
+                let read = read.ok_or_else(|| Error::invalid(concat!(stringify!($name), " is missing")))?;
+                Ok(Self { $($field: Field::load(read.$field())?),* })
+            }
+        }
+
+        impl Field for Option<$name> {
+            type Stored<'a> = <$name as Field>::Stored<'a>;
+            type Read<'a> = <$name as Field>::Read<'a>;
+
+            fn store<'a>(&self, builder: &mut FlatBufferBuilder<'a>) -> Self::Stored<'a> {
+                self.as_ref()?.store(builder)
+            }
+
+            fn load(read: Self::Read<'_>) -> Result<Self> {
+                read.map(|read| $name::load(Some(read))).transpose()
+            }
+        }
+    )+};
+}
+
+pub(crate) use tables;

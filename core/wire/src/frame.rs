@@ -11,7 +11,7 @@ use flatbuffers::{FlatBufferBuilder, VerifierOptions};
 
 use crate::check::check;
 use crate::wire_generated as fb;
-use crate::{Error, Message, Result, limits};
+use crate::{Error, ErrorKind, Message, Result, limits};
 
 const MAGIC: &[u8; 4] = b"KVF1";
 const PREFIX_BYTES: usize = 16;
@@ -86,10 +86,19 @@ impl FrameDecoder {
         self.filled > 0
     }
 
+    /// The memory that the next [`spare`](Self::spare) takes, if that is more than a connection keeps anyway.
+    pub fn large_bytes(&self) -> Option<u64> {
+        (self.next_bytes() > KEPT_BYTES).then(|| self.next_bytes() as u64)
+    }
+
+    /// Memory follows the bytes that have arrived, not the length that the peer announced.
+    fn next_bytes(&self) -> usize {
+        self.wanted.min(KEPT_BYTES.max(2 * self.filled))
+    }
+
     /// Where the next bytes go. It is never empty and never reaches into the payload.
     pub fn spare(&mut self) -> &mut [u8] {
-        // Memory follows the bytes that have arrived, not the length that the peer announced.
-        let end = self.wanted.min(KEPT_BYTES.max(2 * self.filled));
+        let end = self.next_bytes();
         if self.buffer.len() < end {
             self.buffer.resize(end, 0);
         }
@@ -136,7 +145,10 @@ fn decode(header: &[u8], payload_bytes: u64) -> Result<Message> {
         check(&message, payload_bytes)?;
         Ok(message)
     });
-    checked.map_err(|cause| Error::protocol(format!("bad header: {cause}")))
+    checked.map_err(|cause| match cause.kind() {
+        ErrorKind::Unsupported => cause,
+        _ => Error::protocol(format!("bad header: {cause}")),
+    })
 }
 
 fn identify(start: &[u8]) -> FrameError {

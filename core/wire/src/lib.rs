@@ -9,6 +9,7 @@
 //! its lists can be indexed without further checks.
 
 mod check;
+mod errand;
 mod error;
 mod field;
 mod frame;
@@ -22,6 +23,7 @@ mod types;
 mod wire_generated;
 
 pub use check::{check_replicas, check_value_size, total_length};
+pub use errand::Errand;
 pub use error::{Error, ErrorKind, Result};
 pub use frame::{Frame, FrameDecoder, FrameError, encode};
 pub use keys::Keys;

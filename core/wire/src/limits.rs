@@ -46,6 +46,8 @@ pub const ADDRESS_BYTES: u64 = 264;
 pub const HEADER_BYTES: u64 = 128 * MIB;
 /// What a peer may send before it has said hello.
 pub const HELLO_BYTES: u64 = 4 * KIB;
+/// The large headers that are arriving at one process, together.
+pub const ARRIVING_HEADER_BYTES: u64 = 4 * HEADER_BYTES;
 
 /// Refuses an amount above its limit. `what` names it, such as "pieces in a batch".
 #[inline]

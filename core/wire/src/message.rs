@@ -57,7 +57,8 @@ macro_rules! messages {
                     return Ok($name { $($field: Field::load(_body.$field())?),* }.into());
                 })+
                 let number = header.body_type().0;
-                Err(Error::protocol(format!("message type {number} is unknown here; upgrade this end")))
+                let message = format!("message type {number} is unknown here; upgrade this end");
+                Err(Error::new(ErrorKind::Unsupported, message))
             }
         }
     };
@@ -77,7 +78,17 @@ messages! {
         connection: u64,
         /// From the listener: the IP addresses on which it has this port.
         addresses: Vec<String>,
+        /// From a dialler that has a token: random bytes. It is then answered by [`Challenge`].
+        nonce: Vec<u8>,
+        /// From a listener that has a token: shows that it does.
+        proof: Vec<u8>,
     }
+
+    /// The listener's random bytes. The dialler goes on with [`Prove`].
+    Challenge(ChallengeArgs, body_as_challenge) { nonce: Vec<u8> }
+
+    /// Shows that the dialler has the token. Answered by the listener's [`Hello`].
+    Prove(ProveArgs, body_as_prove) { proof: Vec<u8> }
 
     /// The request was refused. The connection remains usable.
     Failure(FailureArgs, body_as_failure) { kind: ErrorKind, message: String }
@@ -174,6 +185,8 @@ messages! {
         offer: Option<Offer>,
         /// In place of a payload: the client copies through the node's pool. Answered by [`Extents`].
         mapped: bool,
+        /// For a write: how many replicas were asked for. The node tells the next master.
+        replicas: u8,
     }
 
     Served(ServedArgs, body_as_served) {
@@ -253,6 +266,12 @@ messages! {
         last_epoch: u64,
         /// The expulsions that this node has been told of.
         expelled: Vec<NodeId>,
+        /// The last master whose removals this node has caught up with. Zero means `last_epoch`.
+        current_epoch: u64,
+        /// The last master that this node knows to have removed anything.
+        removal_epoch: u64,
+        /// Whether it knows what to do with an [`Errand`].
+        runs_errands: bool,
     }
 
     Joined(JoinedArgs, body_as_joined) {
@@ -264,7 +283,14 @@ messages! {
     }
 
     /// Some of the values that a joining node holds. Answered by [`Done`].
-    Inventory(InventoryArgs, body_as_inventory) { node: NodeId, keys: Keys, values: Vec<Value>, pins: Vec<Pin> }
+    Inventory(InventoryArgs, body_as_inventory) {
+        node: NodeId,
+        keys: Keys,
+        values: Vec<Value>,
+        pins: Vec<Pin>,
+        /// None, or how many replicas were asked for of each value.
+        replicas: Vec<u8>,
+    }
 
     /// A node's heartbeat. Answered by [`Orders`] when there are some or a beat has passed, and refused as
     /// `NotFound` if the node is no member.
@@ -274,8 +300,10 @@ messages! {
         capacity: u64,
         /// The `position` of the last orders that were carried out.
         obeyed: u64,
-        /// The `expulsions` of those orders.
-        expulsions: u64,
+        /// The `news` of those orders.
+        news: u64,
+        /// The number of the last errand that the node has taken on.
+        errand: u64,
     }
 
     Orders(OrdersArgs, body_as_orders) {
@@ -285,9 +313,24 @@ messages! {
         floor: u64,
         /// Nodes expelled since the last orders.
         expelled: Vec<NodeId>,
-        /// How many expulsions this master knows of.
-        expulsions: u64,
+        /// Grows with each expulsion, and with each change of `removal_epoch`.
+        news: u64,
+        /// The last master that is known to have removed anything.
+        removal_epoch: u64,
+        /// With these drops the node has caught up with this master's removals.
+        is_current: bool,
+        /// To be begun after the drops.
+        errand: Option<Errand>,
     }
+
+    /// Ends an errand, with the values that the node now has. Answered by [`Done`].
+    Copied(CopiedArgs, body_as_copied) { node: NodeId, epoch: u64, errand: u64, versions: Vec<Version> }
+
+    /// The node wants no new values, and its own moved to others. Answered by [`Draining`].
+    Drain(DrainArgs, body_as_drain) { node: NodeId }
+
+    /// `stranded` counts the values that only leaving nodes have, and that no other has room for.
+    Draining(DrainingArgs, body_as_draining) { is_done: bool, stranded: u64 }
 
     /// The node has stopped serving for good. Answered by [`Done`].
     Leave(LeaveArgs, body_as_leave) { node: NodeId }
@@ -295,7 +338,8 @@ messages! {
 
 impl From<&Error> for Message {
     fn from(error: &Error) -> Self {
-        Failure { kind: error.kind(), message: error.to_string() }.into()
+        let kind = if error.kind() == ErrorKind::Unsupported { ErrorKind::Protocol } else { error.kind() };
+        Failure { kind, message: error.to_string() }.into()
     }
 }
 

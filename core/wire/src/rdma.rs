@@ -4,7 +4,7 @@ use std::net::Ipv6Addr;
 
 use flatbuffers::{FlatBufferBuilder, WIPOffset};
 
-use crate::field::Field;
+use crate::field::{Field, tables};
 use crate::wire_generated as fb;
 use crate::{Error, Incarnation, Range, Result};
 
@@ -13,45 +13,6 @@ pub enum GidKind {
     InfiniBand,
     RoceV1,
     RoceV2,
-}
-
-macro_rules! tables {
-    ($(
-        $(#[$doc:meta])*
-        $name:ident($args:ident) { $($(#[$field_doc:meta])* $field:ident: $type:ty),* $(,)? }
-    )+) => {$(
-        $(#[$doc])*
-        #[derive(Clone, Debug, PartialEq, Eq)]
-        pub struct $name { $($(#[$field_doc])* pub $field: $type),* }
-
-        impl Field for $name {
-            type Stored<'a> = Option<WIPOffset<fb::$name<'a>>>;
-            type Read<'a> = Option<fb::$name<'a>>;
-
-            fn store<'a>(&self, builder: &mut FlatBufferBuilder<'a>) -> Self::Stored<'a> {
-                let fields = fb::$args { $($field: self.$field.store(builder)),* };
-                Some(fb::$name::create(builder, &fields))
-            }
-
-            fn load(read: Self::Read<'_>) -> Result<Self> {
-                let read = read.ok_or_else(|| Error::invalid(concat!(stringify!($name), " is missing")))?;
-                Ok(Self { $($field: Field::load(read.$field())?),* })
-            }
-        }
-
-        impl Field for Option<$name> {
-            type Stored<'a> = <$name as Field>::Stored<'a>;
-            type Read<'a> = <$name as Field>::Read<'a>;
-
-            fn store<'a>(&self, builder: &mut FlatBufferBuilder<'a>) -> Self::Stored<'a> {
-                self.as_ref()?.store(builder)
-            }
-
-            fn load(read: Self::Read<'_>) -> Result<Self> {
-                read.map(|read| $name::load(Some(read))).transpose()
-            }
-        }
-    )+};
 }
 
 tables! {

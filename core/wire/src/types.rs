@@ -1,6 +1,14 @@
 //! The small values that messages are made of.
 
+use std::cell::RefCell;
 use std::fmt;
+
+thread_local!(static SEEDED: RefCell<Option<fastrand::Rng>> = const { RefCell::new(None) });
+
+/// For simulations: this thread's incarnations and node ids follow from the seed.
+pub fn seed_identifiers(seed: u64) {
+    SEEDED.set(Some(fastrand::Rng::with_seed(seed)));
+}
 
 /// One life of an endpoint. An address is never an identity: a restarted peer has a new incarnation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -8,7 +16,8 @@ pub struct Incarnation(pub u64);
 
 impl Incarnation {
     pub fn random() -> Self {
-        Self(getrandom::u64().expect("the kernel provides random numbers"))
+        let seeded = SEEDED.with_borrow_mut(|seeded| seeded.as_mut().map(|random| random.u64(..)));
+        Self(seeded.unwrap_or_else(|| getrandom::u64().expect("the kernel provides random numbers")))
     }
 }
 

@@ -374,10 +374,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for GidKind {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 41;
+pub const ENUM_MAX_BODY: u8 = 46;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 42] = [
+pub const ENUM_VALUES_BODY: [Body; 47] = [
   Body::NONE,
   Body::Hello,
   Body::Failure,
@@ -420,6 +420,11 @@ pub const ENUM_VALUES_BODY: [Body; 42] = [
   Body::Release,
   Body::Declined,
   Body::Served,
+  Body::Challenge,
+  Body::Prove,
+  Body::Copied,
+  Body::Drain,
+  Body::Draining,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -469,9 +474,14 @@ impl Body {
   pub const Release: Self = Self(39);
   pub const Declined: Self = Self(40);
   pub const Served: Self = Self(41);
+  pub const Challenge: Self = Self(42);
+  pub const Prove: Self = Self(43);
+  pub const Copied: Self = Self(44);
+  pub const Drain: Self = Self(45);
+  pub const Draining: Self = Self(46);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 41;
+  pub const ENUM_MAX: u8 = 46;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -515,6 +525,11 @@ impl Body {
     Self::Release,
     Self::Declined,
     Self::Served,
+    Self::Challenge,
+    Self::Prove,
+    Self::Copied,
+    Self::Drain,
+    Self::Draining,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -561,6 +576,11 @@ impl Body {
       Self::Release => Some("Release"),
       Self::Declined => Some("Declined"),
       Self::Served => Some("Served"),
+      Self::Challenge => Some("Challenge"),
+      Self::Prove => Some("Prove"),
+      Self::Copied => Some("Copied"),
+      Self::Drain => Some("Drain"),
+      Self::Draining => Some("Draining"),
       _ => None,
     }
   }
@@ -2283,6 +2303,204 @@ impl ::core::fmt::Debug for Offer<'_> {
       ds.finish()
   }
 }
+pub enum ErrandOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Errand<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Errand<'a> {
+  type Inner = Errand<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Errand<'a> {
+  pub const VT_NUMBER: ::flatbuffers::VOffsetT = 4;
+  pub const VT_KEYS: ::flatbuffers::VOffsetT = 6;
+  pub const VT_VALUES: ::flatbuffers::VOffsetT = 8;
+  pub const VT_PINS: ::flatbuffers::VOffsetT = 10;
+  pub const VT_REPLICAS: ::flatbuffers::VOffsetT = 12;
+  pub const VT_SOURCES: ::flatbuffers::VOffsetT = 14;
+  pub const VT_NODES: ::flatbuffers::VOffsetT = 16;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Errand { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ErrandArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Errand<'bldr>> {
+    let mut builder = ErrandBuilder::new(_fbb);
+    builder.add_number(args.number);
+    if let Some(x) = args.nodes { builder.add_nodes(x); }
+    if let Some(x) = args.sources { builder.add_sources(x); }
+    if let Some(x) = args.replicas { builder.add_replicas(x); }
+    if let Some(x) = args.pins { builder.add_pins(x); }
+    if let Some(x) = args.values { builder.add_values(x); }
+    if let Some(x) = args.keys { builder.add_keys(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn number(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Errand::VT_NUMBER, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn keys(&self) -> Option<Keys<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Keys>>(Errand::VT_KEYS, None)}
+  }
+  #[inline]
+  pub fn values(&self) -> Option<::flatbuffers::Vector<'a, Value>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, Value>>>(Errand::VT_VALUES, None)}
+  }
+  #[inline]
+  pub fn pins(&self) -> Option<::flatbuffers::Vector<'a, Pin>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, Pin>>>(Errand::VT_PINS, None)}
+  }
+  #[inline]
+  pub fn replicas(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Errand::VT_REPLICAS, None)}
+  }
+  #[inline]
+  pub fn sources(&self) -> Option<::flatbuffers::Vector<'a, u32>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u32>>>(Errand::VT_SOURCES, None)}
+  }
+  #[inline]
+  pub fn nodes(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<NodeInfo<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<NodeInfo>>>>(Errand::VT_NODES, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Errand<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("number", Self::VT_NUMBER, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Keys>>("keys", Self::VT_KEYS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Value>>>("values", Self::VT_VALUES, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Pin>>>("pins", Self::VT_PINS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("replicas", Self::VT_REPLICAS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u32>>>("sources", Self::VT_SOURCES, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<NodeInfo>>>>("nodes", Self::VT_NODES, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ErrandArgs<'a> {
+    pub number: u64,
+    pub keys: Option<::flatbuffers::WIPOffset<Keys<'a>>>,
+    pub values: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Value>>>,
+    pub pins: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Pin>>>,
+    pub replicas: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub sources: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u32>>>,
+    pub nodes: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<NodeInfo<'a>>>>>,
+}
+impl<'a> Default for ErrandArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ErrandArgs {
+      number: 0,
+      keys: None,
+      values: None,
+      pins: None,
+      replicas: None,
+      sources: None,
+      nodes: None,
+    }
+  }
+}
+
+pub struct ErrandBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ErrandBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_number(&mut self, number: u64) {
+    self.fbb_.push_slot::<u64>(Errand::VT_NUMBER, number, 0);
+  }
+  #[inline]
+  pub fn add_keys(&mut self, keys: ::flatbuffers::WIPOffset<Keys<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Keys>>(Errand::VT_KEYS, keys);
+  }
+  #[inline]
+  pub fn add_values(&mut self, values: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , Value>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Errand::VT_VALUES, values);
+  }
+  #[inline]
+  pub fn add_pins(&mut self, pins: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , Pin>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Errand::VT_PINS, pins);
+  }
+  #[inline]
+  pub fn add_replicas(&mut self, replicas: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Errand::VT_REPLICAS, replicas);
+  }
+  #[inline]
+  pub fn add_sources(&mut self, sources: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u32>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Errand::VT_SOURCES, sources);
+  }
+  #[inline]
+  pub fn add_nodes(&mut self, nodes: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<NodeInfo<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Errand::VT_NODES, nodes);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ErrandBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ErrandBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Errand<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Errand<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Errand");
+      ds.field("number", &self.number());
+      ds.field("keys", &self.keys());
+      ds.field("values", &self.values());
+      ds.field("pins", &self.pins());
+      ds.field("replicas", &self.replicas());
+      ds.field("sources", &self.sources());
+      ds.field("nodes", &self.nodes());
+      ds.finish()
+  }
+}
 pub enum HelloOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -2306,6 +2524,8 @@ impl<'a> Hello<'a> {
   pub const VT_LANE: ::flatbuffers::VOffsetT = 12;
   pub const VT_CONNECTION: ::flatbuffers::VOffsetT = 14;
   pub const VT_ADDRESSES: ::flatbuffers::VOffsetT = 16;
+  pub const VT_NONCE: ::flatbuffers::VOffsetT = 18;
+  pub const VT_PROOF: ::flatbuffers::VOffsetT = 20;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -2320,6 +2540,8 @@ impl<'a> Hello<'a> {
     builder.add_connection(args.connection);
     builder.add_incarnation(args.incarnation);
     builder.add_capabilities(args.capabilities);
+    if let Some(x) = args.proof { builder.add_proof(x); }
+    if let Some(x) = args.nonce { builder.add_nonce(x); }
     if let Some(x) = args.addresses { builder.add_addresses(x); }
     builder.add_lane(args.lane);
     builder.add_max_version(args.max_version);
@@ -2377,6 +2599,20 @@ impl<'a> Hello<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(Hello::VT_ADDRESSES, None)}
   }
+  #[inline]
+  pub fn nonce(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Hello::VT_NONCE, None)}
+  }
+  #[inline]
+  pub fn proof(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Hello::VT_PROOF, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Hello<'_> {
@@ -2392,6 +2628,8 @@ impl ::flatbuffers::Verifiable for Hello<'_> {
      .visit_field::<u16>("lane", Self::VT_LANE, false)?
      .visit_field::<u64>("connection", Self::VT_CONNECTION, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("addresses", Self::VT_ADDRESSES, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("nonce", Self::VT_NONCE, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("proof", Self::VT_PROOF, false)?
      .finish();
     Ok(())
   }
@@ -2404,6 +2642,8 @@ pub struct HelloArgs<'a> {
     pub lane: u16,
     pub connection: u64,
     pub addresses: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+    pub nonce: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub proof: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
 }
 impl<'a> Default for HelloArgs<'a> {
   #[inline]
@@ -2416,6 +2656,8 @@ impl<'a> Default for HelloArgs<'a> {
       lane: 0,
       connection: 0,
       addresses: None,
+      nonce: None,
+      proof: None,
     }
   }
 }
@@ -2454,6 +2696,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> HelloBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Hello::VT_ADDRESSES, addresses);
   }
   #[inline]
+  pub fn add_nonce(&mut self, nonce: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Hello::VT_NONCE, nonce);
+  }
+  #[inline]
+  pub fn add_proof(&mut self, proof: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Hello::VT_PROOF, proof);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> HelloBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     HelloBuilder {
@@ -2478,6 +2728,200 @@ impl ::core::fmt::Debug for Hello<'_> {
       ds.field("lane", &self.lane());
       ds.field("connection", &self.connection());
       ds.field("addresses", &self.addresses());
+      ds.field("nonce", &self.nonce());
+      ds.field("proof", &self.proof());
+      ds.finish()
+  }
+}
+pub enum ChallengeOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Challenge<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Challenge<'a> {
+  type Inner = Challenge<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Challenge<'a> {
+  pub const VT_NONCE: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Challenge { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ChallengeArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Challenge<'bldr>> {
+    let mut builder = ChallengeBuilder::new(_fbb);
+    if let Some(x) = args.nonce { builder.add_nonce(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn nonce(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Challenge::VT_NONCE, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Challenge<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("nonce", Self::VT_NONCE, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ChallengeArgs<'a> {
+    pub nonce: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+}
+impl<'a> Default for ChallengeArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ChallengeArgs {
+      nonce: None,
+    }
+  }
+}
+
+pub struct ChallengeBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ChallengeBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_nonce(&mut self, nonce: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Challenge::VT_NONCE, nonce);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ChallengeBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ChallengeBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Challenge<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Challenge<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Challenge");
+      ds.field("nonce", &self.nonce());
+      ds.finish()
+  }
+}
+pub enum ProveOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Prove<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Prove<'a> {
+  type Inner = Prove<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Prove<'a> {
+  pub const VT_PROOF: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Prove { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ProveArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Prove<'bldr>> {
+    let mut builder = ProveBuilder::new(_fbb);
+    if let Some(x) = args.proof { builder.add_proof(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn proof(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Prove::VT_PROOF, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Prove<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("proof", Self::VT_PROOF, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ProveArgs<'a> {
+    pub proof: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+}
+impl<'a> Default for ProveArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ProveArgs {
+      proof: None,
+    }
+  }
+}
+
+pub struct ProveBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ProveBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_proof(&mut self, proof: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Prove::VT_PROOF, proof);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ProveBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ProveBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Prove<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Prove<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Prove");
+      ds.field("proof", &self.proof());
       ds.finish()
   }
 }
@@ -4491,6 +4935,7 @@ impl<'a> Access<'a> {
   pub const VT_PARTS: ::flatbuffers::VOffsetT = 14;
   pub const VT_OFFER: ::flatbuffers::VOffsetT = 16;
   pub const VT_MAPPED: ::flatbuffers::VOffsetT = 18;
+  pub const VT_REPLICAS: ::flatbuffers::VOffsetT = 20;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -4507,6 +4952,7 @@ impl<'a> Access<'a> {
     if let Some(x) = args.parts { builder.add_parts(x); }
     if let Some(x) = args.values { builder.add_values(x); }
     if let Some(x) = args.keys { builder.add_keys(x); }
+    builder.add_replicas(args.replicas);
     builder.add_mapped(args.mapped);
     builder.add_pin(args.pin);
     builder.add_write(args.write);
@@ -4570,6 +5016,13 @@ impl<'a> Access<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Access::VT_MAPPED, Some(false)).unwrap()}
   }
+  #[inline]
+  pub fn replicas(&self) -> u8 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u8>(Access::VT_REPLICAS, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Access<'_> {
@@ -4586,6 +5039,7 @@ impl ::flatbuffers::Verifiable for Access<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Part>>>("parts", Self::VT_PARTS, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Offer>>("offer", Self::VT_OFFER, false)?
      .visit_field::<bool>("mapped", Self::VT_MAPPED, false)?
+     .visit_field::<u8>("replicas", Self::VT_REPLICAS, false)?
      .finish();
     Ok(())
   }
@@ -4599,6 +5053,7 @@ pub struct AccessArgs<'a> {
     pub parts: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Part>>>,
     pub offer: Option<::flatbuffers::WIPOffset<Offer<'a>>>,
     pub mapped: bool,
+    pub replicas: u8,
 }
 impl<'a> Default for AccessArgs<'a> {
   #[inline]
@@ -4612,6 +5067,7 @@ impl<'a> Default for AccessArgs<'a> {
       parts: None,
       offer: None,
       mapped: false,
+      replicas: 0,
     }
   }
 }
@@ -4654,6 +5110,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AccessBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<bool>(Access::VT_MAPPED, mapped, false);
   }
   #[inline]
+  pub fn add_replicas(&mut self, replicas: u8) {
+    self.fbb_.push_slot::<u8>(Access::VT_REPLICAS, replicas, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AccessBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     AccessBuilder {
@@ -4679,6 +5139,7 @@ impl ::core::fmt::Debug for Access<'_> {
       ds.field("parts", &self.parts());
       ds.field("offer", &self.offer());
       ds.field("mapped", &self.mapped());
+      ds.field("replicas", &self.replicas());
       ds.finish()
   }
 }
@@ -6507,6 +6968,9 @@ impl<'a> Join<'a> {
   pub const VT_CAPACITY: ::flatbuffers::VOffsetT = 6;
   pub const VT_LAST_EPOCH: ::flatbuffers::VOffsetT = 8;
   pub const VT_EXPELLED: ::flatbuffers::VOffsetT = 10;
+  pub const VT_CURRENT_EPOCH: ::flatbuffers::VOffsetT = 12;
+  pub const VT_REMOVAL_EPOCH: ::flatbuffers::VOffsetT = 14;
+  pub const VT_RUNS_ERRANDS: ::flatbuffers::VOffsetT = 16;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -6518,10 +6982,13 @@ impl<'a> Join<'a> {
     args: &'args JoinArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Join<'bldr>> {
     let mut builder = JoinBuilder::new(_fbb);
+    builder.add_removal_epoch(args.removal_epoch);
+    builder.add_current_epoch(args.current_epoch);
     builder.add_last_epoch(args.last_epoch);
     builder.add_capacity(args.capacity);
     if let Some(x) = args.expelled { builder.add_expelled(x); }
     if let Some(x) = args.node { builder.add_node(x); }
+    builder.add_runs_errands(args.runs_errands);
     builder.finish()
   }
 
@@ -6554,6 +7021,27 @@ impl<'a> Join<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u64>>>(Join::VT_EXPELLED, None)}
   }
+  #[inline]
+  pub fn current_epoch(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Join::VT_CURRENT_EPOCH, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn removal_epoch(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Join::VT_REMOVAL_EPOCH, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn runs_errands(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Join::VT_RUNS_ERRANDS, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Join<'_> {
@@ -6566,6 +7054,9 @@ impl ::flatbuffers::Verifiable for Join<'_> {
      .visit_field::<u64>("capacity", Self::VT_CAPACITY, false)?
      .visit_field::<u64>("last_epoch", Self::VT_LAST_EPOCH, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u64>>>("expelled", Self::VT_EXPELLED, false)?
+     .visit_field::<u64>("current_epoch", Self::VT_CURRENT_EPOCH, false)?
+     .visit_field::<u64>("removal_epoch", Self::VT_REMOVAL_EPOCH, false)?
+     .visit_field::<bool>("runs_errands", Self::VT_RUNS_ERRANDS, false)?
      .finish();
     Ok(())
   }
@@ -6575,6 +7066,9 @@ pub struct JoinArgs<'a> {
     pub capacity: u64,
     pub last_epoch: u64,
     pub expelled: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u64>>>,
+    pub current_epoch: u64,
+    pub removal_epoch: u64,
+    pub runs_errands: bool,
 }
 impl<'a> Default for JoinArgs<'a> {
   #[inline]
@@ -6584,6 +7078,9 @@ impl<'a> Default for JoinArgs<'a> {
       capacity: 0,
       last_epoch: 0,
       expelled: None,
+      current_epoch: 0,
+      removal_epoch: 0,
+      runs_errands: false,
     }
   }
 }
@@ -6610,6 +7107,18 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> JoinBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Join::VT_EXPELLED, expelled);
   }
   #[inline]
+  pub fn add_current_epoch(&mut self, current_epoch: u64) {
+    self.fbb_.push_slot::<u64>(Join::VT_CURRENT_EPOCH, current_epoch, 0);
+  }
+  #[inline]
+  pub fn add_removal_epoch(&mut self, removal_epoch: u64) {
+    self.fbb_.push_slot::<u64>(Join::VT_REMOVAL_EPOCH, removal_epoch, 0);
+  }
+  #[inline]
+  pub fn add_runs_errands(&mut self, runs_errands: bool) {
+    self.fbb_.push_slot::<bool>(Join::VT_RUNS_ERRANDS, runs_errands, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> JoinBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     JoinBuilder {
@@ -6631,6 +7140,9 @@ impl ::core::fmt::Debug for Join<'_> {
       ds.field("capacity", &self.capacity());
       ds.field("last_epoch", &self.last_epoch());
       ds.field("expelled", &self.expelled());
+      ds.field("current_epoch", &self.current_epoch());
+      ds.field("removal_epoch", &self.removal_epoch());
+      ds.field("runs_errands", &self.runs_errands());
       ds.finish()
   }
 }
@@ -6784,6 +7296,7 @@ impl<'a> Inventory<'a> {
   pub const VT_KEYS: ::flatbuffers::VOffsetT = 6;
   pub const VT_VALUES: ::flatbuffers::VOffsetT = 8;
   pub const VT_PINS: ::flatbuffers::VOffsetT = 10;
+  pub const VT_REPLICAS: ::flatbuffers::VOffsetT = 12;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -6796,6 +7309,7 @@ impl<'a> Inventory<'a> {
   ) -> ::flatbuffers::WIPOffset<Inventory<'bldr>> {
     let mut builder = InventoryBuilder::new(_fbb);
     builder.add_node(args.node);
+    if let Some(x) = args.replicas { builder.add_replicas(x); }
     if let Some(x) = args.pins { builder.add_pins(x); }
     if let Some(x) = args.values { builder.add_values(x); }
     if let Some(x) = args.keys { builder.add_keys(x); }
@@ -6831,6 +7345,13 @@ impl<'a> Inventory<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, Pin>>>(Inventory::VT_PINS, None)}
   }
+  #[inline]
+  pub fn replicas(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Inventory::VT_REPLICAS, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Inventory<'_> {
@@ -6843,6 +7364,7 @@ impl ::flatbuffers::Verifiable for Inventory<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<Keys>>("keys", Self::VT_KEYS, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Value>>>("values", Self::VT_VALUES, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Pin>>>("pins", Self::VT_PINS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("replicas", Self::VT_REPLICAS, false)?
      .finish();
     Ok(())
   }
@@ -6852,6 +7374,7 @@ pub struct InventoryArgs<'a> {
     pub keys: Option<::flatbuffers::WIPOffset<Keys<'a>>>,
     pub values: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Value>>>,
     pub pins: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Pin>>>,
+    pub replicas: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
 }
 impl<'a> Default for InventoryArgs<'a> {
   #[inline]
@@ -6861,6 +7384,7 @@ impl<'a> Default for InventoryArgs<'a> {
       keys: None,
       values: None,
       pins: None,
+      replicas: None,
     }
   }
 }
@@ -6887,6 +7411,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> InventoryBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Inventory::VT_PINS, pins);
   }
   #[inline]
+  pub fn add_replicas(&mut self, replicas: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Inventory::VT_REPLICAS, replicas);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> InventoryBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     InventoryBuilder {
@@ -6908,6 +7436,7 @@ impl ::core::fmt::Debug for Inventory<'_> {
       ds.field("keys", &self.keys());
       ds.field("values", &self.values());
       ds.field("pins", &self.pins());
+      ds.field("replicas", &self.replicas());
       ds.finish()
   }
 }
@@ -6931,7 +7460,8 @@ impl<'a> Poll<'a> {
   pub const VT_EPOCH: ::flatbuffers::VOffsetT = 6;
   pub const VT_CAPACITY: ::flatbuffers::VOffsetT = 8;
   pub const VT_OBEYED: ::flatbuffers::VOffsetT = 10;
-  pub const VT_EXPULSIONS: ::flatbuffers::VOffsetT = 12;
+  pub const VT_NEWS: ::flatbuffers::VOffsetT = 12;
+  pub const VT_ERRAND: ::flatbuffers::VOffsetT = 14;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -6943,7 +7473,8 @@ impl<'a> Poll<'a> {
     args: &'args PollArgs
   ) -> ::flatbuffers::WIPOffset<Poll<'bldr>> {
     let mut builder = PollBuilder::new(_fbb);
-    builder.add_expulsions(args.expulsions);
+    builder.add_errand(args.errand);
+    builder.add_news(args.news);
     builder.add_obeyed(args.obeyed);
     builder.add_capacity(args.capacity);
     builder.add_epoch(args.epoch);
@@ -6981,11 +7512,18 @@ impl<'a> Poll<'a> {
     unsafe { self._tab.get::<u64>(Poll::VT_OBEYED, Some(0)).unwrap()}
   }
   #[inline]
-  pub fn expulsions(&self) -> u64 {
+  pub fn news(&self) -> u64 {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<u64>(Poll::VT_EXPULSIONS, Some(0)).unwrap()}
+    unsafe { self._tab.get::<u64>(Poll::VT_NEWS, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn errand(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Poll::VT_ERRAND, Some(0)).unwrap()}
   }
 }
 
@@ -6999,7 +7537,8 @@ impl ::flatbuffers::Verifiable for Poll<'_> {
      .visit_field::<u64>("epoch", Self::VT_EPOCH, false)?
      .visit_field::<u64>("capacity", Self::VT_CAPACITY, false)?
      .visit_field::<u64>("obeyed", Self::VT_OBEYED, false)?
-     .visit_field::<u64>("expulsions", Self::VT_EXPULSIONS, false)?
+     .visit_field::<u64>("news", Self::VT_NEWS, false)?
+     .visit_field::<u64>("errand", Self::VT_ERRAND, false)?
      .finish();
     Ok(())
   }
@@ -7009,7 +7548,8 @@ pub struct PollArgs {
     pub epoch: u64,
     pub capacity: u64,
     pub obeyed: u64,
-    pub expulsions: u64,
+    pub news: u64,
+    pub errand: u64,
 }
 impl<'a> Default for PollArgs {
   #[inline]
@@ -7019,7 +7559,8 @@ impl<'a> Default for PollArgs {
       epoch: 0,
       capacity: 0,
       obeyed: 0,
-      expulsions: 0,
+      news: 0,
+      errand: 0,
     }
   }
 }
@@ -7046,8 +7587,12 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PollBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u64>(Poll::VT_OBEYED, obeyed, 0);
   }
   #[inline]
-  pub fn add_expulsions(&mut self, expulsions: u64) {
-    self.fbb_.push_slot::<u64>(Poll::VT_EXPULSIONS, expulsions, 0);
+  pub fn add_news(&mut self, news: u64) {
+    self.fbb_.push_slot::<u64>(Poll::VT_NEWS, news, 0);
+  }
+  #[inline]
+  pub fn add_errand(&mut self, errand: u64) {
+    self.fbb_.push_slot::<u64>(Poll::VT_ERRAND, errand, 0);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PollBuilder<'a, 'b, A> {
@@ -7071,7 +7616,8 @@ impl ::core::fmt::Debug for Poll<'_> {
       ds.field("epoch", &self.epoch());
       ds.field("capacity", &self.capacity());
       ds.field("obeyed", &self.obeyed());
-      ds.field("expulsions", &self.expulsions());
+      ds.field("news", &self.news());
+      ds.field("errand", &self.errand());
       ds.finish()
   }
 }
@@ -7095,7 +7641,10 @@ impl<'a> Orders<'a> {
   pub const VT_POSITION: ::flatbuffers::VOffsetT = 6;
   pub const VT_FLOOR: ::flatbuffers::VOffsetT = 8;
   pub const VT_EXPELLED: ::flatbuffers::VOffsetT = 10;
-  pub const VT_EXPULSIONS: ::flatbuffers::VOffsetT = 12;
+  pub const VT_NEWS: ::flatbuffers::VOffsetT = 12;
+  pub const VT_REMOVAL_EPOCH: ::flatbuffers::VOffsetT = 14;
+  pub const VT_IS_CURRENT: ::flatbuffers::VOffsetT = 16;
+  pub const VT_ERRAND: ::flatbuffers::VOffsetT = 18;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -7107,11 +7656,14 @@ impl<'a> Orders<'a> {
     args: &'args OrdersArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Orders<'bldr>> {
     let mut builder = OrdersBuilder::new(_fbb);
-    builder.add_expulsions(args.expulsions);
+    builder.add_removal_epoch(args.removal_epoch);
+    builder.add_news(args.news);
     builder.add_floor(args.floor);
     builder.add_position(args.position);
+    if let Some(x) = args.errand { builder.add_errand(x); }
     if let Some(x) = args.expelled { builder.add_expelled(x); }
     if let Some(x) = args.drops { builder.add_drops(x); }
+    builder.add_is_current(args.is_current);
     builder.finish()
   }
 
@@ -7145,11 +7697,32 @@ impl<'a> Orders<'a> {
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u64>>>(Orders::VT_EXPELLED, None)}
   }
   #[inline]
-  pub fn expulsions(&self) -> u64 {
+  pub fn news(&self) -> u64 {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<u64>(Orders::VT_EXPULSIONS, Some(0)).unwrap()}
+    unsafe { self._tab.get::<u64>(Orders::VT_NEWS, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn removal_epoch(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Orders::VT_REMOVAL_EPOCH, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn is_current(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Orders::VT_IS_CURRENT, Some(false)).unwrap()}
+  }
+  #[inline]
+  pub fn errand(&self) -> Option<Errand<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Errand>>(Orders::VT_ERRAND, None)}
   }
 }
 
@@ -7163,7 +7736,10 @@ impl ::flatbuffers::Verifiable for Orders<'_> {
      .visit_field::<u64>("position", Self::VT_POSITION, false)?
      .visit_field::<u64>("floor", Self::VT_FLOOR, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u64>>>("expelled", Self::VT_EXPELLED, false)?
-     .visit_field::<u64>("expulsions", Self::VT_EXPULSIONS, false)?
+     .visit_field::<u64>("news", Self::VT_NEWS, false)?
+     .visit_field::<u64>("removal_epoch", Self::VT_REMOVAL_EPOCH, false)?
+     .visit_field::<bool>("is_current", Self::VT_IS_CURRENT, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Errand>>("errand", Self::VT_ERRAND, false)?
      .finish();
     Ok(())
   }
@@ -7173,7 +7749,10 @@ pub struct OrdersArgs<'a> {
     pub position: u64,
     pub floor: u64,
     pub expelled: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u64>>>,
-    pub expulsions: u64,
+    pub news: u64,
+    pub removal_epoch: u64,
+    pub is_current: bool,
+    pub errand: Option<::flatbuffers::WIPOffset<Errand<'a>>>,
 }
 impl<'a> Default for OrdersArgs<'a> {
   #[inline]
@@ -7183,7 +7762,10 @@ impl<'a> Default for OrdersArgs<'a> {
       position: 0,
       floor: 0,
       expelled: None,
-      expulsions: 0,
+      news: 0,
+      removal_epoch: 0,
+      is_current: false,
+      errand: None,
     }
   }
 }
@@ -7210,8 +7792,20 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> OrdersBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Orders::VT_EXPELLED, expelled);
   }
   #[inline]
-  pub fn add_expulsions(&mut self, expulsions: u64) {
-    self.fbb_.push_slot::<u64>(Orders::VT_EXPULSIONS, expulsions, 0);
+  pub fn add_news(&mut self, news: u64) {
+    self.fbb_.push_slot::<u64>(Orders::VT_NEWS, news, 0);
+  }
+  #[inline]
+  pub fn add_removal_epoch(&mut self, removal_epoch: u64) {
+    self.fbb_.push_slot::<u64>(Orders::VT_REMOVAL_EPOCH, removal_epoch, 0);
+  }
+  #[inline]
+  pub fn add_is_current(&mut self, is_current: bool) {
+    self.fbb_.push_slot::<bool>(Orders::VT_IS_CURRENT, is_current, false);
+  }
+  #[inline]
+  pub fn add_errand(&mut self, errand: ::flatbuffers::WIPOffset<Errand<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Errand>>(Orders::VT_ERRAND, errand);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> OrdersBuilder<'a, 'b, A> {
@@ -7235,7 +7829,366 @@ impl ::core::fmt::Debug for Orders<'_> {
       ds.field("position", &self.position());
       ds.field("floor", &self.floor());
       ds.field("expelled", &self.expelled());
-      ds.field("expulsions", &self.expulsions());
+      ds.field("news", &self.news());
+      ds.field("removal_epoch", &self.removal_epoch());
+      ds.field("is_current", &self.is_current());
+      ds.field("errand", &self.errand());
+      ds.finish()
+  }
+}
+pub enum CopiedOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Copied<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Copied<'a> {
+  type Inner = Copied<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Copied<'a> {
+  pub const VT_NODE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_EPOCH: ::flatbuffers::VOffsetT = 6;
+  pub const VT_ERRAND: ::flatbuffers::VOffsetT = 8;
+  pub const VT_VERSIONS: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Copied { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args CopiedArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Copied<'bldr>> {
+    let mut builder = CopiedBuilder::new(_fbb);
+    builder.add_errand(args.errand);
+    builder.add_epoch(args.epoch);
+    builder.add_node(args.node);
+    if let Some(x) = args.versions { builder.add_versions(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn node(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Copied::VT_NODE, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn epoch(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Copied::VT_EPOCH, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn errand(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Copied::VT_ERRAND, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn versions(&self) -> Option<::flatbuffers::Vector<'a, Version>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, Version>>>(Copied::VT_VERSIONS, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Copied<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("node", Self::VT_NODE, false)?
+     .visit_field::<u64>("epoch", Self::VT_EPOCH, false)?
+     .visit_field::<u64>("errand", Self::VT_ERRAND, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Version>>>("versions", Self::VT_VERSIONS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct CopiedArgs<'a> {
+    pub node: u64,
+    pub epoch: u64,
+    pub errand: u64,
+    pub versions: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Version>>>,
+}
+impl<'a> Default for CopiedArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    CopiedArgs {
+      node: 0,
+      epoch: 0,
+      errand: 0,
+      versions: None,
+    }
+  }
+}
+
+pub struct CopiedBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> CopiedBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_node(&mut self, node: u64) {
+    self.fbb_.push_slot::<u64>(Copied::VT_NODE, node, 0);
+  }
+  #[inline]
+  pub fn add_epoch(&mut self, epoch: u64) {
+    self.fbb_.push_slot::<u64>(Copied::VT_EPOCH, epoch, 0);
+  }
+  #[inline]
+  pub fn add_errand(&mut self, errand: u64) {
+    self.fbb_.push_slot::<u64>(Copied::VT_ERRAND, errand, 0);
+  }
+  #[inline]
+  pub fn add_versions(&mut self, versions: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , Version>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Copied::VT_VERSIONS, versions);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> CopiedBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    CopiedBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Copied<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Copied<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Copied");
+      ds.field("node", &self.node());
+      ds.field("epoch", &self.epoch());
+      ds.field("errand", &self.errand());
+      ds.field("versions", &self.versions());
+      ds.finish()
+  }
+}
+pub enum DrainOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Drain<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Drain<'a> {
+  type Inner = Drain<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Drain<'a> {
+  pub const VT_NODE: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Drain { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args DrainArgs
+  ) -> ::flatbuffers::WIPOffset<Drain<'bldr>> {
+    let mut builder = DrainBuilder::new(_fbb);
+    builder.add_node(args.node);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn node(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Drain::VT_NODE, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Drain<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("node", Self::VT_NODE, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct DrainArgs {
+    pub node: u64,
+}
+impl<'a> Default for DrainArgs {
+  #[inline]
+  fn default() -> Self {
+    DrainArgs {
+      node: 0,
+    }
+  }
+}
+
+pub struct DrainBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> DrainBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_node(&mut self, node: u64) {
+    self.fbb_.push_slot::<u64>(Drain::VT_NODE, node, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> DrainBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    DrainBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Drain<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Drain<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Drain");
+      ds.field("node", &self.node());
+      ds.finish()
+  }
+}
+pub enum DrainingOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Draining<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Draining<'a> {
+  type Inner = Draining<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Draining<'a> {
+  pub const VT_IS_DONE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_STRANDED: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Draining { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args DrainingArgs
+  ) -> ::flatbuffers::WIPOffset<Draining<'bldr>> {
+    let mut builder = DrainingBuilder::new(_fbb);
+    builder.add_stranded(args.stranded);
+    builder.add_is_done(args.is_done);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn is_done(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Draining::VT_IS_DONE, Some(false)).unwrap()}
+  }
+  #[inline]
+  pub fn stranded(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Draining::VT_STRANDED, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Draining<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<bool>("is_done", Self::VT_IS_DONE, false)?
+     .visit_field::<u64>("stranded", Self::VT_STRANDED, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct DrainingArgs {
+    pub is_done: bool,
+    pub stranded: u64,
+}
+impl<'a> Default for DrainingArgs {
+  #[inline]
+  fn default() -> Self {
+    DrainingArgs {
+      is_done: false,
+      stranded: 0,
+    }
+  }
+}
+
+pub struct DrainingBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> DrainingBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_is_done(&mut self, is_done: bool) {
+    self.fbb_.push_slot::<bool>(Draining::VT_IS_DONE, is_done, false);
+  }
+  #[inline]
+  pub fn add_stranded(&mut self, stranded: u64) {
+    self.fbb_.push_slot::<u64>(Draining::VT_STRANDED, stranded, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> DrainingBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    DrainingBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Draining<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Draining<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Draining");
+      ds.field("is_done", &self.is_done());
+      ds.field("stranded", &self.stranded());
       ds.finish()
   }
 }
@@ -7999,6 +8952,81 @@ impl<'a> Header<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_challenge(&self) -> Option<Challenge<'a>> {
+    if self.body_type() == Body::Challenge {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Challenge::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_prove(&self) -> Option<Prove<'a>> {
+    if self.body_type() == Body::Prove {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Prove::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_copied(&self) -> Option<Copied<'a>> {
+    if self.body_type() == Body::Copied {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Copied::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_drain(&self) -> Option<Drain<'a>> {
+    if self.body_type() == Body::Drain {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Drain::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_draining(&self) -> Option<Draining<'a>> {
+    if self.body_type() == Body::Draining {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Draining::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Header<'_> {
@@ -8050,6 +9078,11 @@ impl ::flatbuffers::Verifiable for Header<'_> {
           Body::Release => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Release>>("Body::Release", pos),
           Body::Declined => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Declined>>("Body::Declined", pos),
           Body::Served => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Served>>("Body::Served", pos),
+          Body::Challenge => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Challenge>>("Body::Challenge", pos),
+          Body::Prove => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Prove>>("Body::Prove", pos),
+          Body::Copied => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Copied>>("Body::Copied", pos),
+          Body::Drain => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Drain>>("Body::Drain", pos),
+          Body::Draining => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Draining>>("Body::Draining", pos),
           _ => Ok(()),
         }
      })?
@@ -8386,6 +9419,41 @@ impl ::core::fmt::Debug for Header<'_> {
         },
         Body::Served => {
           if let Some(x) = self.body_as_served() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Challenge => {
+          if let Some(x) = self.body_as_challenge() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Prove => {
+          if let Some(x) = self.body_as_prove() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Copied => {
+          if let Some(x) = self.body_as_copied() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Drain => {
+          if let Some(x) = self.body_as_drain() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Draining => {
+          if let Some(x) = self.body_as_draining() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

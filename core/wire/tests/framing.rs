@@ -69,6 +69,7 @@ fn frame() -> impl Strategy<Value = (Message, u64)> {
                     parts,
                     offer: None,
                     mapped: false,
+                    replicas: 1,
                 }
                 .into(),
                 payload,
@@ -104,7 +105,17 @@ fn frame() -> impl Strategy<Value = (Message, u64)> {
             (Grants { generation: 9, windows: vec![window] }.into(), 0)
         }),
         vec(version(), 0..40).prop_map(|drops| (
-            Orders { drops, position: 1, floor: 2, expelled: vec![], expulsions: 3 }.into(),
+            Orders {
+                drops,
+                position: 1,
+                floor: 2,
+                expelled: vec![],
+                news: 3,
+                removal_epoch: 4,
+                is_current: true,
+                errand: None
+            }
+            .into(),
             0
         )),
     ]
@@ -196,6 +207,7 @@ fn the_largest_batch_fits_in_a_header() {
         parts,
         offer: None,
         mapped: false,
+        replicas: 1,
     }
     .into();
     assert!(decode(&encode(&message, 0)).unwrap().unwrap().message == Ok(message));
@@ -242,6 +254,7 @@ fn inconsistent_headers_are_refused_with_the_cause() {
         parts,
         offer: None,
         mapped: false,
+        replicas: 1,
     };
     assert!(refusal(access, 0).contains("outside its value"));
 }

@@ -23,6 +23,7 @@ pub(super) struct OpenClaim {
     /// The hash of its group's name.
     pub(super) group: Option<u64>,
     pub(super) replaces: bool,
+    pub(super) replicas: u8,
     /// By id, since a slot may have a new member by the time of the commit.
     pub(super) nodes: SmallVec<[NodeId; 2]>,
     pub(super) made: Millis,

@@ -55,21 +55,22 @@ impl Directory {
 
     fn locate(&self, entry: u32, reply: &mut PlacementsBuilder) {
         let mut slots = SmallVec::<[usize; 4]>::new();
-        for slot in self.catalog.holders(entry) {
+        for slot in self.catalog.sources(entry) {
             if self.members.is_present(slot) {
                 slots.push(slot);
             }
         }
         // Keys with the same holders get the same first choice, which keeps a batch on few nodes.
         slots.sort_by_key(|slot| {
-            (self.is_late(*slot), self.members[*slot].info.id.0.wrapping_mul(self.now | 1))
+            let member = &self.members[*slot];
+            (self.is_late(*slot), member.drain.is_some(), member.info.id.0.wrapping_mul(self.now | 1))
         });
         reply.on(self.catalog.entry(entry).value, &slots, &self.members);
     }
 
     /// The key's entry, unless all of its holders have departed and it only waits to be forgotten.
     pub(super) fn readable(&self, key: Key<'_>) -> Option<u32> {
-        let is_held = |entry: &u32| self.catalog.holders(*entry).any(|slot| self.members.is_present(slot));
+        let is_held = |entry: &u32| self.catalog.sources(*entry).any(|slot| self.members.is_present(slot));
         self.catalog.find(key).filter(|entry| self.members.next_departed().is_none() || is_held(entry))
     }
 

@@ -6,6 +6,8 @@ use foldhash::HashMap;
 use kvferry_wire::{NodeId, NodeInfo, Version};
 use slab::Slab;
 
+use super::errands::Errands;
+use super::repair::Drain;
 use super::{Millis, Ticket};
 
 /// The most drops in one answer to a poll.
@@ -24,7 +26,8 @@ pub(super) enum Standing {
 pub(super) struct HeldPoll {
     pub(super) ticket: Ticket,
     pub(super) since: Millis,
-    pub(super) expulsions: u64,
+    pub(super) news: u64,
+    pub(super) errand: u64,
 }
 
 pub(super) struct Member {
@@ -37,6 +40,18 @@ pub(super) struct Member {
     pub(super) floor: u64,
     pub(super) poll: Option<HeldPoll>,
     pub(super) drops: Drops,
+    /// The last master that it had caught up with, if it came with values.
+    pub(super) came_from: Option<u64>,
+    /// `None` for a node of a version that runs none.
+    pub(super) errands: Option<Errands>,
+    /// From when it has asked to leave.
+    pub(super) drain: Option<Drain>,
+}
+
+impl Member {
+    pub(super) fn takes_values(&self) -> bool {
+        self.standing == Standing::Ready && self.drain.is_none()
+    }
 }
 
 /// The versions that a node has been told to drop and has not yet confirmed.
@@ -111,6 +126,10 @@ impl Members {
 
     pub(super) fn present(&self) -> impl Iterator<Item = (usize, &Member)> {
         self.slots.iter().filter(|(_, member)| member.standing != Standing::Departed)
+    }
+
+    pub(super) fn drains(&mut self) -> impl Iterator<Item = &mut Drain> {
+        self.slots.iter_mut().filter_map(|(_, member)| member.drain.as_mut())
     }
 
     pub(super) fn count(&self) -> usize {

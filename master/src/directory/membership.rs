@@ -6,6 +6,7 @@ use kvferry_wire::{
 };
 
 use super::catalog::Key;
+use super::errands::Errands;
 use super::jobs::{Job, at_once};
 use super::members::{DROPS_PER_ORDER, Drops, HeldPoll, Member, Standing};
 use super::removal::Awaited;
@@ -25,7 +26,7 @@ impl Adopting {
 
 impl Job for Adopting {
     fn step(&mut self, directory: &mut Directory) -> Option<(Message, Awaited)> {
-        let Inventory { node, keys, values, pins } = &self.inventory;
+        let Inventory { node, keys, values, pins, replicas } = &self.inventory;
         let slot = match directory.hear_from(*node) {
             Ok(slot) => slot,
             Err(error) => return Some(at_once(&error)),
@@ -33,7 +34,8 @@ impl Job for Adopting {
         // After the first poll, this can only be a delayed repeat.
         let is_done = directory.members[slot].standing != Standing::Joining
             || directory.visit(keys, &mut self.done, |directory, at, key| {
-                directory.adopt(slot, key, values[at], directory.pin_end(pins[at]))
+                let wanted = replicas.get(at).map_or(1, |wanted| (*wanted).max(1));
+                directory.adopt(slot, key, values[at], directory.pin_end(pins[at]), wanted)
             });
         is_done.then(|| at_once(Done { count: 0 }))
     }
@@ -44,11 +46,17 @@ impl Directory {
         for id in request.expelled {
             self.expel(id, "an earlier master expelled it");
         }
+        if self.recovery.learn_of_removals(request.removal_epoch) {
+            self.expel_the_outdated();
+        }
         let (id, next) = (request.node.id, self.claims.next());
+        let came_from = [request.current_epoch, request.last_epoch].into_iter().find(|epoch| *epoch != 0);
         let slot = match self.members.slot_of(id) {
             Some(slot) => slot,
             None if request.last_epoch == next.epoch => return Err(no_member()),
-            None if request.last_epoch != 0 && !self.recovery.welcomes(id) => return Err(no_member()),
+            None if came_from.is_some_and(|epoch| !self.recovery.welcomes(id, epoch)) => {
+                return Err(no_member());
+            }
             None => {
                 tracing::info!("node {:?} joins with {}", request.node.address, ByteSize(request.capacity));
                 self.members.admit(Member {
@@ -60,6 +68,9 @@ impl Directory {
                     floor: next.sequence,
                     poll: None,
                     drops: Drops::default(),
+                    came_from,
+                    errands: request.runs_errands.then(Errands::default),
+                    drain: None,
                 })
             }
         };
@@ -67,7 +78,7 @@ impl Directory {
         Ok(Joined { epoch: next.epoch, floor: self.members[slot].floor, ttl_ms: self.policy.ttl_ms() }.into())
     }
 
-    fn adopt(&mut self, slot: usize, key: Key<'_>, value: Value, pinned_until: Millis) {
+    fn adopt(&mut self, slot: usize, key: Key<'_>, value: Value, pinned_until: Millis, wanted: u8) {
         let epoch = self.claims.next().epoch;
         // This master's own versions are the newest even if the clock has been set back.
         let age = |value: Value| (value.version.epoch == epoch, value.version);
@@ -89,21 +100,21 @@ impl Directory {
             let stored = self.catalog.keys.insert(key.bytes);
             self.catalog.insert(stored, key.tag(), value, pinned_until)
         });
-        self.catalog.add_copy(entry, slot, self.now);
+        self.catalog.add_copy(entry, slot, wanted, self.now);
+        self.repairs.note_value(wanted, 1);
     }
 
     pub(super) fn poll(&mut self, ticket: Ticket, request: &Poll) -> Result<()> {
-        if request.epoch != self.claims.next().epoch {
-            return Err(no_member());
-        }
-        let slot = self.hear_from(request.node)?;
+        let slot = self.hear_in(request.epoch, request.node)?;
+        self.recovery.note_witnessed(request.news);
         self.answer_poll(slot);
         let member = &mut self.members[slot];
         member.capacity_bytes = request.capacity;
         member.drops.confirm(request.obeyed);
-        member.poll = Some(HeldPoll { ticket, since: self.now, expulsions: request.expulsions });
+        member.poll = Some(HeldPoll { ticket, since: self.now, news: request.news, errand: request.errand });
         // The first is answered at once, which tells the node that it is in service.
         if std::mem::replace(&mut member.standing, Standing::Ready) == Standing::Joining {
+            self.repairs.note_change_of_members();
             self.answer_poll(slot);
         }
         self.members.hurry(slot);
@@ -111,11 +122,15 @@ impl Directory {
     }
 
     pub(super) fn answer_polls(&mut self) {
+        if std::mem::replace(&mut self.announced_news, self.recovery.news()) != self.recovery.news() {
+            self.members.hurry_all();
+        }
         while let Some(slot) = self.members.next_hurried() {
             let member = &self.members[slot];
             let is_due = |poll: &HeldPoll| {
                 member.drops.unconfirmed().len() > 0
-                    || poll.expulsions < self.recovery.expulsions()
+                    || poll.news < self.recovery.news()
+                    || member.errands.as_ref().is_some_and(|errands| errands.is_ahead_of(poll.errand))
                     || self.now >= poll.since + self.policy.beat_ms() / 2
             };
             if member.poll.as_ref().is_some_and(is_due) {
@@ -128,12 +143,18 @@ impl Directory {
         let member = &mut self.members[slot];
         let Some(poll) = member.poll.take() else { return };
         let drops: Vec<_> = member.drops.unconfirmed().take(DROPS_PER_ORDER).collect();
+        let position = member.drops.obeyed() + drops.len() as u64;
+        let has_all_drops = position == member.drops.position();
         let orders = Orders {
-            position: member.drops.obeyed() + drops.len() as u64,
+            position,
             drops,
             floor: self.claims.floor(),
-            expelled: self.recovery.expelled_since(poll.expulsions),
-            expulsions: self.recovery.expulsions(),
+            expelled: self.recovery.expelled_since(poll.news),
+            news: self.recovery.news(),
+            removal_epoch: self.recovery.removal_epoch(),
+            // Until the opening is over, a witness may yet say that the node has missed something.
+            is_current: has_all_drops && self.opening.is_over(),
+            errand: has_all_drops.then(|| self.errand_for(slot, poll.errand)).flatten(),
         };
         self.replies.push_back((poll.ticket, orders.into()));
     }
@@ -159,17 +180,32 @@ impl Directory {
         }
     }
 
+    fn expel_the_outdated(&mut self) {
+        let is_outdated =
+            |member: &Member| member.came_from.is_some_and(|epoch| self.recovery.has_missed_removals(epoch));
+        let outdated = self.members.present().filter(|(_, member)| is_outdated(member));
+        for id in outdated.map(|(_, member)| member.info.id).collect::<Vec<_>>() {
+            self.expel(id, "it was out of touch while an earlier master removed keys");
+        }
+    }
+
     /// Forgets a slice of the copies on departed nodes.
     pub(super) fn clear_departed(&mut self) {
         let Some(slot) = self.members.next_departed() else { return };
-        if !(0..SLICE).all(|_| self.catalog.forget_a_copy_on(slot)) {
-            self.members.forget_departed();
+        for _ in 0..SLICE {
+            let Some(entry) = self.catalog.forget_a_copy_on(slot) else {
+                self.members.forget_departed();
+                self.repairs.note_change_of_members();
+                return self.begin_pass();
+            };
+            if self.catalog.sources(entry).next().is_none() {
+                self.discard(entry);
+            }
         }
     }
 
     fn expel(&mut self, id: NodeId, reason: &str) {
         self.recovery.note_expelled(id);
-        self.members.hurry_all();
         if let Some(slot) = self.members.slot_of(id) {
             tracing::warn!(
                 "node {:?} is expelled with its values: {reason}",
@@ -185,7 +221,11 @@ impl Directory {
         self.replies.extend(poll.map(|poll| (poll.ticket, Message::from(&no_member()))));
     }
 
-    fn hear_from(&mut self, id: NodeId) -> Result<usize> {
+    pub(super) fn hear_in(&mut self, epoch: u64, id: NodeId) -> Result<usize> {
+        if epoch == self.claims.next().epoch { self.hear_from(id) } else { Err(no_member()) }
+    }
+
+    pub(super) fn hear_from(&mut self, id: NodeId) -> Result<usize> {
         let slot = self.members.slot_of(id).ok_or_else(no_member)?;
         self.members[slot].last_heard = self.now;
         Ok(slot)

@@ -5,21 +5,25 @@
 //! - [`claims`] has the puts under way, and [`members`] the nodes and the orders on their way to them.
 //! - [`lookup`], [`put`], [`removal`], [`sweep`] and [`membership`] serve the requests, and [`jobs`] cuts the
 //!   large ones into slices.
-//! - [`recovery`] decides which values from before this master may come back.
+//! - [`recovery`] decides which values from before this master may come back, and [`opening`] waits for them.
+//! - [`repair`] decides what is copied from node to node, and [`errands`] tells the nodes.
 
 mod catalog;
 mod claims;
+mod errands;
 mod groups;
 mod jobs;
 mod lookup;
 mod members;
 mod membership;
+mod opening;
 mod placement;
 mod put;
 mod queues;
 mod ranking;
 mod recovery;
 mod removal;
+mod repair;
 mod reply;
 mod selection;
 mod sweep;
@@ -28,17 +32,19 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::time::Duration;
 
-use kvferry_link::unserved;
-use kvferry_wire::{Error, Message, Nodes, Result, Role};
+use kvferry_link::{Legacy, unserved};
+use kvferry_wire::{Done, Error, Message, Nodes, Result, Role};
 
 use self::catalog::Catalog;
 use self::claims::Claims;
 use self::jobs::Job;
 use self::members::Members;
 use self::membership::Adopting;
+use self::opening::Opening;
 use self::put::Committing;
 use self::recovery::Recovery;
 use self::removal::{HeldReply, Removing};
+use self::repair::Repairs;
 use self::selection::Selection;
 use self::sweep::Sweep;
 
@@ -89,6 +95,17 @@ impl Policy {
     }
 }
 
+/// What is known of the masters before this one.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Past {
+    /// There were none.
+    None,
+    /// The nodes will tell.
+    Unknown,
+    /// An arbiter has kept this, and is to be given this master's own.
+    Recorded(Legacy),
+}
+
 pub struct Directory {
     policy: Policy,
     now: Millis,
@@ -97,6 +114,10 @@ pub struct Directory {
     claims: Claims,
     members: Members,
     recovery: Recovery,
+    /// The news that every held poll has been checked against.
+    announced_news: u64,
+    opening: Opening,
+    repairs: Repairs,
     /// The sequences of the claims that are due a check for expiry.
     unchecked_claims: Range<u64>,
     jobs: VecDeque<(Ticket, Box<dyn Job>)>,
@@ -107,7 +128,7 @@ pub struct Directory {
 
 impl Directory {
     /// `epoch` must differ from that of every earlier master, and should be greater.
-    pub fn new(epoch: u64, policy: Policy) -> Self {
+    pub fn new(epoch: u64, policy: Policy, past: &Past) -> Self {
         Self {
             policy,
             now: 0,
@@ -115,7 +136,10 @@ impl Directory {
             catalog: Catalog::new(epoch),
             claims: Claims::new(epoch),
             members: Members::default(),
-            recovery: Recovery::new(policy.ttl_ms()),
+            recovery: Recovery::new(epoch, past, policy.ttl_ms()),
+            announced_news: 0,
+            opening: Opening::new(&policy, past),
+            repairs: Repairs::default(),
             unchecked_claims: 0..0,
             jobs: VecDeque::new(),
             sweeps: VecDeque::new(),
@@ -128,12 +152,18 @@ impl Directory {
     pub fn handle(&mut self, now: Millis, ticket: Ticket, request: Message) {
         self.set_clock(now);
         let is_from_node = matches!(request, Message::Join(_) | Message::Poll(_) | Message::Leave(_));
-        if let Err(error) = self.dispatch(ticket, request) {
-            self.reply(ticket, &error);
+        if let Some(request) = self.opening.defer(ticket, request) {
+            self.serve(ticket, request);
         }
         self.answer_polls();
         if is_from_node {
             self.release_replies();
+        }
+    }
+
+    fn serve(&mut self, ticket: Ticket, request: Message) {
+        if let Err(error) = self.dispatch(ticket, request) {
+            self.reply(ticket, &error);
         }
     }
 
@@ -156,6 +186,10 @@ impl Directory {
             Message::Join(join) => self.join(join).map(|joined| self.reply(ticket, joined))?,
             Message::Inventory(inventory) => self.start(ticket, Adopting::new(inventory)),
             Message::Poll(poll) => self.poll(ticket, &poll)?,
+            Message::Copied(report) => {
+                self.copied(&report).map(|()| self.reply(ticket, Done { count: 0 }))?
+            }
+            Message::Drain(drain) => self.drain(drain.node).map(|draining| self.reply(ticket, draining))?,
             Message::Leave(leave) => {
                 let done = self.leave(leave.node);
                 self.reply(ticket, done)
@@ -176,10 +210,14 @@ impl Directory {
             }
             self.recovery.advance(now, self.members.any_joining());
             self.members.hurry_all();
+            self.repairs.resume();
+            self.begin_pass();
         }
+        self.open();
         self.expire_claims();
         self.clear_departed();
         self.sweep();
+        self.repair();
         self.continue_jobs();
         self.answer_polls();
         self.release_replies();
@@ -190,8 +228,28 @@ impl Directory {
         let has_work = !self.jobs.is_empty()
             || !self.unchecked_claims.is_empty()
             || self.members.next_departed().is_some()
-            || self.can_sweep();
-        if has_work { self.now } else { self.next_tick }
+            || self.can_sweep()
+            || self.repairs.has_work();
+        if has_work {
+            self.now
+        } else {
+            self.next_opening().map_or(self.next_tick, |due| due.min(self.next_tick))
+        }
+    }
+
+    /// Whether removals wait for the arbiter to be given the [`legacy`](Self::legacy).
+    pub fn awaits_arbiter(&self) -> bool {
+        self.recovery.awaits_arbiter()
+    }
+
+    /// With a number for [`note_bequeathed`](Self::note_bequeathed).
+    pub fn legacy(&self) -> (u64, Legacy) {
+        (self.recovery.news(), self.recovery.legacy())
+    }
+
+    pub fn note_bequeathed(&mut self, news: u64) {
+        self.recovery.note_bequeathed(news);
+        self.release_replies();
     }
 
     pub fn poll_reply(&mut self) -> Option<(Ticket, Message)> {
@@ -207,6 +265,7 @@ impl Directory {
         if now > self.now + 2 * self.policy.beat_ms() {
             self.members.excuse_silence(now - self.now);
             self.recovery.extend(now - self.now);
+            self.opening.extend(now - self.now);
         }
         self.now = now;
     }

@@ -9,7 +9,6 @@ use smallvec::SmallVec;
 
 use super::Directory;
 use super::catalog::Rank;
-use super::members::Standing;
 use super::ranking::Ranking;
 
 pub(super) type Slots = SmallVec<[usize; 2]>;
@@ -61,7 +60,7 @@ impl Directory {
     pub(super) fn plan(&self, request: &Claim) -> Plan {
         let least = request.sizes.iter().min().map_or(0, |size| footprint(*size));
         let (mut roomy, mut full) = (Vec::with_capacity(self.members.count()), Vec::new());
-        let ready = || self.members.present().filter(|(_, member)| member.standing == Standing::Ready);
+        let ready = || self.members.present().filter(|(_, member)| member.takes_values());
         for (slot, member) in ready() {
             if self.is_late(slot) || request.avoid.contains(&member.info.id) {
                 continue;
@@ -153,23 +152,23 @@ impl Directory {
             // It may have gone with the group of an earlier victim.
             if self.catalog.entry_at(entry).is_some() {
                 self.catalog.foresee_victims(slot);
-                self.evict(plan, entry);
+                self.evict(entry, |slot| plan.note_room_on(slot));
             }
         }
         Ok(())
     }
 
     /// Discards an entry, with those of its group that are neither leased nor pinned.
-    fn evict(&mut self, plan: &mut Plan, index: u32) {
+    pub(super) fn evict(&mut self, index: u32, mut note_room_on: impl FnMut(usize)) {
         let mut doomed = self.catalog.groups.mates(index);
         doomed.retain(|mate| self.catalog.entry(*mate).is_plain(self.now));
         for entry in doomed.into_iter().chain([index]) {
-            self.catalog.holders(entry).for_each(|slot| plan.note_room_on(slot));
+            self.catalog.holders(entry).for_each(&mut note_room_on);
             self.discard(entry);
         }
     }
 
-    fn free_bytes(&self, slot: usize) -> u64 {
+    pub(super) fn free_bytes(&self, slot: usize) -> u64 {
         let member = &self.members[slot];
         member.capacity_bytes.saturating_sub(self.catalog.used_bytes(slot) + member.claimed_bytes)
     }

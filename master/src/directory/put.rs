@@ -63,7 +63,7 @@ impl Job for Committing {
         let commit =
             |(version, landed): (&Version, &u16)| directory.commit_one(*version, *landed, &mut replaced);
         self.statuses.extend(claims.take(SLICE / 2).map(commit));
-        self.awaited.add_drops_of(&replaced, &directory.members);
+        self.awaited.add_removal_of(&replaced, &directory.members);
         let is_done = self.statuses.len() == self.request.versions.len();
         is_done.then(|| (Statuses { statuses: take(&mut self.statuses) }.into(), take(&mut self.awaited)))
     }
@@ -72,7 +72,7 @@ impl Job for Committing {
 impl Directory {
     pub(super) fn claim(&mut self, ticket: Ticket, request: Claim) -> Result<()> {
         let plan = self.plan(&request);
-        // Nodes that outlived an earlier master are back within a beat or two.
+        // Nodes that start together with the master have joined within a beat or two.
         if !plan.has_nodes() && self.now >= 2 * self.policy.beat_ms() && !self.members.any_joining() {
             let message =
                 "no node lends memory to this store; start `kvferry node`, or let a client lend some";
@@ -111,6 +111,7 @@ impl Directory {
             pin: request.pin,
             group,
             replaces: request.replace,
+            replicas: request.replicas,
             nodes: slots.iter().map(|slot| self.members[*slot].info.id).collect(),
             made: self.now,
             expires: self.now + request.timeout_ms.min(LONGEST_CLAIM_MS),
@@ -134,7 +135,8 @@ impl Directory {
         if let Some(group) = claim.group {
             self.catalog.groups.join(entry, group);
         }
-        slots.into_iter().for_each(|slot| self.catalog.add_copy(entry, slot, self.now));
+        self.repairs.note_value(claim.replicas, slots.len());
+        slots.into_iter().for_each(|slot| self.catalog.add_copy(entry, slot, claim.replicas, self.now));
         Status::Ok
     }
 
@@ -167,9 +169,10 @@ impl Directory {
         for (bit, id) in claim.nodes.iter().enumerate() {
             let Some(slot) = self.members.slot_of(*id) else { continue };
             self.members[slot].claimed_bytes -= footprint(claim.size);
-            match landed >> bit & 1 {
-                0 => self.members.order_drop(slot, version, claim.tag()),
-                _ => slots.push(slot),
+            // A node that is leaving may already have been told that nothing is left to move.
+            match landed >> bit & 1 == 1 && self.members[slot].drain.is_none() {
+                true => slots.push(slot),
+                false => self.members.order_drop(slot, version, claim.tag()),
             }
         }
         if slots.is_empty() {

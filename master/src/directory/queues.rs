@@ -13,14 +13,18 @@ pub(super) struct Copy {
     pub(super) sibling: u32,
     /// The member's slot.
     pub(super) node: u32,
+    /// How many replicas of the entry were asked for. The entry has no room for it.
+    pub(super) wanted: u8,
+    /// Its node has been told to fetch it, and has not said that it has.
+    pub(super) is_arriving: bool,
     lane: Lane,
     older: u32,
     newer: u32,
 }
 
 impl Copy {
-    pub(super) fn new(entry: u32, sibling: u32, node: u32) -> Self {
-        Self { entry, sibling, node, lane: Lane::Plain, older: NONE, newer: NONE }
+    pub(super) fn new(entry: u32, sibling: u32, node: u32, wanted: u8) -> Self {
+        Self { entry, sibling, node, wanted, is_arriving: false, lane: Lane::Plain, older: NONE, newer: NONE }
     }
 
     pub(super) fn older(&self) -> u32 {

@@ -1,44 +1,68 @@
 //! What may come back from the time of an earlier master. Nothing that was removed may.
+//!
+//! A node must drop its values if it was expelled, or if it never caught up with a master that removed something.
+//! Those two facts are the **news**. A removal is answered only once its news has reached the arbiter, or without
+//! one a node, which tells the next master.
 
 use std::collections::{BTreeSet, VecDeque};
 
+use kvferry_link::Legacy;
 use kvferry_wire::{NodeId, limits};
 
-use super::Millis;
 use super::catalog::Key;
 use super::selection::Selection;
+use super::{Millis, Past};
 
 /// For one TTL after its start, and while any inventory is arriving, the master remembers what it removes
 /// and keeps that out of the inventories. A node that comes later than that may keep its values only if
 /// nothing has been removed that the master no longer remembers.
 pub(super) struct Recovery {
+    epoch: u64,
     open_until: Millis,
     is_remembering: bool,
     /// Hashes of keys. A collision only costs a miss.
     removed: BTreeSet<u64>,
     cleared: Vec<Selection>,
     has_forgotten: bool,
-    /// The latest expulsions. Every node is told of them, and tells the next master.
+    has_removed: bool,
+    /// The last of the earlier masters that is known to have removed anything.
+    earlier_removal_epoch: u64,
+    /// The latest expulsions.
     expelled: VecDeque<NodeId>,
-    expulsions: u64,
+    news: u64,
+    has_arbiter: bool,
+    passed_on: u64,
 }
 
 impl Recovery {
-    pub(super) fn new(open_until: Millis) -> Self {
+    pub(super) fn new(epoch: u64, past: &Past, ttl: Millis) -> Self {
         let (removed, cleared, expelled) = Default::default();
-        Self {
-            open_until,
+        let mut recovery = Self {
+            epoch,
+            open_until: if *past == Past::None { 0 } else { ttl },
             is_remembering: true,
             removed,
             cleared,
             has_forgotten: false,
+            has_removed: false,
+            earlier_removal_epoch: 0,
             expelled,
-            expulsions: 0,
+            news: 0,
+            has_arbiter: matches!(past, Past::Recorded(_)),
+            passed_on: 0,
+        };
+        if let Past::Recorded(legacy) = past {
+            recovery.learn_of_removals(legacy.removal_epoch);
+            legacy.expelled.iter().for_each(|node| recovery.note_expelled(*node));
+            recovery.passed_on = recovery.news;
         }
+        recovery
     }
 
     pub(super) fn extend(&mut self, gap: Millis) {
-        self.open_until += gap;
+        if self.is_remembering {
+            self.open_until += gap;
+        }
     }
 
     pub(super) fn advance(&mut self, now: Millis, any_joining: bool) {
@@ -48,14 +72,34 @@ impl Recovery {
         }
     }
 
+    /// Whether replicas that are not listed may be about to come back.
+    pub(super) fn is_open(&self) -> bool {
+        self.is_remembering
+    }
+
     /// Whether a node may bring values from an earlier master. If so, removals are remembered until it has.
-    pub(super) fn welcomes(&mut self, node: NodeId) -> bool {
-        let is_welcome = !self.has_forgotten && !self.expelled.contains(&node);
+    pub(super) fn welcomes(&mut self, node: NodeId, came_from: u64) -> bool {
+        let is_welcome =
+            !self.has_forgotten && !self.expelled.contains(&node) && !self.has_missed_removals(came_from);
         self.is_remembering |= is_welcome;
         is_welcome
     }
 
+    pub(super) fn has_missed_removals(&self, came_from: u64) -> bool {
+        came_from < self.earlier_removal_epoch
+    }
+
+    /// True if that is news.
+    pub(super) fn learn_of_removals(&mut self, epoch: u64) -> bool {
+        let is_news = epoch != self.epoch && epoch > self.earlier_removal_epoch;
+        if is_news {
+            (self.earlier_removal_epoch, self.news) = (epoch, self.news + 1);
+        }
+        is_news
+    }
+
     pub(super) fn note_removed(&mut self, hash: u64) {
+        self.note_any_removal();
         match self.is_remembering {
             true => _ = self.removed.insert(hash),
             false => self.has_forgotten = true,
@@ -63,11 +107,16 @@ impl Recovery {
     }
 
     pub(super) fn note_cleared(&mut self, selection: &Selection) {
+        self.note_any_removal();
         match self.is_remembering {
             true if self.cleared.contains(selection) => {}
             true => self.cleared.push(selection.clone()),
             false => self.has_forgotten = true,
         }
+    }
+
+    fn note_any_removal(&mut self) {
+        self.news += u64::from(!std::mem::replace(&mut self.has_removed, true));
     }
 
     pub(super) fn was_removed(&self, key: Key<'_>) -> bool {
@@ -80,17 +129,45 @@ impl Recovery {
                 self.expelled.pop_front();
             }
             self.expelled.push_back(node);
-            self.expulsions += 1;
+            self.news += 1;
         }
     }
 
-    pub(super) fn expulsions(&self) -> u64 {
-        self.expulsions
+    /// Counts the changes to the [`legacy`](Self::legacy).
+    pub(super) fn news(&self) -> u64 {
+        self.news
     }
 
-    /// The expulsions after the first `known`.
+    pub(super) fn removal_epoch(&self) -> u64 {
+        if self.has_removed { self.epoch } else { self.earlier_removal_epoch }
+    }
+
+    /// At least the expulsions that are not in the first `known` of the news.
     pub(super) fn expelled_since(&self, known: u64) -> Vec<NodeId> {
-        let news = self.expulsions.saturating_sub(known) as usize;
+        let news = self.news.saturating_sub(known) as usize;
         self.expelled.iter().skip(self.expelled.len().saturating_sub(news)).copied().collect()
+    }
+
+    pub(super) fn legacy(&self) -> Legacy {
+        Legacy { epoch: self.epoch, removal_epoch: self.removal_epoch(), expelled: self.expelled_since(0) }
+    }
+
+    pub(super) fn note_witnessed(&mut self, news: u64) {
+        if !self.has_arbiter {
+            self.note_bequeathed(news);
+        }
+    }
+
+    pub(super) fn note_bequeathed(&mut self, news: u64) {
+        self.passed_on = self.passed_on.max(news);
+    }
+
+    pub(super) fn awaits_arbiter(&self) -> bool {
+        self.has_arbiter && self.passed_on < self.news
+    }
+
+    /// With no arbiter and no node to tell, there is nothing to wait for.
+    pub(super) fn is_passed_on(&self, news: u64, has_witnesses: impl FnOnce() -> bool) -> bool {
+        self.passed_on >= news || !(self.has_arbiter || has_witnesses())
     }
 }

@@ -10,29 +10,35 @@ use super::jobs::Job;
 use super::members::{Drops, Members};
 use super::{Directory, Ticket};
 
-/// Nodes that must each obey their orders up to a position, or depart.
+/// What makes a removal final.
 #[derive(Default)]
-pub(super) struct Awaited(BTreeMap<NodeId, u64>);
+pub(super) struct Awaited {
+    /// Nodes that must each obey their orders up to a position, or depart.
+    drops: BTreeMap<NodeId, u64>,
+    /// Whether the next master must be sure to learn what this one knows by then.
+    is_removal: bool,
+}
 
 impl Awaited {
     /// Adds the drops that are on their way for keys with these tags.
-    pub(super) fn add_drops_of(&mut self, tags: &[u32], members: &Members) {
+    pub(super) fn add_removal_of(&mut self, tags: &[u32], members: &Members) {
         if !tags.is_empty() {
             self.add(members, |drops| tags.iter().filter_map(|tag| drops.last_for(*tag)).max());
         }
     }
 
     pub(super) fn add(&mut self, members: &Members, position: impl Fn(&Drops) -> Option<u64>) {
+        self.is_removal = true;
         for (_, member) in members.present().filter(|(_, member)| member.drops.unconfirmed().len() > 0) {
             if let Some(position) = position(&member.drops) {
-                let awaited = self.0.entry(member.info.id).or_default();
+                let awaited = self.drops.entry(member.info.id).or_default();
                 *awaited = position.max(*awaited);
             }
         }
     }
 
-    fn is_over(&self, members: &Members) -> bool {
-        self.0.iter().all(|(id, position)| {
+    fn are_dropped(&self, members: &Members) -> bool {
+        self.drops.iter().all(|(id, position)| {
             members.slot_of(*id).is_none_or(|slot| members[slot].drops.obeyed() >= *position)
         })
     }
@@ -42,6 +48,8 @@ pub(super) struct HeldReply {
     ticket: Ticket,
     reply: Message,
     awaited: Awaited,
+    /// The news as it stood when the last of the drops was settled, perhaps by an expulsion.
+    news: Option<u64>,
 }
 
 pub(super) struct Removing {
@@ -68,7 +76,7 @@ impl Job for Removing {
         let is_done = directory.visit(&self.request.keys, &mut self.done, |directory, _, key| {
             self.statuses.push(directory.remove(key, self.request.force, &mut removed))
         });
-        self.awaited.add_drops_of(&removed, &directory.members);
+        self.awaited.add_removal_of(&removed, &directory.members);
         is_done.then(|| (Statuses { statuses: take(&mut self.statuses) }.into(), take(&mut self.awaited)))
     }
 }
@@ -97,14 +105,25 @@ impl Directory {
     }
 
     pub(super) fn reply_when_gone(&mut self, ticket: Ticket, reply: Message, awaited: Awaited) {
-        match awaited.is_over(&self.members) {
-            true => self.replies.push_back((ticket, reply)),
-            false => self.held.push(HeldReply { ticket, reply, awaited }),
+        let mut held = HeldReply { ticket, reply, awaited, news: None };
+        match !held.awaited.is_removal || self.is_final(&mut held) {
+            true => self.replies.push_back((ticket, held.reply)),
+            false => self.held.push(held),
         }
     }
 
     pub(super) fn release_replies(&mut self) {
-        let due = self.held.extract_if(.., |held| held.awaited.is_over(&self.members));
-        self.replies.extend(due.map(|held| (held.ticket, held.reply)));
+        let mut held = take(&mut self.held);
+        let due: Vec<_> = held.extract_if(.., |held| self.is_final(held)).collect();
+        self.replies.extend(due.into_iter().map(|held| (held.ticket, held.reply)));
+        self.held = held;
+    }
+
+    fn is_final(&self, held: &mut HeldReply) -> bool {
+        if !held.awaited.are_dropped(&self.members) {
+            return false;
+        }
+        let has_witnesses = || self.members.present().any(|(slot, _)| !self.is_late(slot));
+        self.recovery.is_passed_on(*held.news.get_or_insert(self.recovery.news()), has_witnesses)
     }
 }

@@ -68,7 +68,7 @@ impl Directory {
             let is_spared = is_new || (!sweep.force && entry.is_leased(self.now));
             if !is_spared && sweep.selection.has(self.catalog.key_of(entry)) {
                 sweep.removed +=
-                    u64::from(self.catalog.holders(index).any(|slot| self.members.is_present(slot)));
+                    u64::from(self.catalog.sources(index).any(|slot| self.members.is_present(slot)));
                 self.discard(index);
             }
         }

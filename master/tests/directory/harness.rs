@@ -1,9 +1,10 @@
 use std::collections::{BTreeMap, HashMap};
 
-use kvferry_master::{Directory, Millis, Policy, Ticket};
+use kvferry_master::{Directory, Millis, Past, Policy, Ticket};
 use kvferry_wire::*;
 
 pub const TTL: Millis = 10_000;
+pub const OPENING: Millis = 500;
 pub const LEASE: Millis = 10_000;
 
 /// A stand-in that stores what it is given and obeys its orders.
@@ -16,12 +17,14 @@ pub struct Node {
     pub expelled: Vec<NodeId>,
     epoch: u64,
     obeyed: u64,
-    expulsions: u64,
+    current_epoch: u64,
+    removal_epoch: u64,
+    news: u64,
     polling: Option<Ticket>,
 }
 
 pub struct Harness {
-    directory: Directory,
+    pub directory: Directory,
     epoch: u64,
     pub now: Millis,
     pub nodes: BTreeMap<u64, Node>,
@@ -61,7 +64,7 @@ impl Harness {
     pub fn new(capacities: &[u64]) -> Self {
         let (nodes, replies) = Default::default();
         let mut harness = Self {
-            directory: Directory::new(1, Policy::default()),
+            directory: Directory::new(1, Policy::default(), &Past::None),
             epoch: 1,
             now: 0,
             nodes,
@@ -77,26 +80,42 @@ impl Harness {
 
     /// A new master, which no node has joined yet.
     pub fn restart(&mut self) {
+        self.restart_after(&Past::Unknown);
+        self.pass(OPENING);
+    }
+
+    /// A new master that has yet to open.
+    pub fn restart_after(&mut self, past: &Past) {
         self.epoch += 1;
-        (self.directory, self.now) = (Directory::new(self.epoch, Policy::default()), 0);
+        (self.directory, self.now) = (Directory::new(self.epoch, Policy::default(), past), 0);
         self.nodes.values_mut().for_each(|node| (node.frozen, node.polling) = (true, None));
     }
 
     /// Whether the node was let in with its values.
     pub fn join(&mut self, id: u64) -> bool {
-        let Node { capacity, values, expelled, epoch: last_epoch, .. } = self.nodes[&id].clone();
+        let Node { capacity, values, expelled, epoch: last_epoch, current_epoch, removal_epoch, .. } =
+            self.nodes[&id].clone();
         let node = NodeInfo { id: NodeId(id), address: format!("host{id}:1"), beside_master: false };
-        let ticket = self.send(Join { node, capacity, last_epoch, expelled });
+        let ticket = self.send(Join {
+            node,
+            capacity,
+            last_epoch,
+            expelled,
+            current_epoch,
+            removal_epoch,
+            runs_errands: false,
+        });
         let Some(Message::Joined(joined)) = self.reply(ticket) else { return false };
         let inventory = Inventory {
             node: NodeId(id),
             keys: values.values().map(|(key, _)| key).collect(),
             values: values.iter().map(|(&version, &(_, size))| Value { version, size }).collect(),
             pins: vec![Pin::None; values.len()],
+            replicas: vec![],
         };
         self.ask::<Done>(inventory);
         let node = self.nodes.get_mut(&id).unwrap();
-        (node.epoch, node.obeyed, node.expulsions, node.frozen) = (joined.epoch, 0, 0, false);
+        (node.epoch, node.obeyed, node.news, node.frozen) = (joined.epoch, 0, 0, false);
         self.settle();
         true
     }
@@ -201,8 +220,9 @@ impl Harness {
             Some(None) => return false,
             Some(Some(Message::Orders(orders))) => {
                 orders.drops.iter().for_each(|version| drop(node.values.remove(version)));
-                (node.obeyed, node.expulsions, node.floor) =
-                    (orders.position, orders.expulsions, orders.floor);
+                (node.obeyed, node.news, node.floor) = (orders.position, orders.news, orders.floor);
+                node.removal_epoch = node.removal_epoch.max(orders.removal_epoch);
+                node.current_epoch = if orders.is_current { node.epoch } else { node.current_epoch };
                 node.expelled.extend(orders.expelled);
             }
             Some(Some(_)) => {
@@ -210,8 +230,8 @@ impl Harness {
                 return false;
             }
         }
-        let Node { epoch, capacity, obeyed, expulsions, .. } = *node;
-        let ticket = self.submit(Poll { node: NodeId(id), epoch, capacity, obeyed, expulsions });
+        let Node { epoch, capacity, obeyed, news, .. } = *node;
+        let ticket = self.submit(Poll { node: NodeId(id), epoch, capacity, obeyed, news, errand: 0 });
         self.nodes.get_mut(&id).unwrap().polling = Some(ticket);
         true
     }

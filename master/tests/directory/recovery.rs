@@ -1,8 +1,10 @@
 //! The cache outlives the master, and what was removed never comes back.
 
+use kvferry_link::Legacy;
+use kvferry_master::Past;
 use kvferry_wire::*;
 
-use crate::harness::{Harness, TTL, claim, holders, keys};
+use crate::harness::{Harness, OPENING, TTL, claim, holders, keys};
 
 fn replicated(names: &[&str]) -> Harness {
     let mut master = Harness::new(&[4096, 4096]);
@@ -80,4 +82,50 @@ fn a_master_that_was_paused_does_not_blame_its_nodes() {
     assert!(master.has("key"));
     master.pass(2 * TTL);
     assert!(master.has("key"));
+}
+
+#[test]
+fn a_node_that_missed_a_whole_master_keeps_its_values_only_if_that_one_removed_nothing() {
+    for (removes, order) in [(false, [1, 2]), (true, [1, 2]), (true, [2, 1])] {
+        let mut master = replicated(&["key"]);
+        master.restart();
+        master.join(1);
+        if removes {
+            master.ask::<Statuses>(Remove { keys: keys(&["key"]), force: false });
+        }
+        master.restart_after(&Past::Unknown);
+        master.join(order[0]);
+        let early = master.send(Lookup { keys: keys(&["key"]), intent: Intent::Probe, locate: true });
+        master.join(order[1]);
+        master.pass(OPENING);
+        let listed = master.reply(early).unwrap().try_into().unwrap();
+        assert_eq!(holders(&listed)[0].len(), if removes { 0 } else { 2 });
+    }
+}
+
+#[test]
+fn a_removal_is_answered_only_when_a_node_has_heard_of_it() {
+    let mut master = replicated(&["key"]);
+    master.restart();
+    master.join(1);
+    master.freeze(1, true);
+    let removal = master.send(Remove { keys: keys(&["elsewhere"]), force: false });
+    assert_eq!(master.reply(removal), None);
+    master.freeze(1, false);
+    assert!(master.reply(removal).is_some());
+}
+
+#[test]
+fn with_an_arbiter_a_removal_waits_for_it_and_then_needs_no_witness() {
+    let mut master = replicated(&["key"]);
+    master.restart_after(&Past::Recorded(Legacy::default()));
+    let removal = master.send(Remove { keys: keys(&["key"]), force: false });
+    master.pass(4 * OPENING);
+    assert!(master.reply(removal).is_none() && master.directory.awaits_arbiter());
+    let (news, legacy) = master.directory.legacy();
+    master.directory.note_bequeathed(news);
+    master.settle();
+    assert!(master.reply(removal).is_some());
+    master.restart_after(&Past::Recorded(legacy));
+    assert!(!master.join(1) && !master.join(2));
 }

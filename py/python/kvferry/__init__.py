@@ -7,6 +7,7 @@ from kvferry import _native
 from kvferry._engine import Engine, Transfer
 from kvferry._errors import (
     AddressInUseError,
+    AuthenticationError,
     BufferTooSmallError,
     CancelledError,
     ClosedError,
@@ -28,6 +29,7 @@ __version__: str = _native.VERSION
 
 __all__ = [
     "AddressInUseError",
+    "AuthenticationError",
     "BufferTooSmallError",
     "CancelledError",
     "ClosedError",

@@ -62,6 +62,10 @@ class ProtocolError(Error):
     """Something other than the expected kvferry endpoint is at that address."""
 
 
+class AuthenticationError(Error, PermissionError):
+    """One end lacks the cluster token, or the two have different ones."""
+
+
 class AddressInUseError(Error, OSError):
     """The port is taken."""
 

@@ -13,7 +13,8 @@ _EMBEDDED_LEND = "1 GiB"
 class Store(Endpoint):
     """A client of a shared cache of immutable values, which may also lend memory to it.
 
-    - `master` is `host` or `host:port`. Without one, the store starts a master of its own in this process.
+    - `master` is `host`, `host:port`, or `etcd://host:port,host:port` for masters that etcd elects. Without
+      one, the store starts a master of its own in this process.
     - `lend` is the memory to lend, in bytes or as text such as `"4 GiB"`. It is only committed as it fills.
       The default is none, or 1 GiB with an embedded master.
     - `address` is where other hosts find the lent memory, as `host`, `host:port` or `:port`. The default is

@@ -18,7 +18,7 @@ fn master(network: &Network, address: &Address, node_ttl: Duration) -> Master {
 
 fn node(network: &Network, master: &Address, bytes: usize) -> Node {
     let config = NodeConfig {
-        master: master.clone(),
+        master: master.clone().into(),
         address: loopback(),
         capacity_bytes: bytes as u64,
         connect_timeout: WAIT,
@@ -29,7 +29,7 @@ fn node(network: &Network, master: &Address, bytes: usize) -> Node {
 fn client(network: &Network, master: &Address) -> Client {
     Client::connect(
         network,
-        ClientConfig { master: master.clone(), tenant: String::new(), connect_timeout: WAIT },
+        ClientConfig { master: master.clone().into(), tenant: String::new(), connect_timeout: WAIT },
     )
     .unwrap()
 }
@@ -218,7 +218,7 @@ fn a_put_rides_out_a_broken_connection_to_the_master() {
 fn dialling_the_wrong_kind_of_endpoint_says_so() {
     let cluster = cluster(&[MIB]);
     let config = ClientConfig {
-        master: cluster.nodes[0].address().clone(),
+        master: cluster.nodes[0].address().clone().into(),
         tenant: String::new(),
         connect_timeout: WAIT,
     };

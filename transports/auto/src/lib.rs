@@ -5,7 +5,7 @@ use std::env;
 use std::sync::{Arc, OnceLock};
 
 use clap::ValueEnum;
-use kvferry_link::{Fabric, Neighbourhood, Network};
+use kvferry_link::{Fabric, Listening, Neighbourhood, Network, Token};
 use kvferry_local::Local;
 use kvferry_rdma::nic::Nic;
 use kvferry_rdma::{Rdma, Settings};
@@ -78,7 +78,8 @@ impl Host {
     /// For a master, which moves no values.
     pub fn without_devices(&self) -> Result<Network> {
         let is_near = Transport::Local.unless_overruled()? != Transport::Tcp;
-        Ok(Network { neighbourhood: is_near.then(|| self.local.clone()), ..self.tcp.clone() })
+        let neighbourhood = is_near.then(|| self.local.clone());
+        Ok(Network { neighbourhood, token: Token::from_env()?, ..self.tcp.clone() })
     }
 
     pub fn network(&self, choice: &Choice) -> Result<Network> {
@@ -90,7 +91,8 @@ impl Host {
         }
         let is_near = !matches!(choice.transport, Transport::Tcp | Transport::Rdma);
         let neighbourhood = is_near.then(|| self.local.clone());
-        Ok(Network { fabric: fabrics[&choice].clone(), neighbourhood, ..self.tcp.clone() })
+        let (listening, token) = (Listening::from_env()?, Token::from_env()?);
+        Ok(Network { fabric: fabrics[&choice].clone(), neighbourhood, listening, token, ..self.tcp.clone() })
     }
 
     fn fabric(&self, Choice { transport, devices }: &Choice) -> Result<Option<Arc<dyn Fabric>>> {

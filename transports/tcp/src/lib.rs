@@ -13,7 +13,7 @@ use std::time::Duration;
 
 pub use congestion::choose_congestion_control;
 use futures_util::future::LocalBoxFuture;
-use kvferry_link::{Address, Listener, Network, Stream, Transport};
+use kvferry_link::{Address, Listener, Network, Stream, Token, Transport};
 use kvferry_shard::{Interest, ShardConfig, Shards, Sink, Socket, Source};
 use kvferry_wire::{Error, ErrorKind, Result};
 use socket2::{Domain, SockAddr, TcpKeepalive, Type};
@@ -33,13 +33,7 @@ pub struct Tcp;
 
 /// Starts shards that talk TCP.
 pub fn network(config: &ShardConfig) -> Result<Network> {
-    Ok(Network {
-        shards: Shards::start(config)?,
-        transport: Arc::new(Tcp),
-        fabric: None,
-        neighbourhood: None,
-        listens_everywhere: false,
-    })
+    Ok(Network { token: Token::from_env()?, ..Network::new(Shards::start(config)?, Arc::new(Tcp)) })
 }
 
 impl Transport for Tcp {
@@ -50,6 +44,14 @@ impl Transport for Tcp {
     fn listen(&self, address: SocketAddr) -> Result<(Box<dyn Listener>, SocketAddr)> {
         match TcpListener::bind_when_free(address) {
             Ok((listener, bound)) => Ok((Box::new(listener), bound)),
+            Err(cause) => Err(explain_bind_failure(address, &cause)),
+        }
+    }
+
+    fn listen_if_free(&self, address: SocketAddr) -> Result<Option<(Box<dyn Listener>, SocketAddr)>> {
+        match TcpListener::bind(address) {
+            Ok((listener, bound)) => Ok(Some((Box::new(listener), bound))),
+            Err(cause) if cause.kind() == io::ErrorKind::AddrInUse => Ok(None),
             Err(cause) => Err(explain_bind_failure(address, &cause)),
         }
     }

@@ -1,12 +1,13 @@
 //! The committed values: their keys, and the nodes that hold them.
 
+mod arrivals;
 mod foresight;
 
 use std::hash::BuildHasher;
 
 use foldhash::quality::FixedState;
 use kvferry_memory::footprint;
-use kvferry_wire::Value;
+use kvferry_wire::{Pin, Value};
 
 pub(super) use self::foresight::AHEAD;
 use super::Millis;
@@ -60,6 +61,14 @@ impl Entry {
         matches!(self.lane(now), Lane::Plain)
     }
 
+    pub(super) fn pin(&self, now: Millis) -> Pin {
+        match self.pinned_until {
+            FOREVER => Pin::Hard,
+            until if now < until => Pin::Soft,
+            _ => Pin::None,
+        }
+    }
+
     fn lane(&self, now: Millis) -> Lane {
         match (now < self.pinned_until, self.is_leased(now)) {
             _ if self.pinned_until == FOREVER => Lane::HardPinned,
@@ -71,7 +80,7 @@ impl Entry {
     }
 
     /// Lower goes first.
-    fn rank(&self, now: Millis) -> Rank {
+    pub(super) fn rank(&self, now: Millis) -> Rank {
         (now < self.pinned_until, self.last_use)
     }
 }
@@ -130,9 +139,20 @@ impl Catalog {
         self.entries.span()
     }
 
-    /// The slots of the members that hold an entry.
+    /// The slots of the members that hold an entry, or are fetching it.
     pub(super) fn holders(&self, entry: u32) -> impl Iterator<Item = usize> {
         self.copies_of(entry).map(|copy| self.copies[copy].node as usize)
+    }
+
+    /// Those of its holders that have all of it.
+    pub(super) fn sources(&self, entry: u32) -> impl Iterator<Item = usize> {
+        let copies = self.copies_of(entry).map(|copy| &self.copies[copy]);
+        copies.filter(|copy| !copy.is_arriving).map(|copy| copy.node as usize)
+    }
+
+    /// How many replicas were asked for.
+    pub(super) fn wanted(&self, entry: u32) -> u8 {
+        self.copies[self.entry(entry).first_copy].wanted
     }
 
     pub(super) fn used_bytes(&self, node: usize) -> u64 {
@@ -150,12 +170,12 @@ impl Catalog {
         index
     }
 
-    pub(super) fn add_copy(&mut self, index: u32, node: usize, now: Millis) {
+    pub(super) fn add_copy(&mut self, index: u32, node: usize, wanted: u8, now: Millis) {
         if self.queues.len() <= node {
             self.queues.resize_with(node + 1, Queues::default);
         }
         let entry = &mut self.entries[index];
-        entry.first_copy = self.copies.insert(Copy::new(index, entry.first_copy, node as u32));
+        entry.first_copy = self.copies.insert(Copy::new(index, entry.first_copy, node as u32, wanted));
         self.queues[node].push(&mut self.copies, entry.first_copy, entry.lane(now));
         self.queues[node].used_bytes += footprint(entry.value.size);
     }
@@ -200,15 +220,12 @@ impl Catalog {
         self.changes += 1;
     }
 
-    /// Forgets one of a departed node's copies, and its entry if that was the last. False if none is left.
-    pub(super) fn forget_a_copy_on(&mut self, node: usize) -> bool {
-        let Some(copy) = self.queues.get(node).and_then(Queues::any) else { return false };
+    /// Forgets one of a departed node's copies, and gives its entry, which may have no other.
+    pub(super) fn forget_a_copy_on(&mut self, node: usize) -> Option<u32> {
+        let copy = self.queues.get(node)?.any()?;
         let entry = self.copies[copy].entry;
         self.remove_copy(copy);
-        if self.entry(entry).first_copy == NONE {
-            self.remove(entry);
-        }
-        true
+        Some(entry)
     }
 
     /// The entries that may be evicted from a node, in order, each with its rank.

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import signal
 import sys
 import time
 
@@ -22,11 +23,13 @@ Lends memory to a kvferry store, with Mooncake's flags, written --name=value or 
                             as in a store's setup; those stores take them over
 
 --metadata_server and --local_buffer_size are not needed. Other flags are ignored with a warning.
+On SIGTERM it first moves its values to other nodes, for up to 20 s.
 
 Example:
   mooncake_client --master_server_address=cache-master:50051 --global_segment_size=64GB"""
 
 _PORT = 50052
+_DRAIN_SECONDS = 20.0
 _PATH = "/kvferry/setup"
 #: The key in `setup`'s dict for each flag.
 _KEYS = {
@@ -62,7 +65,8 @@ def main() -> int:
         host, _ = _native.parse_address(setup.local_hostname)
         host = host if host.startswith("127.") or host == "::1" else ""
         _command.say(_PROGRAM, f"listening on {parts.enter_context(_http.serving(host, port, describe))}")
-        wait()
+        if wait() == signal.SIGTERM and node is not None:
+            node.drain(_DRAIN_SECONDS, signal.sigpending)
     return 0
 
 

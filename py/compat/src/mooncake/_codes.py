@@ -30,6 +30,7 @@ _CODES: dict[type[kvferry.Error], int] = {
     kvferry.DeadlineError: RPC_TIMEOUT,
     kvferry.UnreachableError: RPC_FAIL,
     kvferry.ProtocolError: RPC_FAIL,
+    kvferry.AuthenticationError: RPC_FAIL,
     kvferry.CancelledError: RPC_FAIL,
 }
 

@@ -25,6 +25,11 @@ Runs kvferry's master with Mooncake's flags, written --name=value or --name valu
   --http_metadata_server_host, --http_metadata_server_port
                                   where to serve those (all, 8080)
   --metrics_host, --metrics_port  where to serve /health and /get_all_segments (as --rpc_address, 9003)
+  --enable_ha                     take turns with the other masters that name the same etcd and cluster
+  --etcd_endpoints, --ha_backend_connstring
+                                  the members of that etcd, with semicolons between them
+  --cluster_id                    the cluster's name in it (MC_STORE_CLUSTER_ID, or mooncake_cluster)
+  --ha_leader_lease_ttl_sec       how long the leader may be silent before a standby takes over (5)
   --config_path                   a JSON or YAML file of these flags; the command line wins
   --flagfile                      a file with one flag on each line
 
@@ -41,11 +46,18 @@ _OPTIONS = {
     "client_ttl": ("--node-ttl", "s"),
     "client_active_ttl_sec": ("--node-ttl", "s"),
 }
+#: They change nothing and name no key, so they need no token. SGLang could not show one.
+_PAGES = ("/health", "/get_all_segments")
 _VALUED = [
     *_OPTIONS,
     "port",
     "rpc_port",
     "config_path",
+    "etcd_endpoints",
+    "ha_backend_connstring",
+    "ha_backend_type",
+    "ha_leader_lease_ttl_sec",
+    "cluster_id",
     "metrics_host",
     "metrics_port",
     "http_metadata_server_host",
@@ -55,7 +67,7 @@ _VALUED = [
 
 def main() -> int:
     with _command.exit_on_error(_PROGRAM), contextlib.ExitStack() as servers:
-        flags = Flags(sys.argv[1:], _VALUED, ["enable_http_metadata_server"])
+        flags = Flags(sys.argv[1:], _VALUED, ["enable_http_metadata_server", "enable_ha"])
         flags.answer_questions(_PROGRAM, _HELP)
         if path := flags.get("config_path"):
             flags.add_defaults(_read_config(path))
@@ -67,15 +79,29 @@ def main() -> int:
             address = servers.enter_context(_http.serving(*at, Records()))
             _command.say(_PROGRAM, f"metadata server at http://{address}/metadata")
         # The pages ask the master like any client, so they must know its port.
+        etcd = _etcd(flags)
         if port:
-            _serve_pages(flags, port, servers)
+            _serve_pages(flags, port, etcd, servers)
         options = {
             option: flags[name] + (unit if flags[name].isdigit() else "")
             for name, (option, unit) in _OPTIONS.items()
             if name in flags
         }
+        if etcd:
+            options |= {"--etcd": etcd, "--leader-lease": flags.get("ha_leader_lease_ttl_sec", "5") + "s"}
         words = (f"{option}={value}" for option, value in options.items())
         return _commands.master([_PROGRAM, f"--port={port}", *words])
+
+
+def _etcd(flags: Flags) -> str | None:
+    """The address by which clients find the leader, if this master is to be elected."""
+    if not flags.is_on("enable_ha"):
+        return None
+    members = flags.get("ha_backend_connstring") or flags.get("etcd_endpoints")
+    if flags.get("ha_backend_type", "etcd") != "etcd" or not members:
+        _command.say(_PROGRAM, "running with no standby: --enable_ha works with --etcd_endpoints only")
+        return None
+    return f"etcd://{members.rstrip('/')}/{flags.get('cluster_id', '')}"
 
 
 def _read_config(path: str) -> dict[object, object]:
@@ -91,14 +117,14 @@ def _read_config(path: str) -> dict[object, object]:
     return values
 
 
-def _serve_pages(flags: Flags, port: int, servers: contextlib.ExitStack) -> None:
+def _serve_pages(flags: Flags, port: int, etcd: str | None, servers: contextlib.ExitStack) -> None:
     """SGLang polls these until the pool has memory."""
     host, _ = _native.parse_address(flags.get("rpc_address", ""))
-    master = _settings.join_address("127.0.0.1" if host in ("", "0.0.0.0", "::") else host, port)
+    master = etcd or _settings.join_address("127.0.0.1" if host in ("", "0.0.0.0", "::") else host, port)
     client = functools.cache(Setup("", "", 0, 0, "tcp", "", master).client)
 
     def page(request: _http.Request) -> tuple[int, bytes]:
-        if request.path not in ("/health", "/get_all_segments"):
+        if request.path not in _PAGES:
             return 404, b"the pages are /health and /get_all_segments"
         try:
             nodes = client().nodes().wait(_http.PATIENCE_SECONDS)
@@ -108,7 +134,7 @@ def _serve_pages(flags: Flags, port: int, servers: contextlib.ExitStack) -> None
 
     at = flags.get("metrics_host", host), flags.port("metrics_port", 9003)
     try:
-        _command.say(_PROGRAM, f"pages at http://{servers.enter_context(_http.serving(*at, page))}")
+        _command.say(_PROGRAM, f"pages at http://{servers.enter_context(_http.serving(*at, page, _PAGES))}")
     except Error as error:
         if "metrics_port" in flags:
             raise

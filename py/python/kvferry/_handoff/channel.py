@@ -36,17 +36,17 @@ class Channel:
         if not self._writer.is_closing():
             self._writer.write(json.dumps(message, separators=(",", ":")).encode() + b"\n")
 
-    async def receive(self) -> dict[str, Any]:
+    async def receive(self, most_bytes: int = _LINE_BYTES) -> dict[str, Any]:
         while not self._lines:
             try:
-                data = await self._reader.read(_LINE_BYTES)
+                data = await self._reader.read(most_bytes)
             except OSError as error:
                 raise HandoffError(f"the connection broke: {error}") from None
             if not data:
                 raise HandoffError("it closed the connection")
             *lines, self._rest = (self._rest + data).split(b"\n")
             self._lines.extend(lines)
-            if len(self._rest) > _LINE_BYTES:
+            if len(self._rest) > most_bytes:
                 raise HandoffError(_FOREIGN)
         return _parse(self._lines.popleft())
 

@@ -9,6 +9,7 @@ from kvferry import _native
 from kvferry._engine import Engine
 from kvferry._errors import Error
 from kvferry._handoff.channel import VERSION, Channel, HandoffError
+from kvferry._handoff.door import knock
 from kvferry._native import Memory, Pointer
 from kvferry._pages import Pages, runs_of
 
@@ -34,6 +35,7 @@ class Receiver:
 
     def __init__(self, host: str, pages: Pages, kind: str, timeout: float, devices: str = "") -> None:
         self._pages, self._kind, self._timeout = pages, f"{VERSION}/{kind}", timeout
+        self._token = _native.cluster_token()
         self._idle: defaultdict[str, list[Channel]] = defaultdict(list)
         self._engine = Engine(f"[{host}]" if ":" in host else host, timeout=timeout, devices=devices)
         # A network card may then fill the cache directly. Peers get no access to it.
@@ -77,12 +79,20 @@ class Receiver:
                 return channel
             channel.close()
         del self._idle[address]
-        host, port = _native.parse_address(address)
         try:
-            opening = asyncio.open_connection(host.strip("[]"), port)
-            return Channel(*await asyncio.wait_for(opening, _CONNECT_SECONDS))
+            return await asyncio.wait_for(self._open(*_native.parse_address(address)), _CONNECT_SECONDS)
         except asyncio.TimeoutError:
             raise HandoffError(f"no connection within {_CONNECT_SECONDS} s") from None
+
+    async def _open(self, host: str, port: int) -> Channel:
+        channel = Channel(*await asyncio.open_connection(host, port))
+        try:
+            if self._token is not None:
+                await knock(channel, self._token)
+        except BaseException:
+            channel.close()
+            raise
+        return channel
 
     async def _next(self, channel: Channel) -> dict[str, Any]:
         try:

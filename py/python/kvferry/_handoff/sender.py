@@ -5,9 +5,11 @@ import contextlib
 import socket
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from kvferry._engine import Engine
 from kvferry._handoff.channel import VERSION, Channel, HandoffError
+from kvferry._handoff.door import Door, listen
 from kvferry._pages import Pages
 
 # Enough that the late half of a hand-off learns why it ended, instead of waiting for its timeout.
@@ -84,11 +86,11 @@ class Sender:
         self._offers: dict[str, Offer] = {}
         self._ended: OrderedDict[str, str] = OrderedDict()
         self._server: asyncio.Server | None = None
-        family, bracketed = (socket.AF_INET6, f"[{host}]") if ":" in host else (socket.AF_INET, host)
+        bracketed = f"[{host}]" if ":" in host else host
         self._engine = Engine(bracketed, devices=devices)
         for region in pages.regions:
             self._engine.register(region, writable=False)
-        self._listener = socket.create_server((host, 0), family=family)
+        self._door, self._listener = Door(), listen(host)
         self.address = f"{bracketed}:{self._listener.getsockname()[1]}"
 
     async def start(self) -> None:
@@ -129,13 +131,14 @@ class Sender:
             contextlib.closing(Channel(reader, writer)) as channel,
             contextlib.suppress(HandoffError, asyncio.CancelledError),
         ):
-            while (refusal := await self._hand_over(channel)) is None:
+            request = await self._door.first_request(channel)
+            while (refusal := await self._hand_over(channel, request)) is None:
                 channel.send(held=True)
+                request = await channel.receive()
             channel.send(error=refusal)
 
-    async def _hand_over(self, channel: Channel) -> str | None:
+    async def _hand_over(self, channel: Channel, request: dict[str, Any]) -> str | None:
         """Serves one hand-off, and returns why not if the blocks were not held to its end."""
-        request = await channel.receive()
         name = str(request.get("name"))
         if name in self._ended:
             return self._ended[name]

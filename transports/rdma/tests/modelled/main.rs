@@ -243,11 +243,17 @@ fn a_store_keeps_every_byte_whichever_cables_fail() {
         let (near, far) = (network(&switch, 1), network(&switch, 2));
         let master = Master::start(&far, loopback().to_bind(), Policy::default()).unwrap();
         let master = || Address::from(master.address());
-        let config =
-            NodeConfig { master: master(), address: loopback(), capacity_bytes: 3 * SIZE, connect_timeout };
+        let config = NodeConfig {
+            master: master().into(),
+            address: loopback(),
+            capacity_bytes: 3 * SIZE,
+            connect_timeout,
+        };
         let _node = Node::start(&far, config).unwrap();
-        let client =
-            Client::connect(&near, ClientConfig { master: master(), tenant: String::new(), connect_timeout });
+        let client = Client::connect(
+            &near,
+            ClientConfig { master: master().into(), tenant: String::new(), connect_timeout },
+        );
         let (client, memory) = (client.unwrap(), Memory::new());
         if seed % 2 == 0 {
             client.register(memory.region()).unwrap();

@@ -1,0 +1,122 @@
+//! The cluster token, and the proofs that show it without giving it away.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+use std::sync::{Arc, Once};
+use std::{env, fmt};
+
+use hmac::{Hmac, KeyInit, Mac};
+use kvferry_wire::{Error, Result};
+use sha2::Sha256;
+
+const VARIABLE: &str = "KVFERRY_TOKEN";
+const FILE_VARIABLE: &str = "KVFERRY_TOKEN_FILE";
+/// Whoever overhears a handshake can try guesses against it at leisure.
+const LEAST_BYTES: usize = 16;
+const MOST_BYTES: usize = 4096;
+const NONCE_BYTES: usize = 32;
+
+pub(crate) const HOW_TO_SET: &str = "give every process the same KVFERRY_TOKEN or KVFERRY_TOKEN_FILE";
+
+pub struct Token(String);
+
+/// The two ends' proofs differ, so that neither can be played back as the other.
+#[derive(Clone, Copy)]
+pub(crate) enum Side {
+    Dialler,
+    Listener,
+}
+
+impl Token {
+    pub fn from_env() -> Result<Option<Arc<Self>>> {
+        let setting = |name| env::var_os(name).filter(|text| !text.is_empty());
+        let token = match (setting(VARIABLE), setting(FILE_VARIABLE)) {
+            (None, None) => return Ok(None),
+            (Some(text), None) => {
+                Self::parse(text.as_encoded_bytes()).map_err(|error| error.during(VARIABLE))
+            }
+            (None, Some(path)) => Self::read(path.as_ref())
+                .map_err(|error| error.during(format_args!("{FILE_VARIABLE}={path:?}"))),
+            (Some(_), Some(_)) => Err(Error::invalid(format!("set {VARIABLE} or {FILE_VARIABLE}, not both"))),
+        };
+        token.map(|token| Some(Arc::new(token)))
+    }
+
+    fn read(path: &Path) -> Result<Self> {
+        let mut bytes = Vec::new();
+        let read = File::open(path).and_then(|file| file.take(MOST_BYTES as u64 + 1).read_to_end(&mut bytes));
+        read.map_err(|cause| Error::invalid(format!("cannot read it: {cause}")))?;
+        Self::parse(&bytes)
+    }
+
+    /// Ignores what editors put around a line.
+    pub fn parse(bytes: &[u8]) -> Result<Self> {
+        let text = str::from_utf8(bytes).map(|text| text.trim_start_matches('\u{feff}').trim());
+        let why = match text {
+            _ if bytes.len() > MOST_BYTES => format!("the token has more than {MOST_BYTES} bytes"),
+            Ok(text) if text.len() < LEAST_BYTES => format!("the token has fewer than {LEAST_BYTES} bytes"),
+            Ok(text) if !text.contains(char::is_control) => return Ok(Self(text.into())),
+            _ => "the token is not one line of UTF-8".into(),
+        };
+        Err(Error::invalid(format!("{why}; make one with `openssl rand -hex 32`")))
+    }
+
+    /// For the ports that Python serves.
+    pub fn secret(&self) -> &str {
+        &self.0
+    }
+
+    pub(crate) fn prove(&self, side: Side, nonces: [&[u8]; 2]) -> Vec<u8> {
+        self.mac(side, nonces).finalize().into_bytes().to_vec()
+    }
+
+    /// Takes the same time however much of the proof is right.
+    pub(crate) fn accepts(&self, side: Side, nonces: [&[u8]; 2], proof: &[u8]) -> bool {
+        nonces.iter().all(|nonce| nonce.len() == NONCE_BYTES)
+            && self.mac(side, nonces).verify_slice(proof).is_ok()
+    }
+
+    fn mac(&self, side: Side, [diallers, listeners]: [&[u8]; 2]) -> Hmac<Sha256> {
+        let label = match side {
+            Side::Dialler => "kvferry dialler\0",
+            Side::Listener => "kvferry listener\0",
+        };
+        let mac = Hmac::new_from_slice(self.0.as_bytes()).expect("a key may have any length");
+        mac.chain_update(label).chain_update(diallers).chain_update(listeners)
+    }
+}
+
+pub(crate) fn nonce() -> Vec<u8> {
+    let mut nonce = vec![0; NONCE_BYTES];
+    getrandom::fill(&mut nonce).expect("the kernel provides random numbers");
+    nonce
+}
+
+/// Call it for a server that listens beyond loopback with no token. Only a process's first says so.
+pub fn warn_of_strangers(server: impl fmt::Display) {
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| {
+        tracing::warn!("{server} serves anyone who can reach it; to prevent that, {HOW_TO_SET}")
+    });
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_proof_holds_for_one_token_one_side_and_one_pair_of_nonces() {
+        let [token, other] =
+            [b"0123456789abcdef", b"0123456789abcdeg"].map(|text| Token::parse(text).unwrap());
+        let (first, second) = (nonce(), nonce());
+        let proof = token.prove(Side::Dialler, [&first, &second]);
+        assert!(token.accepts(Side::Dialler, [&first, &second], &proof));
+        assert!(!other.accepts(Side::Dialler, [&first, &second], &proof));
+        assert!(!token.accepts(Side::Listener, [&first, &second], &proof));
+        assert!(!token.accepts(Side::Dialler, [&first, &nonce()], &proof));
+        assert!(!token.accepts(Side::Dialler, [&first, &second], &[]));
+        let both = [first, second].concat();
+        assert!(!token.accepts(Side::Dialler, [&both[..1], &both[1..]], &proof));
+    }
+}

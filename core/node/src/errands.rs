@@ -1,0 +1,140 @@
+//! Fetching values from other nodes, when the master says so.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_channel::mpsc;
+use futures_lite::StreamExt;
+use futures_util::future::join_all;
+use kvferry_link::{Call, Connection, Masters, Peers, Terms};
+use kvferry_memory::Allocation;
+use kvferry_shard::{now, sleep, timeout, warn_throttled};
+use kvferry_wire::{
+    Access, Copied, Done, Errand, ErrorKind, NodeId, NodeInfo, Part, Pin, Result, Served, Status, Version,
+    limits,
+};
+
+use crate::service::{Holdings, ROOM_TIMEOUT};
+use crate::table::Wish;
+
+/// The master then tries another source, or another node.
+const PATIENCE: Duration = Duration::from_secs(2);
+/// Time for the largest value on a slow link.
+const FETCH_TIMEOUT: Duration = Duration::from_secs(3600);
+const REPORT_TIMEOUT: Duration = Duration::from_secs(2);
+const REPORT_PAUSE: Duration = Duration::from_millis(250);
+
+/// An errand, with the membership in which it was given.
+pub(crate) struct Assignment {
+    pub(crate) node: NodeId,
+    pub(crate) epoch: u64,
+    pub(crate) errand: Errand,
+}
+
+pub(crate) struct Courier {
+    pub(crate) holdings: Arc<Holdings>,
+    pub(crate) masters: Arc<Masters>,
+    pub(crate) nodes: Arc<Peers>,
+    pub(crate) call: Call,
+}
+
+impl Courier {
+    /// A master gives the next only when it has the last one's report, unless it is a new master.
+    pub(crate) async fn run(self, mut assignments: mpsc::UnboundedReceiver<Assignment>) {
+        let mut next = assignments.next().await;
+        while let Some(assignment) = next {
+            let done = async {
+                self.carry_out(assignment).await;
+                std::future::pending().await
+            };
+            next = futures_lite::future::or(assignments.next(), done).await;
+        }
+    }
+
+    async fn carry_out(&self, Assignment { node, epoch, errand }: Assignment) {
+        let fetches = (0..).zip(&errand.nodes).map(async |(source, info)| {
+            let wanted = (0..errand.values.len()).filter(|index| errand.sources[*index] == source);
+            self.fetch(&errand, wanted, info).await.unwrap_or_else(|error| {
+                warn_throttled!("cannot copy values here: {error}");
+                Vec::new()
+            })
+        });
+        let report =
+            Copied { node, epoch, errand: errand.number, versions: join_all(fetches).await.concat() };
+        let tell = async || {
+            self.masters
+                .ask::<Done>(&self.call.renewed(REPORT_TIMEOUT), Terms::default(), report.clone())
+                .await
+        };
+        while tell().await.is_err_and(|error| error.kind() != ErrorKind::NotFound) {
+            sleep(REPORT_PAUSE).await;
+        }
+    }
+
+    /// Gives the versions that the node now has.
+    async fn fetch(
+        &self,
+        errand: &Errand,
+        wanted: impl Iterator<Item = usize>,
+        source: &NodeInfo,
+    ) -> Result<Vec<Version>> {
+        let rooms = self.allocate(errand, wanted).await;
+        let whole =
+            |(value, (_, room)): (u32, &(_, Allocation))| Part { value, offset: 0, length: room.size() };
+        let request = Access {
+            node: source.id,
+            write: false,
+            pin: Pin::None,
+            keys: rooms.iter().map(|(index, _)| errand.keys.get(*index)).collect(),
+            values: rooms.iter().map(|(index, _)| errand.values[*index]).collect(),
+            parts: (0..).zip(&rooms).map(whole).collect(),
+            offer: None,
+            mapped: false,
+            replicas: 0,
+        }
+        .into();
+        let talk = async |connection: &mut Connection| {
+            let Served { statuses, .. } = connection.ask(&request, &[]).await?;
+            limits::same_length(("values", rooms.len()), ("answers", statuses.len()))?;
+            let mut sinks = Vec::new();
+            for ((_, room), _) in rooms.iter().zip(&statuses).filter(|(_, status)| **status == Status::Ok) {
+                room.select(0..room.size(), &mut sinks);
+            }
+            connection.receive_payload(&sinks).await.map(|()| statuses)
+        };
+        let peer = self.nodes.get(&self.masters.address_of(source)?);
+        let terms = Terms { patience: Some(PATIENCE), ..Terms::default() };
+        let statuses = peer.exchange(&self.call.renewed(FETCH_TIMEOUT), terms, talk).await?;
+
+        let mut table = self.holdings.table.lock();
+        let arrived = rooms.into_iter().zip(statuses).filter(|(_, status)| *status == Status::Ok);
+        let adopt = |((index, room), _): ((usize, _), _)| {
+            let (version, pin, replicas) =
+                (errand.values[index].version, errand.pins[index], errand.replicas[index]);
+            table.adopt(errand.keys.get(index), version, Wish { pin, replicas }, room).then_some(version)
+        };
+        Ok(arrived.filter_map(adopt).collect())
+    }
+
+    /// Leaves out the values for which readers still hold the room.
+    async fn allocate(
+        &self,
+        errand: &Errand,
+        wanted: impl Iterator<Item = usize>,
+    ) -> Vec<(usize, Allocation)> {
+        let (pool, give_up, mut rooms) = (&self.holdings.pool, now() + ROOM_TIMEOUT, Vec::new());
+        for index in wanted {
+            loop {
+                let release = pool.next_release();
+                if let Some(room) = pool.allocate(errand.values[index].size) {
+                    rooms.push((index, room));
+                    break;
+                }
+                if timeout(give_up.saturating_duration_since(now()), release).await.is_none() {
+                    break;
+                }
+            }
+        }
+        rooms
+    }
+}

@@ -1,0 +1,181 @@
+//! One message of each type, as the frames in `frames.txt` hold it. A field that a frame lacks has its default.
+
+use kvferry_wire::*;
+
+const VERSION: Version = Version { epoch: 1_700_000_000_000_000_000, sequence: 42 };
+const VALUE: Value = Value { version: VERSION, size: 4096 };
+const RANGE: Range = Range { address: 0x7f00_0000_1000, length: 4096 };
+const FROM: Incarnation = Incarnation(0x0123_4567_89ab_cdef);
+const NODE: NodeId = NodeId(0xfedc_ba98_7654_3210);
+
+fn keys() -> Keys {
+    ["\0key"].into_iter().collect()
+}
+
+fn node() -> NodeInfo {
+    NodeInfo { id: NODE, address: "[2001:db8::1]:7000".into(), beside_master: true }
+}
+
+fn end() -> RailEnd {
+    RailEnd {
+        port: 1,
+        name: "mlx5_0:1".into(),
+        kind: GidKind::RoceV2,
+        gid: "::ffff:192.0.2.1".parse().unwrap(),
+        gid_index: 3,
+        prefix_bits: 120,
+        lid: 5,
+        mtu: 1024,
+        reads: 16,
+        megabits: 400_000,
+        ruled_out: true,
+    }
+}
+
+fn queue() -> QueueEnd {
+    QueueEnd { number: 17, first_packet: 18, scratch: 19, scratch_key: 20, generation: 21 }
+}
+
+fn window() -> Window {
+    Window { address: RANGE.address, length: 8192, writable: true, gpu: 1, keys: vec![9], distances: vec![2] }
+}
+
+fn hello() -> Hello {
+    Hello {
+        min_version: 1,
+        max_version: 1,
+        capabilities: Role::Node as u64,
+        incarnation: FROM,
+        lane: 2,
+        connection: 3,
+        addresses: vec!["192.0.2.1".into()],
+        nonce: vec![],
+        proof: vec![],
+    }
+}
+
+fn access() -> Access {
+    Access {
+        node: NODE,
+        write: true,
+        pin: Pin::Hard,
+        keys: keys(),
+        values: vec![VALUE],
+        parts: vec![Part { value: 0, offset: 0, length: 4096 }],
+        offer: Some(Offer { from: FROM, rails: vec![4], windows: vec![window()], ranges: vec![RANGE] }),
+        mapped: true,
+        replicas: 0,
+    }
+}
+
+fn claim() -> Claim {
+    Claim {
+        keys: keys(),
+        sizes: vec![4096],
+        replace: true,
+        replicas: 2,
+        pin: Pin::Soft,
+        prefer: vec!["host".into()],
+        avoid: vec![NODE],
+        timeout_ms: 30_000,
+        groups: ["\0group"].into_iter().collect(),
+    }
+}
+
+fn join() -> Join {
+    Join {
+        node: node(),
+        capacity: 1 << 36,
+        last_epoch: 7,
+        expelled: vec![NODE],
+        current_epoch: 0,
+        removal_epoch: 0,
+        runs_errands: false,
+    }
+}
+
+fn inventory() -> Inventory {
+    Inventory { node: NODE, keys: keys(), values: vec![VALUE], pins: vec![Pin::Soft], replicas: vec![] }
+}
+
+fn orders() -> Orders {
+    Orders {
+        drops: vec![VERSION],
+        position: 1,
+        floor: 2,
+        expelled: vec![NODE],
+        news: 3,
+        removal_epoch: 0,
+        is_current: false,
+        errand: None,
+    }
+}
+
+fn errand() -> Errand {
+    let (values, pins, nodes) = (vec![VALUE], vec![Pin::Hard], vec![node()]);
+    Errand { number: 5, keys: keys(), values, pins, replicas: vec![2], sources: vec![0], nodes }
+}
+
+/// In the order of the frames.
+pub fn all() -> Vec<Message> {
+    use Status::*;
+    let statuses = || vec![Ok, Missing, Exists, Busy, NoSpace, Revoked, Leased];
+    let placements = vec![Placement { status: Ok, value: VALUE, holders: 1 }, Placement::nowhere(Busy)];
+    vec![
+        hello().into(),
+        Failure { kind: ErrorKind::NoSpace, message: "no room".into() }.into(),
+        Done { count: 1 }.into(),
+        Ping {}.into(),
+        Retire { connections: vec![1, 2] }.into(),
+        Statuses { statuses: statuses() }.into(),
+        Transfer { write: true, ranges: vec![RANGE], start: 5, end: 5 }.into(),
+        Lookup { keys: keys(), intent: Intent::Lease, locate: true }.into(),
+        claim().into(),
+        Placements { nodes: vec![node()], placements, holders: vec![0], has_choice: true }.into(),
+        Commit { versions: vec![VERSION], landed: vec![3] }.into(),
+        Remove { keys: keys(), force: true }.into(),
+        RemoveAll { prefix: vec![0], force: true }.into(),
+        access().into(),
+        join().into(),
+        Joined { epoch: 7, floor: 8, ttl_ms: 10_000 }.into(),
+        inventory().into(),
+        Poll { node: NODE, epoch: 7, capacity: 8, obeyed: 9, news: 10, errand: 0 }.into(),
+        orders().into(),
+        Leave { node: NODE }.into(),
+        Progress {}.into(),
+        Moved { statuses: statuses(), closed: vec![4], declined: true }.into(),
+        Meet { from: FROM }.into(),
+        Ports { from: FROM, count: 2, ends: vec![end()] }.into(),
+        Splice { from: FROM, rail: 4, dialler: end(), listener: end(), queue: queue(), closed: vec![3] }
+            .into(),
+        Spliced { queue: Some(queue()) }.into(),
+        Sever { from: FROM, rails: vec![4] }.into(),
+        Resolve { ranges: vec![RANGE] }.into(),
+        Grants { generation: 6, windows: vec![window()] }.into(),
+        Notify { id: 1, name: "name".into(), text: "text".into() }.into(),
+        FirstRegion {}.into(),
+        RemoveMatching { prefix: vec![0], pattern: "^a.*".into(), force: true }.into(),
+        ListNodes {}.into(),
+        Nodes { nodes: vec![node()] }.into(),
+        Pull { ranges: vec![RANGE], start: 0, end: 4096, sources: vec![RANGE] }.into(),
+        Hold { ranges: vec![RANGE], start: 1, end: 2 }.into(),
+        Share {}.into(),
+        Extents { statuses: statuses(), extents: vec![RANGE] }.into(),
+        Release {}.into(),
+        Declined { reason: "why".into(), lasting: true }.into(),
+        Served { statuses: statuses(), has_small_calls: true }.into(),
+        // Tokens, errands and the epochs of removals.
+        Hello { nonce: vec![1; 32], proof: vec![2; 32], ..hello() }.into(),
+        Challenge { nonce: vec![3; 32] }.into(),
+        Prove { proof: vec![4; 32] }.into(),
+        Failure { kind: ErrorKind::Denied, message: "no token".into() }.into(),
+        Access { replicas: 2, ..access() }.into(),
+        Join { current_epoch: 6, removal_epoch: 5, runs_errands: true, ..join() }.into(),
+        Inventory { replicas: vec![2], ..inventory() }.into(),
+        Poll { node: NODE, epoch: 7, capacity: 8, obeyed: 9, news: 10, errand: 11 }.into(),
+        Orders { removal_epoch: 4, is_current: true, errand: Some(errand()), ..orders() }.into(),
+        Copied { node: NODE, epoch: 7, errand: 5, versions: vec![VERSION] }.into(),
+        Drain { node: NODE }.into(),
+        Draining { is_done: true, stranded: 12 }.into(),
+    ]
+}

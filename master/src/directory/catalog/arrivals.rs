@@ -1,0 +1,31 @@
+//! Copies that a node is fetching. They take room and are dropped like any other, but no reader is sent to them.
+
+use kvferry_wire::Version;
+
+use super::Catalog;
+use crate::directory::Millis;
+
+impl Catalog {
+    pub(in super::super) fn expect_copy(&mut self, entry: u32, node: usize, now: Millis) {
+        self.add_copy(entry, node, self.wanted(entry), now);
+        self.copies[self.entries[entry].first_copy].is_arriving = true;
+    }
+
+    /// Whether the node is still to fetch it. The entry may have gone, and its index be another's.
+    pub(in super::super) fn is_arriving(&self, entry: u32, version: Version, node: usize) -> bool {
+        self.entry_at(entry).is_some_and(|entry| entry.value.version == version)
+            && self.arriving_copy(entry, node).is_some()
+    }
+
+    pub(in super::super) fn end_arrival(&mut self, entry: u32, node: usize, has_landed: bool) {
+        match self.arriving_copy(entry, node).expect("it is arriving") {
+            copy if has_landed => self.copies[copy].is_arriving = false,
+            copy => self.remove_copy(copy),
+        }
+    }
+
+    fn arriving_copy(&self, entry: u32, node: usize) -> Option<u32> {
+        self.copies_of(entry)
+            .find(|copy| self.copies[*copy].node as usize == node && self.copies[*copy].is_arriving)
+    }
+}

@@ -1,0 +1,107 @@
+//! Telling a node which values to fetch from others, and hearing how that went. A node runs one errand at a time.
+
+use std::mem::take;
+
+use foldhash::{HashMap, HashSet};
+use kvferry_wire::limits::MIB;
+use kvferry_wire::{Copied, Errand, Keys, Result, Version};
+
+use super::{Directory, Millis, SLICE};
+
+/// Little enough that clients' transfers hardly notice one, and enough to fill a fast link.
+const ERRAND_BYTES: u64 = 64 * MIB;
+
+#[derive(Default)]
+pub(super) struct Errands {
+    /// That of the one under way, or else of the last.
+    number: u64,
+    /// Entries, each with the version that it had.
+    under_way: Vec<(u32, Version)>,
+    next: Vec<(u32, Version)>,
+    next_bytes: u64,
+    /// Until then others are tried first: it may be unable to reach the sources.
+    pub(super) doubted_until: Millis,
+}
+
+impl Errands {
+    pub(super) fn has_room(&self) -> bool {
+        self.next.len() < SLICE && self.next_bytes < ERRAND_BYTES
+    }
+
+    pub(super) fn is_idle(&self) -> bool {
+        self.under_way.is_empty() && self.next.is_empty()
+    }
+
+    /// Whether there is one that a node has not taken on, if its last had this number.
+    pub(super) fn is_ahead_of(&self, taken: u64) -> bool {
+        if self.under_way.is_empty() { !self.next.is_empty() } else { self.number > taken }
+    }
+}
+
+impl Directory {
+    pub(super) fn order_copy(&mut self, entry: u32, slot: usize) {
+        self.catalog.expect_copy(entry, slot, self.now);
+        let value = self.catalog.entry(entry).value;
+        let errands = self.members[slot].errands.as_mut().expect("it runs errands");
+        errands.next.push((entry, value.version));
+        errands.next_bytes += value.size;
+        self.members.hurry(slot);
+    }
+
+    /// It is written anew each time, and so never has a value that the drops before it have taken away.
+    pub(super) fn errand_for(&mut self, slot: usize, taken: u64) -> Option<Errand> {
+        let errands = self.members[slot].errands.as_mut().filter(|errands| errands.is_ahead_of(taken))?;
+        if errands.under_way.is_empty() {
+            (errands.under_way, errands.next_bytes) = (take(&mut errands.next), 0);
+            errands.number += 1;
+        }
+        let (number, wanted) = (errands.number, errands.under_way.clone());
+        let (values, pins, replicas, sources, nodes) = Default::default();
+        let mut errand = Errand { number, keys: Keys::default(), values, pins, replicas, sources, nodes };
+        let mut positions = HashMap::default();
+        for (index, _) in
+            wanted.into_iter().filter(|(index, version)| self.catalog.is_arriving(*index, *version, slot))
+        {
+            // The choice changes from one errand to the next, in case that a source cannot be reached.
+            let preference = |source: &usize| {
+                (self.is_late(*source), self.members[*source].info.id.0.wrapping_mul(self.now | 1))
+            };
+            let present = self.catalog.sources(index).filter(|source| self.members.is_present(*source));
+            let Some(source) = present.min_by_key(preference) else { continue };
+            errand.sources.push(*positions.entry(source).or_insert_with(|| {
+                errand.nodes.push(self.members[source].info.clone());
+                errand.nodes.len() as u32 - 1
+            }));
+            let entry = self.catalog.entry(index);
+            errand.keys.push(&[], self.catalog.key_of(entry));
+            errand.values.push(entry.value);
+            errand.pins.push(entry.pin(self.now));
+            errand.replicas.push(self.catalog.wanted(index));
+        }
+        Some(errand)
+    }
+
+    pub(super) fn copied(&mut self, report: &Copied) -> Result<()> {
+        let slot = self.hear_in(report.epoch, report.node)?;
+        let errands = self.members[slot].errands.as_mut().filter(|errands| errands.number == report.errand);
+        let wanted = errands.map(|errands| take(&mut errands.under_way)).unwrap_or_default();
+        let (landed, mut has_failed): (HashSet<_>, _) = (report.versions.iter().collect(), false);
+        for (entry, version) in wanted {
+            if !self.catalog.is_arriving(entry, version, slot) {
+                continue;
+            }
+            self.catalog.end_arrival(entry, slot, landed.contains(&version));
+            if !landed.contains(&version) {
+                self.members.order_drop(slot, version, self.catalog.entry(entry).tag);
+                has_failed = true;
+            }
+        }
+        if let Some(errands) = self.members[slot].errands.as_mut().filter(|_| has_failed) {
+            errands.doubted_until = self.now + self.policy.ttl_ms();
+            self.repairs.note_shortfall();
+        }
+        self.repairs.resume();
+        self.members.hurry(slot);
+        Ok(())
+    }
+}

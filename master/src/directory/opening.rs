@@ -1,0 +1,69 @@
+//! A new master's first moments. Requests wait while the nodes come back, since an answer would be a guess.
+
+use std::collections::VecDeque;
+
+use kvferry_wire::Message;
+
+use super::{Directory, Millis, Past, Policy, Ticket};
+
+/// Each of these does a slice of work.
+const REQUESTS_PER_TURN: usize = 4;
+
+pub(super) struct Opening {
+    /// By then every node that is running and reachable has dialled again.
+    settled: Millis,
+    /// Inventories are waited for until this at most.
+    latest: Millis,
+    is_over: bool,
+    waiting: VecDeque<(Ticket, Message)>,
+}
+
+impl Opening {
+    pub(super) fn new(policy: &Policy, past: &Past) -> Self {
+        // The last leader may still be holding the nodes' polls, which they doubt only after a beat.
+        let doubt = if matches!(past, Past::Recorded(_)) { policy.beat_ms() } else { 0 };
+        let (settled, latest) = (doubt + policy.beat_ms() / 2, 5 * policy.beat_ms());
+        Self { settled, latest, is_over: *past == Past::None, waiting: VecDeque::new() }
+    }
+
+    pub(super) fn extend(&mut self, gap: Millis) {
+        (self.settled, self.latest) = (self.settled + gap, self.latest + gap);
+    }
+
+    pub(super) fn is_over(&self) -> bool {
+        self.is_over
+    }
+
+    /// Keeps the request for later, or gives it back.
+    pub(super) fn defer(&mut self, ticket: Ticket, request: Message) -> Option<Message> {
+        use Message::{Claim, Lookup, Remove, RemoveAll, RemoveMatching};
+        let is_about_keys =
+            matches!(request, Lookup(_) | Claim(_) | Remove(_) | RemoveAll(_) | RemoveMatching(_));
+        if !is_about_keys || (self.is_over && self.waiting.is_empty()) {
+            return Some(request);
+        }
+        self.waiting.push_back((ticket, request));
+        None
+    }
+}
+
+impl Directory {
+    /// When [`open`](Self::open) has work next.
+    pub(super) fn next_opening(&self) -> Option<Millis> {
+        match &self.opening {
+            Opening { is_over: true, waiting, .. } => (!waiting.is_empty()).then_some(self.now),
+            Opening { latest, .. } if self.members.any_joining() => Some(*latest),
+            Opening { settled, .. } => Some(*settled),
+        }
+    }
+
+    pub(super) fn open(&mut self) {
+        if self.next_opening().is_some_and(|due| due <= self.now) {
+            self.opening.is_over = true;
+            for _ in 0..REQUESTS_PER_TURN {
+                let Some((ticket, request)) = self.opening.waiting.pop_front() else { break };
+                self.serve(ticket, request);
+            }
+        }
+    }
+}

@@ -1,0 +1,234 @@
+//! Making lost replicas again, and moving values off the nodes that are leaving.
+//!
+//! A **pass** visits every entry, a slice at a time, and orders copies of those that too few staying nodes hold.
+//! It pauses while the nodes are busy with their errands. A store with neither replicas nor leavers makes none.
+
+use std::cmp::Reverse;
+
+use kvferry_memory::footprint;
+use kvferry_wire::{Draining, NodeId, Pin, Result, limits};
+use smallvec::SmallVec;
+
+use super::{Directory, Millis, SLICE};
+
+/// Passes that leave work undone come ever more rarely, since room or nodes may be lacking for good.
+const LONGEST_PAUSE_MS: Millis = 60_000;
+
+#[derive(Default)]
+pub(super) struct Repairs {
+    has_replicas: bool,
+    /// The members have changed since the last pass began.
+    is_urgent: bool,
+    is_short: bool,
+    pause: Millis,
+    rests_until: Millis,
+    pass: Option<Pass>,
+}
+
+#[derive(Default)]
+struct Pass {
+    cursor: u32,
+    is_paused: bool,
+    ordered: u64,
+}
+
+/// How far a leaving node's values have been moved.
+#[derive(Default)]
+pub(super) struct Drain {
+    /// What the pass under way has found, if that began after the node asked to leave.
+    tally: Option<Tally>,
+    stranded: Option<u64>,
+}
+
+#[derive(Default)]
+struct Tally {
+    moving: u64,
+    stranded: u64,
+}
+
+impl Repairs {
+    pub(super) fn note_value(&mut self, wanted: u8, copies: usize) {
+        self.has_replicas |= wanted > 1;
+        self.is_short |= copies < wanted.into();
+    }
+
+    pub(super) fn note_shortfall(&mut self) {
+        self.is_short = true;
+    }
+
+    pub(super) fn note_change_of_members(&mut self) {
+        self.is_urgent |= self.has_replicas;
+        self.resume();
+    }
+
+    pub(super) fn resume(&mut self) {
+        self.pass.iter_mut().for_each(|pass| pass.is_paused = false);
+    }
+
+    pub(super) fn has_work(&self) -> bool {
+        self.pass.as_ref().is_some_and(|pass| !pass.is_paused)
+    }
+}
+
+enum Target {
+    Found(usize),
+    /// There is one, but its next errand is full.
+    Busy,
+    None,
+}
+
+impl Directory {
+    pub(super) fn drain(&mut self, node: NodeId) -> Result<Draining> {
+        let slot = self.hear_from(node)?;
+        if self.members[slot].drain.is_none() {
+            tracing::info!("node {:?} is leaving, and its values are moved", self.members[slot].info.address);
+            // Others that are leaving may have counted on it.
+            self.members.drains().for_each(|drain| *drain = Drain::default());
+        }
+        let stranded = self.members[slot].drain.get_or_insert_default().stranded;
+        self.begin_pass();
+        Ok(Draining { is_done: stranded.is_some(), stranded: stranded.unwrap_or(0) })
+    }
+
+    pub(super) fn begin_pass(&mut self) {
+        if self.repairs.pass.is_some() || !self.opening.is_over() || self.members.next_departed().is_some() {
+            return;
+        }
+        let is_calm = !self.members.any_joining()
+            && self.members.present().all(|(slot, member)| {
+                member.errands.as_ref().is_none_or(|errands| errands.is_idle() || self.is_late(slot))
+            });
+        let is_awaited = |drain: &Option<Drain>| drain.as_ref().is_some_and(|drain| drain.stranded.is_none());
+        let for_drain = self.members.present().any(|(_, member)| is_awaited(&member.drain));
+        let repairs = &mut self.repairs;
+        let is_due = repairs.is_urgent || (repairs.is_short && self.now >= repairs.rests_until);
+        if !is_calm || !(for_drain || (is_due && !self.recovery.is_open())) {
+            return;
+        }
+        if !self.recovery.is_open() {
+            repairs.pause = if repairs.is_urgent { 0 } else { repairs.pause };
+            (repairs.is_urgent, repairs.is_short) = (false, false);
+        }
+        repairs.pass = Some(Pass::default());
+        self.members.drains().for_each(|drain| drain.tally = Some(Tally::default()));
+    }
+
+    /// Does a slice of the pass under way.
+    pub(super) fn repair(&mut self) {
+        let Some(mut pass) = self.repairs.pass.take_if(|pass| !pass.is_paused) else { return };
+        // Choosing a node for a copy looks at them all.
+        let (mut work, work_per_copy) = (0, 1 + self.members.count() / 4);
+        while pass.cursor < self.catalog.span() && work < SLICE && !pass.is_paused {
+            let (changes, entry) = (self.catalog.changes(), pass.cursor);
+            let is_short = self.catalog.entry_at(entry).is_some() && self.lacks_copies(entry);
+            match if is_short { self.target_for(entry) } else { Target::None } {
+                Target::Found(slot) => {
+                    self.order_copy(entry, slot);
+                    pass.ordered += 1;
+                }
+                Target::Busy => pass.is_paused = true,
+                Target::None => {
+                    self.repairs.is_short |= is_short;
+                    self.tally(entry);
+                    pass.cursor += 1;
+                }
+            }
+            work += 1 + usize::from(is_short) * work_per_copy + self.catalog.changes() - changes;
+        }
+        match pass.cursor < self.catalog.span() {
+            true => self.repairs.pass = Some(pass),
+            false => self.end_pass(&pass),
+        }
+    }
+
+    fn end_pass(&mut self, pass: &Pass) {
+        if pass.ordered > 0 {
+            tracing::info!(
+                "{} values are copied to make up for nodes that are lost or leaving",
+                pass.ordered
+            );
+        }
+        self.repairs.pause = (2 * self.repairs.pause).clamp(self.policy.beat_ms(), LONGEST_PAUSE_MS);
+        self.repairs.rests_until = self.now + self.repairs.pause;
+        for drain in self.members.drains() {
+            drain.stranded = drain.tally.take().filter(|tally| tally.moving == 0).map(|tally| tally.stranded);
+        }
+    }
+
+    fn stays(&self, slot: usize) -> bool {
+        self.members.is_present(slot) && self.members[slot].drain.is_none()
+    }
+
+    /// Until every node has had time to come back, only what the leaving ones hold is copied.
+    fn lacks_copies(&self, entry: u32) -> bool {
+        let holders = || self.catalog.holders(entry);
+        holders().filter(|slot| self.stays(*slot)).count() < self.catalog.wanted(entry).into()
+            && (holders().count() as u64) < limits::REPLICAS
+            && self.catalog.sources(entry).any(|slot| self.members.is_present(slot))
+            && (!self.recovery.is_open() || holders().any(|slot| self.members[slot].drain.is_some()))
+    }
+
+    /// Notes what has become of an entry, for each leaving node that holds it.
+    fn tally(&mut self, entry: u32) {
+        if self.catalog.entry_at(entry).is_none() || self.catalog.holders(entry).all(|slot| self.stays(slot))
+        {
+            return;
+        }
+        let staying = self.catalog.holders(entry).filter(|slot| self.stays(*slot)).count();
+        let safe = self.catalog.sources(entry).filter(|slot| self.stays(*slot)).count();
+        for slot in self.catalog.sources(entry) {
+            if let Some(Drain { tally: Some(tally), .. }) = &mut self.members[slot].drain {
+                tally.moving += u64::from(safe < staying);
+                tally.stranded += u64::from(staying == 0);
+            }
+        }
+    }
+
+    fn target_for(&mut self, entry: u32) -> Target {
+        let needed = footprint(self.catalog.entry(entry).value.size);
+        let candidates = self.members.present().filter(|(slot, member)| {
+            member.takes_values()
+                && !self.is_late(*slot)
+                && self.catalog.holders(entry).all(|holder| holder != *slot)
+        });
+        let mut ranked: SmallVec<[_; 16]> = candidates
+            .filter_map(|(slot, member)| {
+                let (errands, free) = (member.errands.as_ref()?, self.free_bytes(slot));
+                let is_doubted = self.now < errands.doubted_until;
+                Some((free < needed, is_doubted, !errands.has_room(), Reverse(free), slot))
+            })
+            .collect();
+        ranked.sort_unstable();
+        for (_, _, is_busy, _, slot) in ranked {
+            let Some(victims) = self.victims_for(entry, slot, needed) else { continue };
+            if is_busy {
+                return Target::Busy;
+            }
+            for victim in victims {
+                if self.catalog.entry_at(victim).is_some() {
+                    self.evict(victim, drop);
+                }
+            }
+            // It may have gone with a victim's group.
+            return if self.catalog.entry_at(entry).is_some() { Target::Found(slot) } else { Target::None };
+        }
+        Target::None
+    }
+
+    /// What must make way on a node. A lost replica displaces values that would be evicted before it anyway. A
+    /// leaving node's value displaces those only if it is pinned.
+    fn victims_for(&self, index: u32, slot: usize, needed: u64) -> Option<Vec<u32>> {
+        let (entry, member) = (self.catalog.entry(index), &self.members[slot]);
+        let is_moving = self.catalog.holders(index).any(|holder| self.members[holder].drain.is_some());
+        let may_evict = !is_moving || entry.pin(self.now) != Pin::None;
+        let wanted = self.catalog.used_bytes(slot) + member.claimed_bytes + needed;
+        let (mut short, mut victims) = (wanted.saturating_sub(member.capacity_bytes), Vec::new());
+        let mut in_line = self.catalog.victims(slot, self.now).take(SLICE);
+        while short > 0 {
+            let (victim, _) = in_line.next().filter(|(_, rank)| may_evict && *rank < entry.rank(self.now))?;
+            short = short.saturating_sub(footprint(self.catalog.entry(victim).value.size));
+            victims.push(victim);
+        }
+        Some(victims)
+    }
+}

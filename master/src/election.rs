@@ -1,0 +1,137 @@
+//! Standing by, taking over, and leading for as long as the lease lasts.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_lite::future::or;
+use kvferry_link::{Address, Arbiter, Legacy, Term};
+use kvferry_shard::{now, sleep, warn_throttled};
+use kvferry_wire::{Error, Result};
+use parking_lot::Mutex;
+
+use crate::service::Desk;
+use crate::{Directory, Past, Policy};
+
+/// Between a standby's looks at the arbiter, and between attempts that have failed.
+const PAUSE: Duration = Duration::from_millis(200);
+const RENEWALS_PER_LEASE: u32 = 5;
+/// The arbiter's clock may run faster than this host's. A leader gives up this share of its lease.
+const DRIFT_DIVISOR: u32 = 20;
+
+/// How a master takes part in elections.
+#[derive(Clone, Debug)]
+pub struct Candidacy {
+    pub arbiter: Arc<dyn Arbiter>,
+    /// Where others find this master. A port of zero is the one that it listens on.
+    pub address: Address,
+    /// How long it may be silent before a standby takes over.
+    pub lease: Duration,
+}
+
+impl Candidacy {
+    pub(crate) fn check(&self) -> Result<()> {
+        if !(2..=3600).contains(&self.lease.as_secs()) {
+            return Err(Error::invalid("a leader's lease must be from 2s to 1h"));
+        }
+        Ok(())
+    }
+}
+
+pub(crate) struct Candidate {
+    pub(crate) candidacy: Candidacy,
+    pub(crate) desk: Arc<Desk>,
+    pub(crate) policy: Policy,
+    /// Gives the least epoch of a term that begins now.
+    pub(crate) clock: fn() -> u64,
+    pub(crate) term: Mutex<Option<Term>>,
+}
+
+impl Candidate {
+    pub(crate) async fn run(&self) {
+        let mut known = None;
+        loop {
+            match self.candidacy.arbiter.leader().await {
+                Ok(Some(leader)) if known.replace(leader.term) != Some(leader.term) => {
+                    tracing::info!("standing by while master {} leads", leader.address)
+                }
+                Ok(Some(_)) => {}
+                Ok(None) => {
+                    self.stand().await.unwrap_or_else(|error| warn_throttled!("cannot take over: {error}"))
+                }
+                Err(error) => warn_throttled!("standing by without knowing who leads: {error}"),
+            }
+            sleep(PAUSE).await;
+        }
+    }
+
+    /// Lets a standby take over at once. It must have stopped running.
+    pub(crate) async fn resign(&self) {
+        self.desk.shut();
+        let Some(term) = self.term.lock().take() else { return };
+        if let Err(error) = self.candidacy.arbiter.resign(term).await {
+            tracing::debug!("the lease is left to lapse: {error}");
+        }
+    }
+
+    async fn stand(&self) -> Result<()> {
+        let Candidacy { arbiter, address, lease } = &self.candidacy;
+        let asked = now();
+        let Some((term, legacy)) = arbiter.stand(address.clone(), *lease).await? else { return Ok(()) };
+        *self.term.lock() = Some(term);
+        // The hosts' clocks may differ, and versions must still grow.
+        let legacy = Legacy { epoch: (self.clock)().max(legacy.epoch.saturating_add(1)), ..legacy };
+        if self.bequeath(term, legacy.clone()).await {
+            let directory = Directory::new(legacy.epoch, self.policy, &Past::Recorded(legacy));
+            self.desk.open(directory, Some(asked + self.safe_lease()));
+            tracing::info!("master {address} leads {arbiter}");
+            or(self.desk.keep(), or(self.renew(term), self.record(term))).await;
+            tracing::warn!("master {address} no longer leads: it was paused, or cut off from {arbiter}");
+        }
+        self.resign().await;
+        Ok(())
+    }
+
+    /// Returns when the term has ended. While that is unknown, the desk stops by itself.
+    async fn renew(&self, term: Term) {
+        loop {
+            let asked = now();
+            match self.candidacy.arbiter.renew(term).await {
+                Ok(false) => return,
+                Ok(true) => {
+                    self.desk.extend_lease(asked + self.safe_lease());
+                    sleep((self.candidacy.lease / RENEWALS_PER_LEASE).saturating_sub(now() - asked)).await;
+                }
+                Err(error) => {
+                    warn_throttled!("cannot renew the lease, and will not serve beyond it: {error}");
+                    sleep(PAUSE).await;
+                }
+            }
+        }
+    }
+
+    /// Returns when the term has ended.
+    async fn record(&self, term: Term) {
+        loop {
+            let (news, legacy) = self.desk.next_legacy().await;
+            if !self.bequeath(term, legacy).await {
+                return;
+            }
+            self.desk.note_bequeathed(news);
+        }
+    }
+
+    /// False if the term has ended.
+    async fn bequeath(&self, term: Term, legacy: Legacy) -> bool {
+        loop {
+            match self.candidacy.arbiter.bequeath(term, legacy.clone()).await {
+                Ok(is_stored) => return is_stored,
+                Err(error) => warn_throttled!("removals wait until this master's record is stored: {error}"),
+            }
+            sleep(PAUSE).await;
+        }
+    }
+
+    fn safe_lease(&self) -> Duration {
+        self.candidacy.lease - self.candidacy.lease / DRIFT_DIVISOR
+    }
+}

@@ -1,0 +1,125 @@
+"""Plants bugs in a copy of the source, one at a time, and fails unless the simulator catches every one."""
+
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).resolve().parents[2]
+COPY = ROOT / "target" / "planted"
+SOURCES = ["Cargo.toml", "Cargo.lock", "core", "transports", "master", "py", "bench", "tools"]
+SEEDS = 3000
+
+
+class Bug(NamedTuple):
+    name: str
+    path: str
+    #: Text that occurs once in the file, and what takes its place.
+    edits: dict[str, str]
+    #: How the simulator's verdict must begin.
+    verdict: str
+
+
+BUGS = [
+    Bug(
+        "an extent is reused while a transfer holds it",
+        "core/memory/src/pool.rs",
+        {
+            "self.pool.lingering_bytes.fetch_add(": (
+                "self.extents.iter().for_each(|extent| self.pool.state.lock().allocator.free(*extent));"
+                "self.pool.lingering_bytes.fetch_add("
+            ),
+            "self.extents.iter().for_each(|extent| state.allocator.free(*extent));": (
+                "if !*self.lingers.get_mut() { self.extents.iter().for_each(|it| state.allocator.free(*it)); }"
+            ),
+        },
+        "wrong bytes",
+    ),
+    Bug(
+        "a get does not follow a value that has moved",
+        "core/client/src/get.rs",
+        {"!self.tried.contains(&node.id)": "false"},
+        "lost|failed read",
+    ),
+    Bug(
+        "a removal does not wait for the value's holders",
+        "master/src/directory/removal.rs",
+        {"if !held.awaited.are_dropped(&self.members)": "if false"},
+        "came back",
+    ),
+    Bug(
+        "a new master forgets what it has removed",
+        "master/src/directory/membership.rs",
+        {"self.recovery.was_removed(key)": "false"},
+        "came back",
+    ),
+    Bug(
+        "a node that missed a master's removals keeps its values",
+        "master/src/directory/recovery.rs",
+        {"came_from < self.earlier_removal_epoch": "false"},
+        "came back",
+    ),
+    Bug(
+        "a leader serves after its lease",
+        "master/src/service.rs",
+        {"time >= end": "false"},
+        "came back|lost",
+    ),
+    Bug(
+        "readers are sent to a copy that is still on its way",
+        "master/src/directory/catalog/mod.rs",
+        {"!copy.is_arriving": "true"},
+        "lost|no progress",
+    ),
+    Bug(
+        "a dead writer's claim is never reclaimed",
+        "master/src/directory/put.rs",
+        {
+            "claim.expires < self.now": "false",
+            "self.now < other.made + TAKEOVER_MS": "true",
+        },
+        "no progress",
+    ),
+]
+
+
+def verdict_on(bug: Bug) -> str:
+    path, text = COPY / bug.path, (ROOT / bug.path).read_text()
+    planted = text
+    for old, new in bug.edits.items():
+        if text.count(old) != 1:
+            sys.exit(f"{bug.path} no longer has {old!r} exactly once; update the bug {bug.name!r}")
+        planted = planted.replace(old, new)
+    path.write_text(planted)
+    build = ["cargo", "build", "--quiet", "--locked", "--profile", "simulation", "-p", "kvferry-simulator"]
+    built = subprocess.run([*build, "--target-dir", "target"], cwd=COPY, capture_output=True, text=True)
+    path.write_text(text)
+    if built.returncode:
+        sys.exit(built.stderr)
+    simulate = [COPY / "target/simulation/kvferry-simulator", f"--seeds={SEEDS}"]
+    result = subprocess.run(simulate, capture_output=True, text=True)
+    return (result.stdout or result.stderr).partition("\n")[0]
+
+
+def main() -> int:
+    COPY.mkdir(parents=True, exist_ok=True)
+    for name in SOURCES:
+        if (ROOT / name).is_dir():
+            shutil.rmtree(COPY / name, ignore_errors=True)
+            ignore = shutil.ignore_patterns("target", "corpus")
+            shutil.copytree(ROOT / name, COPY / name, ignore=ignore, copy_function=shutil.copy)
+        else:
+            shutil.copy(ROOT / name, COPY / name)
+    missed = 0
+    for bug in (bug for bug in BUGS if all(word in bug.name for word in sys.argv[1:])):
+        verdict = verdict_on(bug)
+        is_caught = re.match(rf"seed \d+: ({bug.verdict})", verdict) is not None
+        missed += not is_caught
+        print(f"{'caught' if is_caught else 'MISSED'}: {bug.name}\n    {verdict}", flush=True)
+    return 1 if missed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

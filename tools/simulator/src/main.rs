@@ -1,0 +1,106 @@
+//! Runs the shipped master, node and client under seeded faults, and holds each history to the promises.
+//!
+//! All of a world runs on one thread, with a simulated clock and network, so its seed replays it exactly.
+
+mod arbiter;
+mod faults;
+mod history;
+mod network;
+mod pipe;
+mod process;
+mod scenario;
+mod user;
+mod weather;
+mod workload;
+mod world;
+
+use std::cell::Cell;
+use std::num::NonZero;
+use std::process::ExitCode;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread;
+
+use clap::Parser;
+use tracing_subscriber::fmt::format::Writer;
+
+use crate::world::Report;
+
+/// So many seeds apart, one is run twice to show that it replays.
+const REPLAY_INTERVAL: u64 = 20;
+
+// A shard outlives a task that panics, so the world would not notice.
+thread_local!(static PANIC: Cell<Option<String>> = const { Cell::new(None) });
+
+#[derive(Parser)]
+#[command(about = "Runs kvferry's store under seeded faults")]
+struct Arguments {
+    /// How many seeds to run
+    #[arg(long, default_value_t = 1000)]
+    seeds: u64,
+    /// The first of them
+    #[arg(long, default_value_t = 0)]
+    first: u64,
+    /// Run this seed alone, and print every fault, call and log line
+    #[arg(long, conflicts_with_all = ["seeds", "first"])]
+    replay: Option<u64>,
+}
+
+#[derive(Default)]
+struct Totals {
+    faults: AtomicU64,
+    hits: AtomicU64,
+    failed_calls: AtomicU64,
+}
+
+fn main() -> ExitCode {
+    let Arguments { seeds, first, replay } = Arguments::parse();
+    let report_panic = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        PANIC.set(Some(format!("panic: {panic}")));
+        report_panic(panic);
+    }));
+    if replay.is_some() {
+        let time: fn(&mut Writer<'_>) -> _ =
+            |line| write!(line, "{:10.6}", (kvferry_shard::now() - world::origin()).as_secs_f64());
+        tracing_subscriber::fmt().with_max_level(tracing::Level::DEBUG).with_timer(time).init();
+    }
+    let (first, seeds) = replay.map_or((first, seeds), |seed| (seed, 1));
+    let (taken, totals) = (AtomicU64::new(0), Totals::default());
+    let work = || {
+        let numbers =
+            std::iter::from_fn(|| Some(taken.fetch_add(1, Relaxed)).filter(|number| *number < seeds));
+        let failure = numbers.map(|number| first.wrapping_add(number)).find_map(|seed| {
+            let is_run_twice = replay.is_none() && seed % REPLAY_INTERVAL == 0;
+            check(seed, is_run_twice, &totals).map(|violation| (seed, violation))
+        });
+        failure.inspect(|_| taken.store(seeds, Relaxed))
+    };
+    let failure = thread::scope(|scope| {
+        let cores = thread::available_parallelism().map_or(1, NonZero::get);
+        let threads: Vec<_> = (0..cores).map(|_| scope.spawn(work)).collect();
+        threads.into_iter().filter_map(|thread| thread.join().expect("the simulator itself panicked")).min()
+    });
+    if let Some((seed, violation)) = failure {
+        println!("seed {seed}: {violation}\nreplay it with: make simulate ARGS='--replay {seed}'");
+        return ExitCode::FAILURE;
+    }
+    let Totals { faults, hits, failed_calls } = totals;
+    println!(
+        "{seeds} seeds kept the promises: {faults:?} faults, {hits:?} values checked, {failed_calls:?} calls failed"
+    );
+    ExitCode::SUCCESS
+}
+
+/// Gives what went wrong.
+fn check(seed: u64, is_run_twice: bool, totals: &Totals) -> Option<String> {
+    let report = world::run(seed);
+    let is_unsteady = is_run_twice && world::run(seed) != report;
+    let Report { violation, faults, hits, failed_calls, .. } = report;
+    for (total, count) in
+        [(&totals.faults, faults), (&totals.hits, hits), (&totals.failed_calls, failed_calls)]
+    {
+        total.fetch_add(count, Relaxed);
+    }
+    PANIC.take().or(violation).or(is_unsteady.then(|| "two runs of it differed".into()))
+}

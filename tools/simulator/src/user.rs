@@ -1,0 +1,152 @@
+//! A client's calls, each checked against the history.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use kvferry_client::{Client, PutOptions, Wanted};
+use kvferry_link::Operation;
+use kvferry_memory::{Buffers, Mapping};
+use kvferry_shard::now;
+use kvferry_wire::{Intent, Keys, Range, Result};
+use parking_lot::Mutex;
+
+use crate::history::{History, value_of};
+use crate::weather::Host;
+
+pub struct User {
+    pub client: Client,
+    pub host: Host,
+    pub history: Arc<Mutex<History>>,
+    /// How often its process has been frozen. No call can end meanwhile.
+    pub freezes: Arc<AtomicU64>,
+    /// Buffers of calls that have ended, since mapping new ones would take most of a run's time.
+    pub spare: Mutex<Vec<Mapping>>,
+}
+
+impl User {
+    pub async fn put(
+        &self,
+        values: &[(String, usize)],
+        options: PutOptions,
+        timeout: Duration,
+    ) -> Vec<Result<()>> {
+        let started = self.history.lock().tick();
+        let begin = |(key, size): &(String, usize)| self.history.lock().begin_write(key, *size, self.host);
+        let writes: Vec<_> = values.iter().map(begin).collect();
+        let bytes = writes.iter().zip(values).map(|(write, (_, size))| value_of(*write, *size));
+        let (memory, replaces) = (self.lend(&bytes.collect::<Vec<_>>().concat()), options.replace);
+        let (keys, sizes) =
+            (values.iter().map(|(key, _)| key).collect(), values.iter().map(|(_, size)| *size as u64));
+        let put = self.client.put(keys, sizes.collect(), memory.buffers(), options);
+        let outcomes = self.for_each(values.len(), put, timeout).await;
+        self.take_back(memory);
+        let mut history = self.history.lock();
+        for ((write, (key, _)), outcome) in writes.into_iter().zip(values).zip(&outcomes) {
+            history.end_write(write);
+            history.note((self.host, if replaces { "upsert" } else { "put" }, key, write, outcome.is_ok()));
+            if replaces && outcome.is_ok() {
+                history.note_barrier(key, started);
+            }
+        }
+        outcomes
+    }
+
+    /// Gives whether each key was there.
+    pub async fn get(
+        &self,
+        keys: &[String],
+        capacity: usize,
+        intent: Intent,
+        timeout: Duration,
+    ) -> Vec<Result<bool>> {
+        let (started, memory) = (self.history.lock().tick(), self.lend(&vec![0; keys.len() * capacity]));
+        let wanted = vec![Wanted::Whole { capacity: capacity as u64 }; keys.len()];
+        let get = self.client.get(keys.iter().collect(), wanted, memory.buffers(), intent, None);
+        let outcomes = self.for_each(keys.len(), get, timeout).await;
+        let bytes = self.take_back(memory);
+        let mut history = self.history.lock();
+        for ((key, outcome), bytes) in keys.iter().zip(&outcomes).zip(bytes.chunks(capacity)) {
+            history.note((self.host, "get", key, outcome.as_ref().ok()));
+            if let Ok(Some(size)) = outcome {
+                history.check_read(key, started, &bytes[..*size as usize]);
+            }
+        }
+        outcomes.into_iter().map(|outcome| outcome.map(|size| size.is_some())).collect()
+    }
+
+    pub async fn remove(&self, keys: &[String], force: bool, timeout: Duration) {
+        let started = self.history.lock().tick();
+        let remove = self.client.remove(keys.iter().collect::<Keys>(), force);
+        let outcomes = self.for_each(keys.len(), remove, timeout).await;
+        let mut history = self.history.lock();
+        for (key, outcome) in keys.iter().zip(outcomes) {
+            history.note((self.host, "remove", key, outcome.is_ok()));
+            if outcome.is_ok() {
+                history.note_barrier(key, started);
+            }
+        }
+    }
+
+    /// `keys` are those that the pattern is known to match.
+    pub async fn remove_matching(&self, pattern: &str, keys: &[String], timeout: Duration) -> Result<u64> {
+        let started = self.history.lock().tick();
+        let outcome = self.call(self.client.remove_matching(pattern.into(), true), timeout).await;
+        let mut history = self.history.lock();
+        history.note((self.host, "remove_matching", pattern, outcome.is_ok()));
+        outcome.inspect(|_| keys.iter().for_each(|key| history.note_barrier(key, started)))
+    }
+
+    pub async fn call<T: Send + 'static>(&self, operation: Operation<T>, timeout: Duration) -> Result<T> {
+        let (deadline, freezes) = (now() + timeout, self.freezes.load(Relaxed));
+        let outcome = operation.timeout(timeout).run().await;
+        if now() > deadline && freezes == self.freezes.load(Relaxed) {
+            self.history.lock().fail(format!("late: a call ended {:?} after its deadline", now() - deadline));
+        }
+        outcome
+    }
+
+    async fn for_each<T: Clone + Send + 'static>(
+        &self,
+        keys: usize,
+        operation: Operation<Vec<Result<T>>>,
+        timeout: Duration,
+    ) -> Vec<Result<T>> {
+        let outcomes = self.call(operation, timeout).await.unwrap_or_else(|error| vec![Err(error); keys]);
+        if let Some(Err(error)) = outcomes.iter().find(|outcome| outcome.is_err()) {
+            tracing::debug!("{error}");
+            self.history.lock().failed_calls += 1;
+        }
+        outcomes
+    }
+
+    fn lend(&self, bytes: &[u8]) -> Lent {
+        let (spare, length) = (self.spare.lock().pop(), bytes.len() as u64);
+        let fitting = spare.filter(|spare| spare.length() >= length);
+        let mut memory = fitting.unwrap_or_else(|| Mapping::new(length).expect("there is memory"));
+        memory.as_mut_slice()[..bytes.len()].copy_from_slice(bytes);
+        Lent { memory: Arc::new(memory), length }
+    }
+
+    fn take_back(&self, Lent { memory, length }: Lent) -> Vec<u8> {
+        let Some(mut memory) = Arc::into_inner(memory) else {
+            self.history.lock().fail("still in use: a call has ended and kept its buffers".into());
+            return Vec::new();
+        };
+        let bytes = memory.as_mut_slice()[..length as usize].to_vec();
+        self.spare.lock().push(memory);
+        bytes
+    }
+}
+
+struct Lent {
+    memory: Arc<Mapping>,
+    length: u64,
+}
+
+impl Lent {
+    fn buffers<Access>(&self) -> Buffers<Access> {
+        Buffers::of(&self.memory, [Range { address: 0, length: self.length }].into_iter()).expect("it fits")
+    }
+}

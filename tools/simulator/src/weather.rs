@@ -1,0 +1,106 @@
+//! What the simulated network does to packets: it delays them, loses them, or lets none through.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use event_listener::Event;
+use fastrand::Rng;
+use parking_lot::Mutex;
+
+/// Each process has a host of its own.
+pub type Host = u8;
+
+const FIRST_RETRANSMISSION: Duration = Duration::from_millis(200);
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Climate {
+    pub most_delay_micros: u64,
+    /// Of a thousand packets. TCP turns a loss into a delay.
+    pub lost: u32,
+    /// Of a thousand sends, after which the connection breaks.
+    pub reset: u32,
+    /// What a connection holds unread before its sender has to wait.
+    pub window_bytes: usize,
+}
+
+pub struct Weather {
+    state: Mutex<State>,
+    /// Notified when a way opens again.
+    pub healed: Event,
+    /// Whether one process has woken another since this was last cleared.
+    pub has_woken: AtomicBool,
+}
+
+struct State {
+    random: Rng,
+    climate: Climate,
+    /// From and to. A way may be cut several times over, each with its number.
+    cuts: BTreeSet<(Host, Host, u64)>,
+    /// Ways that lose nothing and are never cut, in either direction.
+    sheltered: BTreeSet<(Host, Host)>,
+}
+
+impl Weather {
+    pub fn new(random: Rng, climate: Climate) -> Arc<Self> {
+        let (cuts, sheltered, healed, has_woken) = Default::default();
+        Arc::new(Self { state: Mutex::new(State { random, climate, cuts, sheltered }), healed, has_woken })
+    }
+
+    pub fn set_climate(&self, climate: Climate) {
+        self.state.lock().climate = climate;
+    }
+
+    pub fn window_bytes(&self) -> usize {
+        self.state.lock().climate.window_bytes
+    }
+
+    pub fn shelter(&self, first: Host, second: Host) {
+        self.state.lock().sheltered.extend([(first, second), (second, first)]);
+    }
+
+    pub fn cut(&self, from: Host, to: Host, number: u64) {
+        let mut state = self.state.lock();
+        if !state.sheltered.contains(&(from, to)) {
+            state.cuts.insert((from, to, number));
+        }
+    }
+
+    pub fn heal(&self, number: u64) {
+        self.state.lock().cuts.retain(|cut| cut.2 != number);
+        self.notify(&self.healed);
+    }
+
+    pub fn is_cut(&self, from: Host, to: Host) -> bool {
+        self.state.lock().cuts.range((from, to, 0)..=(from, to, u64::MAX)).next().is_some()
+    }
+
+    pub fn delay(&self, from: Host, to: Host) -> Duration {
+        let State { random, climate, sheltered, .. } = &mut *self.state.lock();
+        let mut delay = Duration::from_micros(random.u64(10..=climate.most_delay_micros));
+        let mut retransmission = FIRST_RETRANSMISSION;
+        while random.u32(..1000) < climate.lost && !sheltered.contains(&(from, to)) {
+            delay += retransmission;
+            retransmission *= 2;
+        }
+        delay
+    }
+
+    pub fn resets(&self, from: Host, to: Host) -> bool {
+        let State { random, climate, sheltered, .. } = &mut *self.state.lock();
+        random.u32(..1000) < climate.reset && !sheltered.contains(&(from, to))
+    }
+
+    /// From zero to `most`.
+    pub fn pick(&self, most: usize) -> usize {
+        self.state.lock().random.usize(..=most)
+    }
+
+    pub fn notify(&self, event: &Event) {
+        if event.notify(usize::MAX) > 0 {
+            self.has_woken.store(true, Relaxed);
+        }
+    }
+}

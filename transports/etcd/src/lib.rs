@@ -1,0 +1,166 @@
+//! The election of a master through etcd.
+//!
+//! Under `kvferry/CLUSTER/`, the key `leader` has the leader's address and lives on its lease, whose id is the
+//! term. The key `legacy` has what each leader leaves to the next.
+
+mod gateway;
+pub mod records;
+
+use std::sync::Arc;
+use std::time::Duration;
+use std::{env, fmt};
+
+use futures_util::future::LocalBoxFuture;
+use kvferry_link::{Address, Arbiter, Leader, Legacy, MasterAddress, Term};
+use kvferry_wire::{Error, MASTER_PORT, Result, limits};
+use serde_json::json;
+
+use crate::gateway::Gateway;
+use crate::records::{bytes, number};
+
+const SCHEME: &str = "etcd://";
+const PORT: u16 = 2379;
+const MOST_MEMBERS: u64 = 16;
+const CLUSTER_BYTES: u64 = 255;
+/// Mooncake's, so that a master with its flags and a client without them meet.
+const USUAL_CLUSTER: &str = "mooncake_cluster";
+
+/// Reads `host`, `host:port`, or `etcd://` followed by what [`Etcd::parse`] reads.
+pub fn master_address(text: &str) -> Result<MasterAddress> {
+    match text.trim().split_once("://") {
+        None => Address::parse_peer(text, MASTER_PORT).map(MasterAddress::Fixed),
+        Some(("etcd", _)) => Ok(MasterAddress::Elected(Arc::new(Etcd::parse(text)?))),
+        Some(_) => {
+            Err(Error::invalid(format!("{text:?} is a URL, but neither host:port nor etcd://host:port")))
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct Etcd {
+    gateway: Gateway,
+    cluster: String,
+}
+
+impl Etcd {
+    /// Reads members with commas or semicolons between them, and then `/CLUSTER` if there is one.
+    pub fn parse(text: &str) -> Result<Self> {
+        if text.contains("https://") {
+            return Err(Error::invalid("kvferry speaks no TLS to etcd; give it a plain client port"));
+        }
+        let bare = text.replace(SCHEME, "").replace("http://", "");
+        let (members, cluster) = bare.split_once('/').unwrap_or((&bare, ""));
+        let members: Vec<_> = members.split([',', ';']).filter(|member| !member.trim().is_empty()).collect();
+        limits::within(members.len() as u64, MOST_MEMBERS, "members of etcd")?;
+        if members.is_empty() {
+            return Err(Error::invalid(format!("{text:?} names no member of etcd")));
+        }
+        let members =
+            members.iter().map(|member| Address::parse_peer(member, PORT)).collect::<Result<_>>()?;
+        let inherited = env::var("MC_STORE_CLUSTER_ID").unwrap_or_default();
+        let mut names = [cluster, &inherited].into_iter().map(|name| name.trim().trim_end_matches('/'));
+        let cluster = names.find(|name| !name.is_empty()).unwrap_or(USUAL_CLUSTER).to_owned();
+        limits::within(cluster.len() as u64, CLUSTER_BYTES, "bytes in a cluster's name")?;
+        if !cluster.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c)) {
+            return Err(Error::invalid(format!(
+                "{cluster:?} is no cluster name: use letters, digits and -_."
+            )));
+        }
+        Ok(Self { gateway: Gateway::new(members), cluster })
+    }
+
+    pub fn members(&self) -> &[Address] {
+        &self.gateway.members
+    }
+
+    fn key(&self, name: &str) -> String {
+        bytes(&format!("kvferry/{}/{name}", self.cluster))
+    }
+
+    fn in_key(&self, name: &'static str) -> impl Fn(Error) -> Error {
+        move |error| error.during(format_args!("etcd's key kvferry/{}/{name}", self.cluster))
+    }
+
+    /// It names the revision that it replaces. So an earlier write that timed out cannot land on top of it.
+    async fn store(&self, term: Term, legacy: Legacy) -> Result<bool> {
+        let (key, value) = (self.key("legacy"), records::of_legacy(legacy));
+        loop {
+            let stored = self.gateway.call("kv/range", json!({"key": key})).await?;
+            let revision = number(&stored["kvs"][0]["mod_revision"]).to_string();
+            let request = json!({
+                "compare": [
+                    {"key": self.key("leader"), "target": "LEASE", "result": "EQUAL", "lease": term.0.to_string()},
+                    {"key": key, "target": "MOD", "result": "EQUAL", "mod_revision": revision},
+                ],
+                "success": [{"request_put": {"key": key, "value": value}}],
+            });
+            let is_stored = self.gateway.call("kv/txn", request).await?["succeeded"] == true;
+            if is_stored || !self.is_led_in(term).await? {
+                return Ok(is_stored);
+            }
+        }
+    }
+
+    async fn is_led_in(&self, term: Term) -> Result<bool> {
+        Ok(self.leader().await?.is_some_and(|leader| leader.term == term))
+    }
+
+    async fn take_over(&self, address: Address, lease: Duration) -> Result<Option<(Term, Legacy)>> {
+        let seconds = lease.as_secs_f64().ceil() as u32;
+        let term = Term(number(&self.gateway.call("lease/grant", json!({"TTL": seconds})).await?["ID"]));
+        let value = records::of_leader(&address, seconds);
+        let put = json!({"key": self.key("leader"), "value": value, "lease": term.0.to_string()});
+        let read = |name| json!({"request_range": {"key": self.key(name)}});
+        let request = json!({
+            "compare": [{"key": self.key("leader"), "target": "CREATE", "result": "EQUAL", "create_revision": "0"}],
+            "success": [{"request_put": put}, read("leader"), read("legacy")],
+            // A member that timed out may have done it already.
+            "failure": [read("leader"), read("leader"), read("legacy")],
+        });
+        let reply = self.gateway.call("kv/txn", request).await?;
+        let range = |index: usize| &reply["responses"][index]["response_range"];
+        if records::leader(range(1)).map_err(self.in_key("leader"))?.is_none_or(|leader| leader.term != term)
+        {
+            return Ok(None);
+        }
+        Ok(Some((term, records::legacy(range(2)).map_err(self.in_key("legacy"))?)))
+    }
+}
+
+impl Arbiter for Etcd {
+    fn leader(&self) -> LocalBoxFuture<'_, Result<Option<Leader>>> {
+        Box::pin(async {
+            let range = self.gateway.call("kv/range", json!({"key": self.key("leader")})).await?;
+            records::leader(&range).map_err(self.in_key("leader"))
+        })
+    }
+
+    fn stand(&self, address: Address, lease: Duration) -> LocalBoxFuture<'_, Result<Option<(Term, Legacy)>>> {
+        Box::pin(self.take_over(address, lease))
+    }
+
+    fn renew(&self, term: Term) -> LocalBoxFuture<'_, Result<bool>> {
+        Box::pin(async move {
+            let renewed = self.gateway.call("lease/keepalive", json!({"ID": term.0.to_string()})).await?;
+            // An operator may have deleted the key and left the lease.
+            Ok(number(&renewed["TTL"]) > 0 && self.is_led_in(term).await?)
+        })
+    }
+
+    fn bequeath(&self, term: Term, legacy: Legacy) -> LocalBoxFuture<'_, Result<bool>> {
+        Box::pin(self.store(term, legacy))
+    }
+
+    fn resign(&self, term: Term) -> LocalBoxFuture<'_, Result<()>> {
+        Box::pin(async move {
+            self.gateway.call("lease/revoke", json!({"ID": term.0.to_string()})).await.map(drop)
+        })
+    }
+}
+
+impl fmt::Display for Etcd {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let members: Vec<_> = self.members().iter().map(Address::to_string).collect();
+        write!(f, "{SCHEME}{}/{}", members.join(","), self.cluster)
+    }
+}

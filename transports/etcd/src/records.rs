@@ -1,0 +1,119 @@
+//! What etcd answers, and what kvferry keeps in it. Fields that are unknown here are ignored.
+
+use std::time::Duration;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use kvferry_link::{Address, Leader, Legacy, Term};
+use kvferry_wire::{Error, NodeId, Result};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+/// It changes only when an older reader would get a record wrong.
+const FORMAT: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+struct Stored<T> {
+    format: u32,
+    #[serde(flatten)]
+    record: T,
+}
+
+#[derive(Serialize, Deserialize)]
+struct StoredLeader {
+    address: String,
+    lease_seconds: u32,
+}
+
+#[derive(Serialize, Deserialize)]
+struct StoredLegacy {
+    epoch: u64,
+    removal_epoch: u64,
+    expelled: Vec<u64>,
+}
+
+/// `None` unless it is etcd's answer to a call that succeeded.
+pub fn reply(text: &[u8]) -> Option<Value> {
+    let whole = serde_json::Deserializer::from_slice(text).into_iter::<Value>().next()?.ok()?;
+    // The answers of a stream are wrapped.
+    let reply = whole.get("result").unwrap_or(&whole);
+    reply.get("header").map(|_| reply.clone())
+}
+
+/// The gateway writes 64-bit numbers as text, and leaves out those that are zero.
+pub(crate) fn number(field: &Value) -> u64 {
+    field.as_str().and_then(|text| text.parse().ok()).unwrap_or(0)
+}
+
+pub(crate) fn bytes(text: &str) -> String {
+    BASE64_STANDARD.encode(text)
+}
+
+/// Reads the answer to a `range` of the leader's key.
+pub fn leader(range: &Value) -> Result<Option<Leader>> {
+    let Some(StoredLeader { address, lease_seconds }) = load(range)? else { return Ok(None) };
+    let (term, lease) = (Term(number(&range["kvs"][0]["lease"])), Duration::from_secs(lease_seconds.into()));
+    Ok(Some(Leader { address: Address::parse_peer(&address, 0)?, term, lease }))
+}
+
+/// Reads the answer to a `range` of the legacy's key.
+pub fn legacy(range: &Value) -> Result<Legacy> {
+    let Some(StoredLegacy { epoch, removal_epoch, expelled }) = load(range)? else {
+        return Ok(Legacy::default());
+    };
+    Ok(Legacy { epoch, removal_epoch, expelled: expelled.into_iter().map(NodeId).collect() })
+}
+
+pub(crate) fn of_leader(address: &Address, lease_seconds: u32) -> String {
+    store(StoredLeader { address: address.to_string(), lease_seconds })
+}
+
+pub(crate) fn of_legacy(Legacy { epoch, removal_epoch, expelled }: Legacy) -> String {
+    store(StoredLegacy { epoch, removal_epoch, expelled: expelled.iter().map(|node| node.0).collect() })
+}
+
+fn store(record: impl Serialize) -> String {
+    bytes(&serde_json::to_string(&Stored { format: FORMAT, record }).expect("a record is plain data"))
+}
+
+fn load<T: DeserializeOwned>(range: &Value) -> Result<Option<T>> {
+    let Some(pair) = range["kvs"].get(0) else { return Ok(None) };
+    let text = BASE64_STANDARD.decode(pair["value"].as_str().unwrap_or_default()).unwrap_or_default();
+    let foreign =
+        |_| Error::protocol("its value is not kvferry's; delete the key, or use another cluster name");
+    match serde_json::from_slice::<Stored<Value>>(&text).map_err(foreign)? {
+        Stored { format: FORMAT, record } => serde_json::from_value(record).map(Some).map_err(foreign),
+        Stored { format, .. } => {
+            Err(Error::protocol(format!("its value has format {format}; upgrade kvferry")))
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn range(value: &str) -> Value {
+        json!({"kvs": [{"value": bytes(value), "lease": "7"}]})
+    }
+
+    #[test]
+    fn records_of_format_1_are_read_with_or_without_later_fields() {
+        let stored = range(r#"{"format":1,"address":"[::1]:50051","lease_seconds":5,"later":[]}"#);
+        let (address, lease) = (Address::parse("[::1]:50051", 0).unwrap(), Duration::from_secs(5));
+        assert_eq!(leader(&stored), Ok(Some(Leader { address, term: Term(7), lease })));
+        let stored = range(r#"{"format":1,"epoch":9,"removal_epoch":8,"expelled":[18446744073709551615]}"#);
+        assert_eq!(
+            legacy(&stored),
+            Ok(Legacy { epoch: 9, removal_epoch: 8, expelled: vec![NodeId(u64::MAX)] })
+        );
+    }
+
+    #[test]
+    fn other_values_are_refused() {
+        assert!(legacy(&range(r#"{"format":2}"#)).unwrap_err().to_string().contains("upgrade"));
+        assert!(leader(&range("10.0.0.1:50051")).unwrap_err().to_string().contains("not kvferry's"));
+    }
+}
