@@ -4,20 +4,31 @@ VENV := .venv
 BIN := $(VENV)/bin
 SOURCES := Cargo.toml Cargo.lock pyproject.toml $(shell find core transports master py bench tools -type f \
 	\( -name '*.rs' -o -name '*.py' -o -name '*.pyi' -o -name '*.toml' \) -not -path '*tests/*' \
-	-not -path 'bench/*.py' -not -path 'tools/engines/*')
+	-not -path 'bench/*.py' -not -path 'tools/engines/*' -not -path 'tools/simulator/*' -not -path 'tools/fuzz/*')
 CARGO := PYO3_PYTHON=$(abspath $(BIN))/python cargo
 
 .PHONY: demo test test-rdma test-gpu test-engines bench bench-master bench-rdma bench-ttft bench-hits \
-	engines lint wire install clean
+	bench-recovery soak simulate simulate-bugs fuzz engines lint wire install clean
 
 demo: install
 	$(BIN)/kvferry demo
 
 # The Rust tests run once on each driver. The Python tests see to both themselves.
 test: install
-	$(CARGO) test --locked --workspace --exclude kvferry-py
-	KVFERRY_DRIVER=epoll $(CARGO) test --locked --workspace --exclude kvferry-py --tests
+	$(CARGO) test --locked --workspace --exclude kvferry-py --exclude kvferry-simulator
+	KVFERRY_DRIVER=epoll $(CARGO) test --locked --workspace --exclude kvferry-py --exclude kvferry-simulator --tests
 	$(BIN)/pytest
+
+# A thousand seeds. ARGS='--seeds 100000' runs more, and ARGS='--replay SEED' shows one.
+simulate:
+	cargo run --locked --profile simulation -p kvferry-simulator -- $(ARGS)
+
+simulate-bugs:
+	$(PYTHON) tools/simulator/plant.py
+
+# A minute for each target, or ARGS=SECONDS. Needs cargo-fuzz and a C++ compiler.
+fuzz:
+	$(PYTHON) tools/fuzz/run.py $(ARGS)
 
 # Real verbs without a NIC. Needs Debian on x86-64, and root the first time.
 LAB := tools/rdma-lab/lab
@@ -43,6 +54,14 @@ test-engines: install engines
 
 engines:
 	tools/engines/install.sh
+
+# These two need etcd on the PATH, and `ip`. The soak takes 10 minutes, or ARGS='--seconds N'.
+RELIABILITY := PYTHONPATH=bench $(ISOLATED) $(BIN)/python -m reliability
+bench-recovery: install
+	$(RELIABILITY) recovery $(ARGS)
+
+soak: install
+	$(RELIABILITY) soak $(ARGS)
 
 # Needs 2 cores, 4 GB of memory and a hard `ulimit -n` of 11,000.
 bench-master:
@@ -73,6 +92,8 @@ bench: install
 lint: install
 	cargo fmt --all --check
 	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
+	cargo fmt --manifest-path tools/fuzz/Cargo.toml --check
+	cargo clippy --locked --manifest-path tools/fuzz/Cargo.toml --target-dir target -- -D warnings
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy --strict

@@ -1,5 +1,6 @@
 import contextlib
 import os
+import signal
 import socket
 
 import pytest
@@ -22,6 +23,11 @@ def same_host(monkeypatch):
 def processes():
     with Processes() as processes:
         yield processes
+
+
+@pytest.fixture(params=[signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+def blow(request):
+    return request.param
 
 
 @pytest.fixture

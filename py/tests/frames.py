@@ -45,6 +45,14 @@ def record_write(peer, data, remote):
             return hello, receive(near)
 
 
+def with_type(frame, number):
+    """The frame with another type of message, which is the first field of its header's root table."""
+    root = PREFIX.size + struct.unpack_from("<I", frame, PREFIX.size)[0]
+    fields = root - struct.unpack_from("<i", frame, root)[0]
+    at = root + struct.unpack_from("<H", frame, fields + 4)[0]
+    return frame[:at] + bytes([number]) + frame[at + 1 :]
+
+
 def greeted(address, hello):
     connection = connect(address)
     connection.sendall(hello)

@@ -6,6 +6,7 @@ import os
 import pickle
 import random
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -47,6 +48,11 @@ while sys.stdin.buffer.peek(1):
 
 def noise(size, seed=0):
     return random.Random(seed).randbytes(size)
+
+
+def values(name, count=24):
+    """Keys with values from a few bytes to several stripes, the same in every process."""
+    return {f"{name}-{n}": noise(1 + n**3 * 50, f"{name}-{n}") for n in range(count)}
 
 
 def address_of(buffer):
@@ -110,6 +116,12 @@ def command(name):
     return str(Path(sysconfig.get_path("scripts"), name))
 
 
+def program(name):
+    import pytest
+
+    return shutil.which(name) or pytest.skip(f"{name} is not on the PATH; conda-forge has it")
+
+
 def environment(**settings):
     """The tests read the log, so the caller's own level must not reach the processes that they start."""
     inherited = {name: value for name, value in os.environ.items() if name != "KVFERRY_LOG"}
@@ -159,6 +171,10 @@ class Process:
     def resume(self):
         self.popen.send_signal(signal.SIGCONT)
 
+    def strike(self, number):
+        """Kills or freezes it."""
+        return self.pause() if number == signal.SIGSTOP else self.stop(number)
+
     def stop(self, number=signal.SIGKILL):
         self.popen.send_signal(number)
         return self.popen.wait(PATIENCE)
@@ -203,15 +219,35 @@ class Processes(contextlib.ExitStack):
     def master(self, *options, port=0):
         return self.listening(command("kvferry-master"), "--host", LOOPBACK, "--port", str(port), *options)
 
-    def listening(self, *words):
-        process = self.start(*words)
+    def listening(self, *words, **settings):
+        process = self.start(*words, **settings)
         process.address = process.expect(r"listening on (\S+)\n")[1]
         return process
 
-    def node(self, master, lend="64MiB"):
-        node = self.start(command("kvferry"), "node", "--master", master, "--lend", lend, "--host", LOOPBACK)
+    def node(self, master, lend="64MiB", *options):
+        return self.lending(
+            command("kvferry"), "node", "--master", master, "--lend", lend, "--host", LOOPBACK, *options
+        )
+
+    def lending(self, *words):
+        node = self.start(*words)
         node.address = node.expect(r"node (\S+) lends")[1]
         return node
+
+    def etcd(self, folder, members, prefix=()):
+        """Each member is its address for clients and that for the others."""
+        cluster = ",".join(f"{number}=http://{peers}" for number, (_, peers) in enumerate(members))
+        servers = []
+        for number, (clients, peers) in enumerate(members):
+            words = [*prefix, program("etcd"), f"--name={number}", f"--data-dir={folder}/etcd-{number}"]
+            words += [f"--{flag}-client-urls=http://{clients}" for flag in ("listen", "advertise")]
+            words += [f"--{flag}-peer-urls=http://{peers}" for flag in ("listen", "initial-advertise")]
+            words += [f"--initial-cluster={cluster}", "--heartbeat-interval=50", "--election-timeout=500"]
+            servers.append(server := self.start(*words))
+            server.address = clients
+        for server in servers:
+            server.expect("serving (insecure )?client (traffic|requests)")
+        return servers
 
     def mooncake_client(self, master, *flags):
         usual = (

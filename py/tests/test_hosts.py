@@ -3,53 +3,22 @@
 import contextlib
 import json
 import os
-import shutil
 import tempfile
-import uuid
-from dataclasses import dataclass
 
 import pytest
 
 import kvferry
+from namespaces import ip, pair
 from support import MIB, command, noise, port_of, promptly, run
 
 #: What people give as their host's name, though no other host can use it.
 VAGUE_NAMES = ["", "localhost", "0.0.0.0", "[::]"]
 
 
-@dataclass
-class Host:
-    namespace: str
-    ip: str
-
-    @property
-    def prefix(self):
-        return ["ip", "netns", "exec", self.namespace]
-
-
-def ip(line):
-    result = run("ip", *line.split())
-    if result.returncode != 0:
-        pytest.skip(f"this machine cannot make network namespaces: ip {line}: {result.stderr.strip()}")
-
-
 @pytest.fixture(scope="module")
 def hosts():
-    if os.geteuid() != 0:
-        pytest.skip("network namespaces need root")
-    if not shutil.which("ip"):
-        pytest.skip("network namespaces need `ip`, from iproute2")
-    first, second = (Host(f"kvferry-test-{uuid.uuid4().hex[:8]}", f"192.0.2.{n}") for n in (1, 2))
-    with contextlib.ExitStack() as cleanup:
-        for host in (first, second):
-            ip(f"netns add {host.namespace}")
-            cleanup.callback(run, "ip", "netns", "delete", host.namespace)
-        ip(f"-n {first.namespace} link add wire type veth peer name wire netns {second.namespace}")
-        for host in (first, second):
-            ip(f"-n {host.namespace} address add {host.ip}/24 dev wire")
-            ip(f"-n {host.namespace} link set wire up")
-            ip(f"-n {host.namespace} link set lo up")
-        yield first, second
+    with pair() as hosts:
+        yield hosts
 
 
 @pytest.fixture

@@ -1,35 +1,19 @@
 """Engines that find each other by name, through real metadata servers."""
 
 import json
-import shutil
 
 import pytest
 
 from mooncake.engine import TransferEngine
-from support import LOOPBACK, address_of, command, eventually, http, initialized, promptly
+from support import LOOPBACK, address_of, command, eventually, http, initialized, program, promptly
 
 #: The port in a name is only a label.
 NAME = f"{LOOPBACK}:1"
 
 
-def program(name):
-    return shutil.which(name) or pytest.skip(f"{name} is not installed")
-
-
 def start_etcd(processes, spare_ports, folder):
-    clients, peers = (f"http://{LOOPBACK}:{spare_ports()}" for _ in range(2))
-    server = processes.start(
-        program("etcd"),
-        f"--data-dir={folder}/etcd",
-        f"--listen-client-urls={clients}",
-        f"--advertise-client-urls={clients}",
-        f"--listen-peer-urls={peers}",
-        f"--initial-advertise-peer-urls={peers}",
-        f"--initial-cluster=default={peers}",
-        "--unsafe-no-fsync",
-    )
-    server.expect("serving (insecure )?client (traffic|requests)")
-    server.url = clients.replace("http", "etcd")
+    server = processes.etcd(folder, [(f"{LOOPBACK}:{spare_ports()}", f"{LOOPBACK}:{spare_ports()}")])[0]
+    server.url = f"etcd://{server.address}"
     return server
 
 

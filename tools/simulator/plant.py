@@ -32,7 +32,7 @@ BUGS = [
                 "self.pool.lingering_bytes.fetch_add("
             ),
             "self.extents.iter().for_each(|extent| state.allocator.free(*extent));": (
-                "if !*self.lingers.get_mut() { self.extents.iter().for_each(|it| state.allocator.free(*it)); }"
+                "if !*self.lingers.get_mut() {self.extents.iter().for_each(|it| state.allocator.free(*it)); }"
             ),
         },
         "wrong bytes",
@@ -68,18 +68,15 @@ BUGS = [
         "came back|lost",
     ),
     Bug(
-        "readers are sent to a copy that is still on its way",
-        "master/src/directory/catalog/mod.rs",
-        {"!copy.is_arriving": "true"},
-        "lost|no progress",
+        "a drain ends while its copies are on their way",
+        "master/src/directory/repair.rs",
+        {"safe < staying": "false"},
+        "lost",
     ),
     Bug(
         "a dead writer's claim is never reclaimed",
         "master/src/directory/put.rs",
-        {
-            "claim.expires < self.now": "false",
-            "self.now < other.made + TAKEOVER_MS": "true",
-        },
+        {"claim.expires < self.now": "false"},
         "no progress",
     ),
 ]
@@ -98,7 +95,7 @@ def verdict_on(bug: Bug) -> str:
     path.write_text(text)
     if built.returncode:
         sys.exit(built.stderr)
-    simulate = [COPY / "target/simulation/kvferry-simulator", f"--seeds={SEEDS}"]
+    simulate = [f"{COPY}/target/simulation/kvferry-simulator", f"--seeds={SEEDS}"]
     result = subprocess.run(simulate, capture_output=True, text=True)
     return (result.stdout or result.stderr).partition("\n")[0]
 

@@ -172,6 +172,7 @@ impl Election {
         terms: Terms<'_>,
         attempt: impl AsyncFn(&Peer) -> Result<T>,
     ) -> Result<T> {
+        let mut cause = None;
         loop {
             let (tried, mut failure) = (self.leader(), None);
             if let Some((leader, peer)) = &tried {
@@ -183,21 +184,22 @@ impl Election {
                     }
                 }
             }
-            let waiting =
-                |ended: Error| self.explain(ended.kind(), &format!("{ended} while waiting for a leader"));
-            let looked = call.bound(self.look()).await.map_err(waiting)?;
+            let down_since = *self.known.lock().down_since.get_or_insert_with(now);
+            let looked = call.bound(self.look()).await;
+            let looked =
+                looked.map_err(|ended| self.while_waiting(&ended, failure.as_ref().or(cause.as_ref())))?;
             if self.leader().is_some() && tried.is_none_or(|(tried, _)| !self.is_led_by(&tried)) {
                 continue;
             }
-            let down_since = *self.known.lock().down_since.get_or_insert_with(now);
+            let remedy = "no master leads; start `kvferry-master --etcd` with the same members and cluster";
+            let leaderless =
+                || Error::new(ErrorKind::Unreachable, format!("master {}: {remedy}", self.arbiter));
+            let error = failure.or(looked.err()).unwrap_or_else(leaderless);
             if now() - down_since >= terms.grace {
-                let remedy =
-                    "no master leads; start `kvferry-master --etcd` with the same members and cluster";
-                return Err(failure
-                    .or(looked.err())
-                    .unwrap_or_else(|| self.explain(ErrorKind::Unreachable, remedy)));
+                return Err(error);
             }
-            call.pause(LOOK_PAUSE).await.map_err(waiting)?;
+            call.pause(LOOK_PAUSE).await.map_err(|ended| self.while_waiting(&ended, Some(&error)))?;
+            cause = Some(error);
         }
     }
 
@@ -226,8 +228,9 @@ impl Election {
         looked.insert((now(), outcome)).1.clone()
     }
 
-    fn explain(&self, kind: ErrorKind, what: &str) -> Error {
-        Error::new(kind, format!("master {}: {what}", self.arbiter))
+    fn while_waiting(&self, ended: &Error, cause: Option<&Error>) -> Error {
+        let cause = cause.map_or_else(|| format!("{} has not answered", self.arbiter), Error::to_string);
+        Error::new(ended.kind(), format!("{ended} while waiting for a leader: {cause}"))
     }
 }
 

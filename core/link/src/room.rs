@@ -8,11 +8,12 @@ use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
-use kvferry_shard::{Gate, descriptor_limit, now, sleep, warn_throttled};
+use event_listener::Event;
+use kvferry_shard::{Gate, descriptor_limit, now, timeout, warn_throttled};
 use kvferry_wire::limits;
 use parking_lot::Mutex;
 
-const RETRY_PAUSE: Duration = Duration::from_millis(5);
+const RETRY_PAUSE: Duration = Duration::from_millis(10);
 const MOST_HANDSHAKES: u64 = 4096;
 const MOST_CONNECTIONS: u64 = 1 << 17;
 
@@ -27,7 +28,13 @@ impl Default for Rooms {
     fn default() -> Self {
         let room = |complaint, least_stay_ms, capacity| {
             let least_stay = Duration::from_millis(least_stay_ms);
-            Arc::new(Room { complaint, capacity, least_stay, occupants: Mutex::default() })
+            Arc::new(Room {
+                complaint,
+                capacity,
+                least_stay,
+                occupants: Mutex::default(),
+                vacated: Event::new(),
+            })
         };
         Self {
             handshakes: room("too many peers are slow to say hello", 100, || {
@@ -87,6 +94,7 @@ pub(crate) struct Room {
     /// Time for a healthy peer to do what it came for.
     least_stay: Duration,
     occupants: Mutex<Occupants>,
+    vacated: Event,
 }
 
 #[derive(Default)]
@@ -95,12 +103,15 @@ struct Occupants {
     seated: BTreeMap<u64, Occupant>,
     arrivals: u64,
     taken: u64,
+    /// Of that, what is held by those who have been turned out and have yet to let go.
+    leaving: u64,
 }
 
 struct Occupant {
     guest: Arc<Guest>,
     since: Instant,
     weight: u64,
+    is_leaving: bool,
 }
 
 /// A guest's share of a room, until it is dropped.
@@ -124,13 +135,20 @@ impl Room {
     fn try_seat(&self, number: u64, guest: &Arc<Guest>, weight: u64) -> bool {
         let (capacity, mut occupants) = ((self.capacity)(), self.occupants.lock());
         let more = weight.saturating_sub(occupants.seated.get(&number).map_or(0, |own| own.weight));
-        while occupants.taken + more > capacity {
+        while occupants.taken - occupants.leaving + more > capacity {
             let Some(victim) = self.turn_out_one(&occupants, number) else { return false };
-            occupants.leave(victim);
+            let victim = occupants.seated.get_mut(&victim).expect("it is seated");
+            victim.is_leaving = true;
+            occupants.leaving += victim.weight;
             warn_throttled!("{}, so the oldest is dropped", self.complaint);
         }
+        if occupants.taken + more > capacity
+            || occupants.seated.get(&number).is_some_and(|own| own.is_leaving)
+        {
+            return false;
+        }
         occupants.taken += more;
-        let arrive = || Occupant { guest: guest.clone(), since: now(), weight: 0 };
+        let arrive = || Occupant { guest: guest.clone(), since: now(), weight: 0, is_leaving: false };
         occupants.seated.entry(number).or_insert_with(arrive).weight += more;
         true
     }
@@ -149,14 +167,17 @@ impl Room {
 
 impl Occupants {
     fn leave(&mut self, number: u64) {
-        self.taken -= self.seated.remove(&number).map_or(0, |occupant| occupant.weight);
+        if let Some(Occupant { weight, is_leaving, .. }) = self.seated.remove(&number) {
+            self.taken -= weight;
+            self.leaving -= if is_leaving { weight } else { 0 };
+        }
     }
 }
 
 impl Seat {
     pub(crate) async fn grow(&self, guest: &Arc<Guest>, weight: u64) {
         while !self.room.try_seat(self.number, guest, weight) {
-            sleep(RETRY_PAUSE).await;
+            timeout(RETRY_PAUSE, self.room.vacated.listen()).await;
         }
     }
 }
@@ -164,6 +185,7 @@ impl Seat {
 impl Drop for Seat {
     fn drop(&mut self) {
         self.room.occupants.lock().leave(self.number);
+        self.room.vacated.notify(1);
     }
 }
 
@@ -173,19 +195,23 @@ mod tests {
 
     #[test]
     fn the_waiting_make_way_first_and_a_holder_never() {
-        let room =
-            Room { complaint: "", capacity: || 3, least_stay: Duration::ZERO, occupants: Mutex::default() };
-        let seat = |number, activity| {
+        let (occupants, vacated) = Default::default();
+        let room = Room { complaint: "", capacity: || 3, least_stay: Duration::ZERO, occupants, vacated };
+        let guests = [Activity::Holding, Activity::Serving, Activity::Waiting].map(|activity| {
             let guest = Arc::<Guest>::default();
-            (guest.begin(activity) && room.try_seat(number, &guest, 1)).then_some(guest)
-        };
-        let [holding, serving, waiting] =
-            [(1, Activity::Holding), (2, Activity::Serving), (3, Activity::Waiting)]
-                .map(|(number, activity)| seat(number, activity).unwrap());
-        let are_out = || [&holding, &serving, &waiting].map(|guest| guest.gate.enter().is_none());
-        assert!(seat(4, Activity::Holding).is_some() && are_out() == [false, false, true]);
-        assert!(!waiting.begin(Activity::Holding));
-        assert!(seat(5, Activity::Holding).is_some() && are_out() == [false, true, true]);
-        assert!(seat(6, Activity::Waiting).is_none());
+            assert!(guest.begin(activity) && room.try_seat(activity as u64, &guest, 1));
+            guest
+        });
+        let (holder, are_out) = (&guests[0], || guests.each_ref().map(|guest| guest.gate.enter().is_none()));
+        for (newcomer, victim, expected) in
+            [(10, Activity::Waiting, [false, false, true]), (11, Activity::Serving, [false, true, true])]
+        {
+            assert!(!room.try_seat(newcomer, holder, 1) && !room.try_seat(newcomer, holder, 1));
+            assert_eq!(are_out(), expected);
+            room.occupants.lock().leave(victim as u64);
+            assert!(room.try_seat(newcomer, holder, 1));
+        }
+        assert!(!guests[2].begin(Activity::Holding));
+        assert!(!room.try_seat(12, holder, 1) && !are_out()[0]);
     }
 }

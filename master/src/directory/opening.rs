@@ -8,6 +8,8 @@ use super::{Directory, Millis, Past, Policy, Ticket};
 
 /// Each of these does a slice of work.
 const REQUESTS_PER_TURN: usize = 4;
+/// The last leader may still be holding the nodes' polls. They look for another only after this long.
+const DOUBT_MS: Millis = 1000;
 
 pub(super) struct Opening {
     /// By then every node that is running and reachable has dialled again.
@@ -20,9 +22,8 @@ pub(super) struct Opening {
 
 impl Opening {
     pub(super) fn new(policy: &Policy, past: &Past) -> Self {
-        // The last leader may still be holding the nodes' polls, which they doubt only after a beat.
-        let doubt = if matches!(past, Past::Recorded(_)) { policy.beat_ms() } else { 0 };
-        let (settled, latest) = (doubt + policy.beat_ms() / 2, 5 * policy.beat_ms());
+        let doubt = if matches!(past, Past::Recorded(_)) { DOUBT_MS } else { 0 };
+        let (settled, latest) = (doubt + policy.beat_ms() / 2, doubt + 5 * policy.beat_ms());
         Self { settled, latest, is_over: *past == Past::None, waiting: VecDeque::new() }
     }
 

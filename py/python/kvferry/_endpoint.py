@@ -1,4 +1,5 @@
 import abc
+import socket
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
@@ -51,3 +52,13 @@ class Endpoint(abc.ABC):
 
     def _limit(self, timeout: float | None) -> float:
         return self._timeout if timeout is None else timeout
+
+
+def loopback() -> str:
+    """A host with only IPv6 may lack 127.0.0.1."""
+    try:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+    except OSError:
+        return "::1"
+    return "127.0.0.1"

@@ -1,7 +1,7 @@
 from collections.abc import Collection, Sequence
 
 from kvferry import _native
-from kvferry._endpoint import Endpoint, register_one, wish
+from kvferry._endpoint import Endpoint, loopback, register_one, wish
 from kvferry._native import Location, Memory
 from kvferry._results import checked, fetch, present
 from kvferry._steps import Steps, awaitable, blocking, step
@@ -53,8 +53,10 @@ class Store(Endpoint):
         try:
             if master is None:
                 host, port = _native.parse_address(address)
-                address = address if host else f"127.0.0.1:{port}"
-                self._parts.append(embedded := _native.Master(host or "127.0.0.1"))
+                if not host:
+                    host = loopback()
+                    address = f"[{host}]:{port}"
+                self._parts.append(embedded := _native.Master(host))
                 master = embedded.address
             self._master = master
             self._client = _native.Client(master, tenant, connect_timeout, wished)

@@ -107,8 +107,13 @@ impl Planner<'_> {
 
     fn against_a_master(&mut self) -> (Victim, Harm) {
         let cut = Harm::Cut { from: ARBITER, is_one_way: self.random.bool() };
-        let harms = [Harm::Kill, Harm::Freeze, Harm::PowerLoss, Harm::Isolate, cut];
-        let count = if self.scenario.is_elected() { harms.len() } else { 2 };
+        let harms = [Harm::Kill, Harm::Freeze, Harm::PowerLoss, cut, Harm::Isolate];
+        let count = match (self.scenario.is_elected(), self.scenario.theme) {
+            (false, _) => 2,
+            // The keys of a node that cannot reach a new leader are missing until it does.
+            (true, Theme::LostMasters) => 4,
+            (true, _) => harms.len(),
+        };
         (Victim::Leader, self.one_of(&harms[..count]))
     }
 

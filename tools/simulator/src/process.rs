@@ -138,7 +138,7 @@ impl Context {
             host: self.host,
             history: self.stage.history.clone(),
             freezes: self.signals.freezes.clone(),
- spare: Mutex::default(),
+            spare: Mutex::default(),
         }
     }
 

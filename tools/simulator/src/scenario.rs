@@ -13,7 +13,7 @@ pub const CLIENTS: Range<Host> = 20..23;
 /// In all of them no byte is wrong, nothing comes back, no call is late, and all works once the faults stop.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Theme {
-    /// Masters are killed, frozen and cut off. No key is ever missing.
+    /// Masters are killed, frozen and cut off from the arbiter. No key is ever missing.
     LostMasters,
     /// Nodes drain, one at a time. No key is ever missing, and no get fails.
     Drains,

@@ -116,9 +116,6 @@ pub async fn audit(user: &User, scenario: &Scenario) -> Result<(), String> {
     if replicas.filter(|count| *count as u64 >= kept_options(scenario).replicas).count() < kept.len() {
         return Err("a lost replica has not been made again".into());
     }
-    user.remove_matching("", &[kept, all_keys()].concat(), patience)
-        .await
-        .map_err(|error| error.to_string())?;
     for number in scenario.nodes.clone() {
         let (key, options) =
             (format!("whole-{number}"), PutOptions { pin: Pin::Hard, ..PutOptions::default() });

@@ -19,11 +19,15 @@ pub(crate) fn of_port(port: u16) -> Option<String> {
 /// The sockets with that local port, as `/proc/PID/fd` names them.
 fn sockets_on(port: u16) -> Vec<PathBuf> {
     let tables = ["/proc/net/tcp", "/proc/net/tcp6"].map(|path| fs::read_to_string(path).unwrap_or_default());
+    tables.iter().flat_map(|table| sockets_in(table, port)).collect()
+}
+
+pub(crate) fn sockets_in(table: &str, port: u16) -> Vec<PathBuf> {
     let suffix = format!(":{port:04X}");
     let socket = |line: &str| {
         let mut columns = line.split_whitespace();
         let (local, inode) = (columns.nth(1)?, columns.nth(7)?);
         local.ends_with(&suffix).then(|| format!("socket:[{inode}]").into())
     };
-    tables.iter().flat_map(|table| table.lines()).filter_map(socket).collect()
+    table.lines().filter_map(socket).collect()
 }

@@ -42,7 +42,9 @@ def request(name: str, method: str, url: str, body: bytes | None = None) -> tupl
 
             status, answer, challenge = send()
             if token is not None and _digest.is_ours(challenge):
-                status, answer, challenge = send(Authorization=_digest.answer(token, method, target, challenge))
+                status, answer, challenge = send(
+                    Authorization=_digest.answer(token, method, target, challenge)
+                )
     except (OSError, ValueError, http.client.HTTPException) as cause:
         raise UnreachableError(f"{name}: {cause!r}; check that it is running at that address") from cause
     if _digest.is_ours(challenge):
@@ -97,7 +99,9 @@ class _Server(socketserver.ThreadingTCPServer):
     # All ranks of a cluster start at once.
     request_queue_size = 1024
 
-    def __init__(self, host: str, port: int, service: Service, guard: _digest.Guard | None, public: Collection[str]) -> None:
+    def __init__(
+        self, host: str, port: int, service: Service, guard: _digest.Guard | None, public: Collection[str]
+    ) -> None:
         if host in ("", "0.0.0.0") and socket.has_dualstack_ipv6():
             host = "::"
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET

@@ -6,6 +6,7 @@ import json
 import sys
 
 from kvferry import Error, InvalidArgumentError, _commands, _native
+from kvferry._endpoint import loopback
 from mooncake import _command, _http, _settings
 from mooncake._flags import Flags, text_of
 from mooncake._records import Records
@@ -120,7 +121,7 @@ def _read_config(path: str) -> dict[object, object]:
 def _serve_pages(flags: Flags, port: int, etcd: str | None, servers: contextlib.ExitStack) -> None:
     """SGLang polls these until the pool has memory."""
     host, _ = _native.parse_address(flags.get("rpc_address", ""))
-    master = etcd or _settings.join_address("127.0.0.1" if host in ("", "0.0.0.0", "::") else host, port)
+    master = etcd or _settings.join_address(loopback() if host in ("", "0.0.0.0", "::") else host, port)
     client = functools.cache(Setup("", "", 0, 0, "tcp", "", master).client)
 
     def page(request: _http.Request) -> tuple[int, bytes]:

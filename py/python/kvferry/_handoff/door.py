@@ -1,10 +1,10 @@
 """The sender's port, and how the two ends show each other the cluster token.
 
-    receiver             sender
-    {nonce}          ->
-                     <-  {nonce}
-    {proof}          ->
-                     <-  {proof}
+receiver             sender
+{nonce}          ->
+                 <-  {nonce}
+{proof}          ->
+                 <-  {proof}
 """
 
 import asyncio

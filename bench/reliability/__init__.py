@@ -1,0 +1,5 @@
+"""How soon the cache is back after its master is lost, and whether it stays right under long abuse."""
+
+
+class BenchError(Exception):
+    pass

@@ -1,0 +1,33 @@
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+
+from reliability import BenchError, recovery, soak
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("reliability", description="Needs etcd on the PATH. Uses loopback only.")
+    parts = parser.add_subparsers(dest="part", required=True)
+    part = parts.add_parser("recovery", help="time a restart and a failover of the master")
+    part.add_argument("--keys", type=int, default=1_000_000)
+    part.add_argument("--rounds", type=int, default=5)
+    part = parts.add_parser("soak", help="mix load, eviction and faults")
+    part.add_argument("--seconds", type=float, default=600)
+    part.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            if arguments.part == "recovery":
+                shortfalls = recovery.run(Path(folder), arguments.keys, arguments.rounds)
+            else:
+                shortfalls = soak.run(Path(folder), arguments.seconds, arguments.seed)
+        except BenchError as error:
+            sys.exit(f"reliability: {error}")
+    for shortfall in shortfalls:
+        print(f"FAILED: {shortfall}")
+    return 1 if shortfalls else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
