@@ -41,6 +41,8 @@ mod _native {
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
+    #[pymodule_export]
+    const HOW_TO_SET_TOKEN: &str = kvferry_link::HOW_TO_SET;
 
     #[pyfunction]
     fn driver(py: Python<'_>) -> PyResult<String> {

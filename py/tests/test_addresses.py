@@ -99,6 +99,13 @@ def test_an_engine_listens_where_it_is_told_and_goes_by_that_unless_named(proces
     assert {line.split()[3] for line in listeners.splitlines()} == {hosts[0].at(port_of(named)), unnamed}
 
 
+def test_where_to_listen_may_be_a_name(processes, master):
+    processes.node(master.address, "8MiB", "--bind=localhost")
+    with kvferry.Store(master.address) as store:
+        store.put("key", b"value")
+        assert store.get("key") == b"value"
+
+
 def test_processes_that_start_at_once_before_their_master_share_a_range_of_ports(processes, hosts):
     first, second = hosts
     words = [*second.prefix, command("kvferry"), "node", "--master", first.ip, "--lend=1MiB", "--shards=1"]

@@ -208,6 +208,14 @@ def test_a_standby_takes_over_and_calls_ride_it_out(elected, blow):
     assert client("has('kept') and has('new') and lacks('gone') and has('replaced', 'better')")
 
 
+def test_a_client_whose_calls_are_all_short_still_finds_the_next_leader(elected, blow):
+    _, client = elected.node(0), elected.client()
+    client("put('kept')")
+    elected.leader.strike(blow)
+    eventually(lambda: not fails(client, "store.exists('kept-0', timeout=0.2)"))
+    assert client("has('kept')")
+
+
 def test_a_thawed_leader_serves_nothing_even_if_it_cannot_reach_etcd(elected):
     _, client = elected.nodes(), elected.client()
     client("put('key'); direct = kvferry.Store(old)", old=elected.master_hosts[0].at(PORT))
@@ -275,6 +283,19 @@ def test_a_node_that_is_asked_to_stop_moves_its_values_and_no_read_fails(lone):
     assert client("faults") == []
     assert client("has('old') and all(store.get(f'new-{n}') == noise(KIB, n) for n in range(rounds))")
     assert client("holders('old')") == [{third.address}] * 24
+
+
+def test_a_leaver_waits_for_a_master_that_is_restarting(lone):
+    leaver, client = lone.node(0), lone.client()
+    client("put('kept')")
+    lone.node(1)
+    lone.last_master.stop()
+    leaver.popen.terminate()
+    # Longer than calls wait for a master.
+    time.sleep(2.5)
+    lone.master()
+    leaver.expect("other nodes have all of its values")
+    assert client("has('kept')")
 
 
 def test_a_leaver_displaces_nothing_unless_pinned_and_says_what_it_loses(lone):

@@ -61,9 +61,12 @@ impl Address {
         if let Some(ip) = self.ip() {
             return Ok(vec![SocketAddr::new(ip, self.port)]);
         }
-        let name = (self.host.clone(), self.port);
-        let found = unblock(move || name.to_socket_addrs()).await?;
-        found.map(Iterator::collect).map_err(|cause| {
+        let name = self.clone();
+        unblock(move || name.look_up()).await?
+    }
+
+    fn look_up(&self) -> Result<Vec<SocketAddr>> {
+        (self.host.as_str(), self.port).to_socket_addrs().map(Iterator::collect).map_err(|cause| {
             Error::new(ErrorKind::Unreachable, format!("cannot resolve the name {:?}: {cause}", self.host))
         })
     }
@@ -79,8 +82,7 @@ impl Address {
         if self.host.is_empty() || self.ip().is_some() {
             return Ok(self.to_bind());
         }
-        let found = kvferry_shard::block_on(self.resolve())??;
-        let first = found.into_iter().min_by_key(SocketAddr::is_ipv6);
+        let first = self.look_up()?.into_iter().min_by_key(SocketAddr::is_ipv6);
         first.ok_or_else(|| Error::invalid(format!("the name {:?} has no address", self.host)))
     }
 }
@@ -110,7 +112,7 @@ pub fn ip_towards(peers: &[Address]) -> IpAddr {
         let socket = UdpSocket::bind((any, 0))?;
         socket.connect(peer).and_then(|()| socket.local_addr())
     };
-    let resolved = peers.iter().flat_map(|peer| (peer.host.as_str(), peer.port).to_socket_addrs()).flatten();
+    let resolved = peers.iter().flat_map(Address::look_up).flatten();
     resolved.flat_map(route).map(|ours| ours.ip()).find(|ip| !ip.is_loopback()).unwrap_or_else(primary_ip)
 }
 

@@ -41,6 +41,8 @@ pub struct Connection {
     pub(crate) estranged: Option<String>,
     /// At a server: where its large headers are counted.
     pub(crate) headers: Option<(Arc<Room>, Arc<Guest>)>,
+    /// That of the request that is arriving or being served.
+    pub(crate) header_seat: Option<Seat>,
 }
 
 impl Connection {
@@ -57,6 +59,7 @@ impl Connection {
             pool: None,
             estranged: None,
             headers: None,
+            header_seat: None,
         }
     }
 
@@ -111,12 +114,12 @@ impl Connection {
     pub(crate) async fn receive(&mut self) -> Result<Message> {
         assert_eq!(self.unread_bytes, 0, "the last payload was not read");
         self.doing = Some("waiting for its reply");
-        let mut seat = None;
         loop {
             let spare = [Sink::from(self.decoder.spare())];
             let received = self.vigil.step(&*self.stream, moved(self.stream.receive(&spare))).await?;
             match self.decoder.advance(received) {
-                Ok(None) => Box::pin(self.await_rest_of_header(&mut seat)).await,
+                Ok(None) if self.headers.is_none() => {}
+                Ok(None) => Box::pin(self.await_rest_of_header()).await,
                 Ok(Some(frame)) => {
                     (self.doing, self.unread_bytes, self.payload_in_flight) =
                         (None, frame.payload_bytes, false);
@@ -127,13 +130,13 @@ impl Connection {
         }
     }
 
-    async fn await_rest_of_header(&mut self, seat: &mut Option<Seat>) {
+    async fn await_rest_of_header(&mut self) {
         let Some((room, guest)) = &self.headers else { return };
         self.vigil.patience = Some(STALL_TIMEOUT);
-        match (self.decoder.large_bytes(), &seat) {
+        match (self.decoder.large_bytes(), &self.header_seat) {
             (None, _) => {}
             (Some(bytes), Some(seat)) => seat.grow(guest, bytes).await,
-            (Some(bytes), None) => *seat = Some(room.enter(guest, bytes).await),
+            (Some(bytes), None) => self.header_seat = Some(room.enter(guest, bytes).await),
         }
     }
 

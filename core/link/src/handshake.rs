@@ -24,7 +24,7 @@ pub(crate) async fn dial(
     let Some(token) = token else { return connection.ask(&ours.into(), &[]).await };
     let our_nonce = nonce();
     ours.nonce.clone_from(&our_nonce);
-    let Opening(Some(challenge)) = connection.ask(&ours.into(), &[]).await? else {
+    let Greeting(Some(challenge)) = connection.ask(&ours.into(), &[]).await? else {
         return Err(denied("it has no cluster token, and this process has one"));
     };
     let nonces = [&our_nonce[..], &challenge.nonce];
@@ -37,9 +37,9 @@ pub(crate) async fn dial(
 }
 
 /// The listener's first answer: a challenge, or else its hello.
-struct Opening(Option<Challenge>);
+struct Greeting(Option<Challenge>);
 
-impl TryFrom<Message> for Opening {
+impl TryFrom<Message> for Greeting {
     type Error = Message;
 
     fn try_from(message: Message) -> Result<Self, Message> {

@@ -55,7 +55,7 @@ pub struct Masters {
 
 enum Way {
     Fixed(Arc<Peer>),
-    Elected(Box<Election>),
+    Elected(Arc<Election>),
 }
 
 impl Masters {
@@ -64,8 +64,8 @@ impl Masters {
         let way = match address {
             MasterAddress::Fixed(address) => Way::Fixed(peers.get(&address)),
             MasterAddress::Elected(arbiter) => {
-                let (known, looked) = Default::default();
-                Way::Elected(Box::new(Election { arbiter, peers: peers.clone(), known, looked }))
+                let ((known, looked), scope) = (Default::default(), scope.clone());
+                Way::Elected(Arc::new(Election { arbiter, peers: peers.clone(), scope, known, looked }))
             }
         };
         Self { peers, way }
@@ -138,6 +138,7 @@ impl Masters {
 struct Election {
     arbiter: Arc<dyn Arbiter>,
     peers: Arc<Peers>,
+    scope: Scope,
     known: Mutex<Known>,
     /// When the arbiter was last asked, and its failure if any. It is locked during the asking.
     looked: async_lock::Mutex<Option<(Instant, Result<()>)>>,
@@ -149,6 +150,7 @@ struct Known {
     /// Whether the arbiter's last word was that this one leads.
     leads: bool,
     down_since: Option<Instant>,
+    is_looking_behind: bool,
 }
 
 impl Election {
@@ -167,6 +169,24 @@ impl Election {
 
     /// Runs `attempt` with the leader, and again with each that follows it. The arbiter is asked only in doubt.
     async fn follow<T>(
+        self: &Arc<Self>,
+        call: &Call,
+        terms: Terms<'_>,
+        attempt: impl AsyncFn(&Peer) -> Result<T>,
+    ) -> Result<T> {
+        let outcome = self.pursue(call, terms, attempt).await;
+        // Calls with short deadlines end before the doubt does, so they would never find the next leader.
+        if outcome.is_err() && !std::mem::replace(&mut self.known.lock().is_looking_behind, true) {
+            let election = self.clone();
+            self.scope.spawn(0, async move || {
+                _ = election.look().await;
+                election.known.lock().is_looking_behind = false;
+            });
+        }
+        outcome
+    }
+
+    async fn pursue<T>(
         &self,
         call: &Call,
         terms: Terms<'_>,

@@ -189,7 +189,7 @@ impl<S: Service> Host<S> {
         connection.send(&hello.into(), &[]).await?;
         let at_work = if connection.is_near() { Activity::Holding } else { Activity::Serving };
         while guest.begin(Activity::Waiting) {
-            connection.vigil.patience = None;
+            (connection.vigil.patience, connection.header_seat) = (None, None);
             let request = connection.receive().await;
             connection.vigil.patience = Some(STALL_TIMEOUT);
             let served = match request {

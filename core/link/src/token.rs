@@ -17,7 +17,7 @@ const LEAST_BYTES: usize = 16;
 const MOST_BYTES: usize = 4096;
 const NONCE_BYTES: usize = 32;
 
-pub(crate) const HOW_TO_SET: &str = "give every process the same KVFERRY_TOKEN or KVFERRY_TOKEN_FILE";
+pub const HOW_TO_SET: &str = "give every process the same KVFERRY_TOKEN or KVFERRY_TOKEN_FILE";
 
 pub struct Token(String);
 

@@ -148,9 +148,12 @@ impl Node {
                 let node = holdings.table.lock().id();
                 match masters.ask(&call, masters.patiently(), Drain { node }).await {
                     Ok(Draining { is_done: true, stranded }) => return Ok(stranded),
-                    // A new master, which the node has yet to join, does not know it.
-                    Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
-                    _ => call.pause(DRAIN_PAUSE).await.map_err(|ended| ended.during("moving its values"))?,
+                    // The master may be restarting, and then does not know the node until that has joined.
+                    Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Unreachable) => {
+                        call.pause(DRAIN_PAUSE).await.map_err(|_| error)?
+                    }
+                    Err(error) => return Err(error),
+                    Ok(_) => call.pause(DRAIN_PAUSE).await.map_err(|ended| ended.during("moving its values"))?,
                 }
             }
         })

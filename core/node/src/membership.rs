@@ -19,6 +19,7 @@ use crate::table::Table;
 
 /// Values handled under one hold of the table's lock, and sent to the master in one message.
 const SLICE: usize = 2048;
+const POLL_PATIENCE: Duration = Duration::from_secs(1);
 
 pub(crate) struct Membership {
     holdings: Arc<Holdings>,
@@ -164,7 +165,8 @@ impl Membership {
         (self.obeyed, self.news) = (orders.position, orders.news);
         self.removal_epoch = self.removal_epoch.max(orders.removal_epoch);
         if orders.is_current {
-            self.current_epoch = self.epoch;
+            // This master's clock may be behind that of an earlier one.
+            self.current_epoch = self.epoch.max(self.removal_epoch).max(self.current_epoch);
         }
         if let Some(errand) = orders.errand {
             self.errand = errand.number;
@@ -187,8 +189,11 @@ impl Membership {
     where
         Reply: TryFrom<Message, Error = Message>,
     {
-        let asked = self.note_awake();
-        let terms = Terms { held: (self.ttl / 10).min(Duration::from_secs(1)), ..Terms::default() };
+        let (asked, request) = (self.note_awake(), request.into());
+        let held = (self.ttl / 10).min(Duration::from_secs(1));
+        // A master that loses its power closes no connection, and the next may be waiting already.
+        let patience = matches!(request, Message::Poll(_)).then_some(held + POLL_PATIENCE);
+        let terms = Terms { held, patience, ..Terms::default() };
         let outcome = self.masters.ask(&call.renewed(self.ttl / 2), terms, request).await;
         self.note_awake();
         if outcome.is_ok() {

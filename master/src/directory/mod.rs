@@ -265,8 +265,8 @@ impl Directory {
         if now > self.now + 2 * self.policy.beat_ms() {
             self.members.excuse_silence(now - self.now);
             self.recovery.extend(now - self.now);
-            self.opening.extend(now - self.now);
         }
+        self.opening.note_gap(now.saturating_sub(self.now));
         self.now = now;
     }
 }

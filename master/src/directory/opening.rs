@@ -10,6 +10,8 @@ use super::{Directory, Millis, Past, Policy, Ticket};
 const REQUESTS_PER_TURN: usize = 4;
 /// The last leader may still be holding the nodes' polls. They look for another only after this long.
 const DOUBT_MS: Millis = 1000;
+/// The clock is read this often meanwhile. A longer gap is a pause, in which no node could join.
+const STEP_MS: Millis = 25;
 
 pub(super) struct Opening {
     /// By then every node that is running and reachable has dialled again.
@@ -27,8 +29,9 @@ impl Opening {
         Self { settled, latest, is_over: *past == Past::None, waiting: VecDeque::new() }
     }
 
-    pub(super) fn extend(&mut self, gap: Millis) {
-        (self.settled, self.latest) = (self.settled + gap, self.latest + gap);
+    pub(super) fn note_gap(&mut self, gap: Millis) {
+        let pause = gap.saturating_sub(2 * STEP_MS);
+        (self.settled, self.latest) = (self.settled + pause, self.latest + pause);
     }
 
     pub(super) fn is_over(&self) -> bool {
@@ -40,7 +43,7 @@ impl Opening {
         use Message::{Claim, Lookup, Remove, RemoveAll, RemoveMatching};
         let is_about_keys =
             matches!(request, Lookup(_) | Claim(_) | Remove(_) | RemoveAll(_) | RemoveMatching(_));
-        if !is_about_keys || (self.is_over && self.waiting.is_empty()) {
+        if !is_about_keys || self.is_over {
             return Some(request);
         }
         self.waiting.push_back((ticket, request));
@@ -53,8 +56,9 @@ impl Directory {
     pub(super) fn next_opening(&self) -> Option<Millis> {
         match &self.opening {
             Opening { is_over: true, waiting, .. } => (!waiting.is_empty()).then_some(self.now),
-            Opening { latest, .. } if self.members.any_joining() => Some(*latest),
-            Opening { settled, .. } => Some(*settled),
+            Opening { settled, latest, .. } => {
+                Some((self.now + STEP_MS).min(if self.members.any_joining() { *latest } else { *settled }))
+            }
         }
     }
 

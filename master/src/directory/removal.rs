@@ -92,7 +92,9 @@ impl Directory {
         self.revoke(self.claims_on(key));
         self.recovery.note_removed(key.hash);
         removed.push(key.tag());
-        found.map(|entry| self.discard(entry)).map_or(Status::Missing, |()| Status::Ok)
+        // One whose holders have all departed may still be arriving on another node.
+        found.or_else(|| self.catalog.find(key)).into_iter().for_each(|entry| self.discard(entry));
+        if found.is_some() { Status::Ok } else { Status::Missing }
     }
 
     /// Takes an entry out of the catalog, and tells its holders to drop it.

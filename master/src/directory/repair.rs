@@ -121,7 +121,7 @@ impl Directory {
         while pass.cursor < self.catalog.span() && work < SLICE && !pass.is_paused {
             let (changes, entry) = (self.catalog.changes(), pass.cursor);
             let is_short = self.catalog.entry_at(entry).is_some() && self.lacks_copies(entry);
-            match if is_short { self.target_for(entry) } else { Target::None } {
+            match if is_short { self.target_for(entry, &mut work) } else { Target::None } {
                 Target::Found(slot) => {
                     self.order_copy(entry, slot);
                     pass.ordered += 1;
@@ -184,7 +184,7 @@ impl Directory {
         }
     }
 
-    fn target_for(&mut self, entry: u32) -> Target {
+    fn target_for(&mut self, entry: u32, work: &mut usize) -> Target {
         let needed = footprint(self.catalog.entry(entry).value.size);
         let candidates = self.members.present().filter(|(slot, member)| {
             member.takes_values()
@@ -200,7 +200,7 @@ impl Directory {
             .collect();
         ranked.sort_unstable();
         for (_, _, is_busy, _, slot) in ranked {
-            let Some(victims) = self.victims_for(entry, slot, needed) else { continue };
+            let Some(victims) = self.victims_for(entry, slot, needed, work) else { continue };
             if is_busy {
                 return Target::Busy;
             }
@@ -217,7 +217,7 @@ impl Directory {
 
     /// What must make way on a node. A lost replica displaces values that would be evicted before it anyway. A
     /// leaving node's value displaces those only if it is pinned.
-    fn victims_for(&self, index: u32, slot: usize, needed: u64) -> Option<Vec<u32>> {
+    fn victims_for(&self, index: u32, slot: usize, needed: u64, work: &mut usize) -> Option<Vec<u32>> {
         let (entry, member) = (self.catalog.entry(index), &self.members[slot]);
         let is_moving = self.catalog.holders(index).any(|holder| self.members[holder].drain.is_some());
         let may_evict = !is_moving || entry.pin(self.now) != Pin::None;
@@ -228,6 +228,7 @@ impl Directory {
             let (victim, _) = in_line.next().filter(|(_, rank)| may_evict && *rank < entry.rank(self.now))?;
             short = short.saturating_sub(footprint(self.catalog.entry(victim).value.size));
             victims.push(victim);
+            *work += 1;
         }
         Some(victims)
     }

@@ -15,12 +15,21 @@ pub struct Node {
     pub frozen: bool,
     pub floor: u64,
     pub expelled: Vec<NodeId>,
+    /// The last that it was given. It carries none out.
+    pub errand: u64,
+    runs_errands: bool,
     epoch: u64,
     obeyed: u64,
     current_epoch: u64,
     removal_epoch: u64,
     news: u64,
     polling: Option<Ticket>,
+}
+
+impl Node {
+    pub fn running_errands(capacity: u64) -> Self {
+        Self { capacity, runs_errands: true, ..Self::default() }
+    }
 }
 
 pub struct Harness {
@@ -103,7 +112,7 @@ impl Harness {
             expelled,
             current_epoch,
             removal_epoch,
-            runs_errands: false,
+            runs_errands: self.nodes[&id].runs_errands,
         });
         let Some(Message::Joined(joined)) = self.reply(ticket) else { return false };
         let inventory = Inventory {
@@ -223,6 +232,7 @@ impl Harness {
                 (node.obeyed, node.news, node.floor) = (orders.position, orders.news, orders.floor);
                 node.removal_epoch = node.removal_epoch.max(orders.removal_epoch);
                 node.current_epoch = if orders.is_current { node.epoch } else { node.current_epoch };
+                node.errand = orders.errand.map_or(node.errand, |errand| errand.number);
                 node.expelled.extend(orders.expelled);
             }
             Some(Some(_)) => {
@@ -230,8 +240,8 @@ impl Harness {
                 return false;
             }
         }
-        let Node { epoch, capacity, obeyed, news, .. } = *node;
-        let ticket = self.submit(Poll { node: NodeId(id), epoch, capacity, obeyed, news, errand: 0 });
+        let Node { epoch, capacity, obeyed, news, errand, .. } = *node;
+        let ticket = self.submit(Poll { node: NodeId(id), epoch, capacity, obeyed, news, errand });
         self.nodes.get_mut(&id).unwrap().polling = Some(ticket);
         true
     }

@@ -4,7 +4,7 @@ use kvferry_link::Legacy;
 use kvferry_master::Past;
 use kvferry_wire::*;
 
-use crate::harness::{Harness, OPENING, TTL, claim, holders, keys};
+use crate::harness::{Harness, Node, OPENING, TTL, claim, holders, keys};
 
 fn replicated(names: &[&str]) -> Harness {
     let mut master = Harness::new(&[4096, 4096]);
@@ -128,4 +128,30 @@ fn with_an_arbiter_a_removal_waits_for_it_and_then_needs_no_witness() {
     assert!(master.reply(removal).is_some());
     master.restart_after(&Past::Recorded(legacy));
     assert!(!master.join(1) && !master.join(2));
+}
+
+#[test]
+fn a_new_master_that_is_paused_still_gives_its_nodes_time_to_join() {
+    let mut master = replicated(&["key"]);
+    master.restart_after(&Past::Unknown);
+    let early = master.send(Lookup { keys: keys(&["key"]), intent: Intent::Probe, locate: false });
+    master.now += 2 * OPENING;
+    master.pass(OPENING / 2);
+    master.join(1);
+    master.pass(OPENING);
+    assert_eq!(master.reply(early), Some(Statuses { statuses: vec![Status::Ok] }.into()));
+}
+
+#[test]
+fn a_key_removed_just_after_its_holder_left_is_not_brought_back_by_a_copy_on_its_way() {
+    let mut master = Harness::new(&[4096]);
+    let version = master.put(claim(&["key"], 64)).placements[0].value.version;
+    master.nodes.insert(2, Node::running_errands(4096));
+    master.join(2);
+    master.ask::<Draining>(Drain { node: NodeId(1) });
+    assert_eq!(master.nodes[&2].errand, 1);
+    master.submit(Leave { node: NodeId(1) });
+    master.submit(Remove { keys: keys(&["key"]), force: false });
+    master.ask::<Done>(Copied { node: NodeId(2), epoch: 1, errand: 1, versions: vec![version] });
+    assert!(!master.has("key"));
 }

@@ -7,6 +7,7 @@ from kvferry._types import Buffers, Intent, Key, Pin, Positions, Wish
 _T = TypeVar("_T")
 
 __all__ = [
+    "HOW_TO_SET_TOKEN",
     "VERSION",
     "Client",
     "Engine",
@@ -33,6 +34,7 @@ __all__ = [
     "warn_of_strangers",
 ]
 
+HOW_TO_SET_TOKEN: str
 VERSION: str
 
 def copy_to_host(source: Memory, host: Memory) -> None: ...

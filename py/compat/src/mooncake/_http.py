@@ -23,7 +23,6 @@ _DISCARD_BYTES = 64 << 10
 #: Each has a thread. Beyond this the oldest makes way, once it has had time for a request.
 _MOST_CONNECTIONS = 256
 _LEAST_STAY_SECONDS = 0.5
-_HOW_TO_SET = "give every process the same KVFERRY_TOKEN or KVFERRY_TOKEN_FILE"
 
 
 def request(name: str, method: str, url: str, body: bytes | None = None) -> tuple[int, bytes]:
@@ -48,7 +47,7 @@ def request(name: str, method: str, url: str, body: bytes | None = None) -> tupl
     except (OSError, ValueError, http.client.HTTPException) as cause:
         raise UnreachableError(f"{name}: {cause!r}; check that it is running at that address") from cause
     if _digest.is_ours(challenge):
-        raise AuthenticationError(f"{name}: it requires the cluster token; {_HOW_TO_SET}")
+        raise AuthenticationError(f"{name}: it requires the cluster token; {_native.HOW_TO_SET_TOKEN}")
     return status, answer
 
 

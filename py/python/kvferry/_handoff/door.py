@@ -20,7 +20,6 @@ from kvferry import _native
 from kvferry._errors import AddressInUseError
 from kvferry._handoff.channel import Channel, HandoffError
 
-_HOW_TO_SET = "give every process the same KVFERRY_TOKEN or KVFERRY_TOKEN_FILE"
 _HANDSHAKE_SECONDS = 10.0
 _HANDSHAKE_BYTES = 4096
 _MOST_HANDSHAKES = 1024
@@ -83,7 +82,7 @@ async def knock(channel: Channel, token: str) -> None:
     nonces = ours, (await channel.receive(_HANDSHAKE_BYTES)).get("nonce")
     channel.send(proof=_proof(token, "receiver", nonces))
     if not _shows(await channel.receive(_HANDSHAKE_BYTES), _proof(token, "sender", nonces)):
-        raise HandoffError(f"it could not show that it has the cluster token; {_HOW_TO_SET}")
+        raise HandoffError(f"it could not show that it has the cluster token; {_native.HOW_TO_SET_TOKEN}")
 
 
 def _proof(token: str, side: str, nonces: tuple[object, object]) -> str:
@@ -95,5 +94,5 @@ def _shows(message: dict[str, Any], proof: str) -> bool:
 
 
 def _refusal(channel: Channel, why: str) -> HandoffError:
-    channel.send(error=f"{why}; {_HOW_TO_SET}")
+    channel.send(error=f"{why}; {_native.HOW_TO_SET_TOKEN}")
     return HandoffError(why)
