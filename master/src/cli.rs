@@ -17,6 +17,7 @@ use crate::{Candidacy, Master, Policy, epoch_by_the_calendar};
 /// One shard is enough until many clients are busy, and the host has other work.
 const CORES_PER_SHARD: usize = 8;
 const MOST_SHARDS: usize = 4;
+const ADMIN_PORT: u16 = 9003;
 
 /// Runs the master of a kvferry store, until SIGTERM or Ctrl-C.
 #[derive(Parser)]
@@ -32,6 +33,15 @@ struct Arguments {
     /// The port to listen on; 0 picks a free one
     #[arg(long, default_value_t = MASTER_PORT)]
     port: u16,
+    /// The port for the live page, /metrics and /health; 0 picks a free one [default: 9003, or none with --port 0]
+    #[arg(long)]
+    admin_port: Option<u16>,
+    /// The IP address for that port [default: --host]
+    #[arg(long)]
+    admin_host: Option<String>,
+    /// Have no such port
+    #[arg(long, conflicts_with_all = ["admin_port", "admin_host"])]
+    no_admin: bool,
     /// How long a lookup with a lease keeps a key from eviction [default: 10s]
     #[arg(long, value_parser = parse_duration)]
     lease: Option<Duration>,
@@ -91,6 +101,18 @@ fn serve(arguments: Arguments) -> Result<()> {
     });
     let master =
         Master::start_as(&network, address.to_bind_exactly()?, policy, candidacy, epoch_by_the_calendar)?;
+    let usual_port = (arguments.port != 0 && !arguments.no_admin).then_some(ADMIN_PORT);
+    let pages = arguments.admin_port.or(usual_port).map(|port| {
+        let host = arguments.admin_host.as_ref().unwrap_or(&address.host);
+        master.serve_pages(&network, Address::parse(host, port)?.to_bind_exactly()?)
+    });
+    match &pages {
+        Some(Ok(pages)) => tracing::info!("pages at http://{}", Address::from(pages.address())),
+        Some(Err(error)) if arguments.admin_port.is_some() => return Err(error.clone()),
+        // Several masters may share a host.
+        Some(Err(error)) => tracing::warn!("serving no pages: {error}; choose another --admin-port"),
+        None => {}
+    }
     tracing::info!("master listening on {}", Address::from(master.address()));
     termination.wait();
     Ok(())

@@ -9,7 +9,7 @@ use kvferry_shard::{now, sleep, warn_throttled};
 use kvferry_wire::{Error, Result};
 use parking_lot::Mutex;
 
-use crate::service::Desk;
+use crate::desk::Desk;
 use crate::{Directory, Past, Policy};
 
 /// Between a standby's looks at the arbiter, and between attempts that have failed.

@@ -4,9 +4,12 @@
 //! nodes' inventories. Every decision is made by the [`Directory`], a state machine with no socket and no
 //! clock. The shards read and write frames side by side, and take turns at that.
 
+mod admin;
 pub mod cli;
+mod desk;
 mod directory;
 mod election;
+pub mod overview;
 mod service;
 mod storage;
 
@@ -16,12 +19,15 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 pub use directory::{Directory, Millis, Past, Policy, Ticket};
 pub use election::Candidacy;
-use kvferry_link::{Network, Scope, Server};
+use kvferry_admin::AdminPort;
+use kvferry_link::{Network, Peers, Scope, Server};
 use kvferry_shard::{block_on, is_simulated, timeout};
-use kvferry_wire::Result;
+use kvferry_wire::{Result, Role};
 
+use crate::admin::Pages;
+use crate::desk::Desk;
 use crate::election::Candidate;
-use crate::service::Desk;
+use crate::service::Reception;
 
 /// Otherwise the standbys only wait for the lease to lapse.
 const RESIGN_TIMEOUT: Duration = Duration::from_secs(2);
@@ -30,6 +36,7 @@ const RESIGN_TIMEOUT: Duration = Duration::from_secs(2);
 pub struct Master {
     server: Server,
     scope: Scope,
+    desk: Arc<Desk>,
     candidate: Option<Arc<Candidate>>,
 }
 
@@ -55,21 +62,30 @@ impl Master {
             let past = if bind.port() == 0 { Past::None } else { Past::Unknown };
             desk.open(Directory::new(clock(), policy, &past), None);
         }
-        let server = Server::start(network, bind, desk.clone())?;
+        let scope = Scope::new("master", network.shards.clone());
+        let nodes = Peers::new(network.clone(), Role::Node, &scope);
+        let reception = Arc::new(Reception { desk: desk.clone(), nodes, scope: scope.clone() });
+        let server = Server::start(network, bind, reception).inspect_err(|_| scope.close())?;
         let candidate = candidacy.map(|mut candidacy| {
             candidacy.address.port = server.announced_port(candidacy.address.port);
             Arc::new(Candidate { candidacy, desk: desk.clone(), policy, clock, term: Default::default() })
         });
-        let scope = Scope::new("master", network.shards.clone());
+        let kept = desk.clone();
         match candidate.clone() {
             Some(candidate) => scope.spawn(0, async move || candidate.run().await),
-            None => scope.spawn(0, async move || desk.keep().await),
+            None => scope.spawn(0, async move || kept.keep().await),
         }
-        Ok(Self { server, scope, candidate })
+        Ok(Self { server, scope, desk, candidate })
     }
 
     pub fn address(&self) -> SocketAddr {
         self.server.address()
+    }
+
+    pub fn serve_pages(&self, network: &Network, bind: SocketAddr) -> Result<AdminPort> {
+        let arbiter = self.candidate.as_ref().map(|candidate| candidate.candidacy.arbiter.clone());
+        let pages = Pages::new(network, self.desk.clone(), arbiter, self.scope.clone());
+        AdminPort::start(bind, network.token.clone(), Arc::new(pages))
     }
 }
 

@@ -8,6 +8,7 @@ mod buffers;
 mod codes;
 mod copy;
 mod cuda_array;
+mod digest;
 mod engine;
 mod errors;
 mod interpreter;
@@ -32,6 +33,8 @@ mod _native {
     #[pymodule_export]
     use crate::copy::{copy_from_host, copy_to_host};
     #[pymodule_export]
+    use crate::digest::{Guard, answer_challenge};
+    #[pymodule_export]
     use crate::engine::Engine;
     use crate::errors::OrRaise;
     #[pymodule_export]
@@ -47,6 +50,12 @@ mod _native {
     #[pyfunction]
     fn driver(py: Python<'_>) -> PyResult<String> {
         Ok(crate::runtime::host(py)?.shards().driver().to_string())
+    }
+
+    /// This process's metrics, in the text format of Prometheus.
+    #[pyfunction]
+    fn metrics(py: Python<'_>) -> PyResult<String> {
+        Ok(crate::runtime::host(py)?.meters().text())
     }
 
     #[pyfunction]

@@ -30,7 +30,19 @@ pub(crate) fn host(py: Python<'_>) -> PyResult<Arc<Host>> {
     let started = py.detach(|| Host::start(&ShardConfig::from_env(MOST_SHARDS)?)).or_raise()?;
     let mut shared = HOST.lock();
     shared.take_if(|host| !is_ours(host));
-    Ok(shared.get_or_insert(Arc::new(started)).clone())
+    let host = shared.get_or_insert_with(|| {
+        serve_metrics(&started);
+        Arc::new(started)
+    });
+    Ok(host.clone())
+}
+
+/// For as long as the process lives. A server that cannot be watched is better than none.
+fn serve_metrics(host: &Host) {
+    match kvferry_admin::serve_from_env(host.meters()) {
+        Ok(port) => std::mem::forget(port),
+        Err(error) => kvferry_shard::warn_throttled!("serving no metrics: {error}"),
+    }
 }
 
 pub(crate) fn network(py: Python<'_>, (transport, devices, everywhere): Wish) -> PyResult<Network> {

@@ -23,6 +23,7 @@ MIB = 1 << 20
 LOOPBACK = "127.0.0.1"
 #: Seconds that anything may take on a busy machine. It is well below the default timeout of a call.
 PATIENCE = 20
+PAGES = r"pages at http://(\S+)\n"
 
 # Runs each message as an expression if it is one, and else as statements.
 _INTERPRETER = """
@@ -218,6 +219,11 @@ class Processes(contextlib.ExitStack):
 
     def master(self, *options, port=0):
         return self.listening(command("kvferry-master"), "--host", LOOPBACK, "--port", str(port), *options)
+
+    def watched_master(self, *options):
+        master = self.master("--admin-port=0", *options)
+        master.pages = master.expect(PAGES)[1]
+        return master
 
     def listening(self, *words, **settings):
         process = self.start(*words, **settings)

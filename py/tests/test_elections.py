@@ -81,8 +81,13 @@ def test_mooncakes_flags_and_address_elect_and_find_a_master(processes, etcd, sp
     assert store.setup(LOOPBACK, "P2PHANDSHAKE", MIB, 0, "tcp", "", f"etcd://{etcd.address}") == 0
     assert store.put("key", b"value") == 0
     assert http(pages, "GET", "/get_all_segments") == (200, f"{store.get_hostname()}\n".encode())
+    assert http(pages, "GET", "/role") == (200, b"standby")
+    assert json.loads(http(pages, "GET", "/leader")[1])["leader_address"] == leader.address
+    assert b"\nkvferry_master_leads 0\n" in http(pages, "GET", "/metrics")[1]
+    assert http(pages, "GET", "/get_all_keys")[0] == 503
     leader.stop(signal.SIGTERM)
     assert store.get("key") == b"value"
+    assert http(pages, "GET", "/get_all_keys") == (200, b"key\n")
     assert "ignoring flags" not in standby.log
     assert store.close() == 0
 

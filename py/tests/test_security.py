@@ -11,7 +11,6 @@ import pytest
 import frames
 import kvferry
 from kvferry._handoff import HandoffError
-from mooncake import _digest
 from mooncake.engine import TransferEngine
 from namespaces import pair
 from support import (
@@ -178,15 +177,6 @@ def test_records_over_http_need_the_token(token, processes):
     assert curl(TOKEN).stdout == "right"
     token(OTHER)
     assert TransferEngine().initialize(LOOPBACK, url, "tcp", "") != 0
-
-
-def test_an_answer_to_an_http_challenge_is_good_once_and_for_one_request():
-    guard = _digest.Guard(TOKEN)
-    answer = _digest.answer(TOKEN, "GET", "/a", guard.challenge())
-    assert not guard.admits("DELETE", "/a", answer)
-    assert not guard.admits("GET", "/b", answer)
-    assert not _digest.Guard(TOKEN).admits("GET", "/a", answer)
-    assert [guard.admits("GET", "/a", answer) for _ in range(2)] == [True, False]
 
 
 def test_mooncake_client_tells_its_settings_only_to_members(token, processes):

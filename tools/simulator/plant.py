@@ -63,7 +63,7 @@ BUGS = [
     ),
     Bug(
         "a leader serves after its lease",
-        "master/src/service.rs",
+        "master/src/desk.rs",
         {"time >= end": "false"},
         "came back|lost",
     ),

@@ -2,6 +2,7 @@
 
 mod demo;
 mod node;
+mod status;
 
 use std::ffi::OsString;
 
@@ -25,6 +26,9 @@ enum Command {
     /// Lends this host's memory to a store, until SIGTERM or Ctrl-C
     #[command(after_help = "Example:\n  kvferry node --master cache-master:50051 --lend 64GiB")]
     Node(node::Arguments),
+    /// Shows a store's nodes, use, hit rate and recent faults
+    #[command(after_help = "Example:\n  kvferry status --master cache-master")]
+    Status(status::Arguments),
 }
 
 /// Gives the exit status. `launcher` is the command line that starts this program again.
@@ -37,6 +41,10 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>, launcher: &[OsString]
         Command::Node(arguments) => {
             log::init(Level::INFO);
             node::run(arguments)
+        }
+        Command::Status(arguments) => {
+            log::init(Level::ERROR);
+            status::run(arguments)
         }
     };
     outcome.inspect_err(|error| eprintln!("kvferry: {error:#}")).is_err().into()

@@ -3,6 +3,7 @@
 use std::num::NonZero;
 use std::time::Duration;
 
+use kvferry_admin::AdminPort;
 use kvferry_auto::{Choice, Host};
 use kvferry_link::{Address, MasterAddress, PortRange};
 use kvferry_memory::ByteSize;
@@ -32,6 +33,9 @@ pub(crate) struct Arguments {
     /// Where to look for a free port, such as 15000-15099 [default: anywhere]
     #[arg(long)]
     ports: Option<PortRange>,
+    /// A port for /metrics and /health, on the same interfaces; 0 picks a free one [default: none]
+    #[arg(long)]
+    admin_port: Option<u16>,
     /// How long to move values to other nodes after SIGTERM; 0s leaves at once
     #[arg(long, default_value = "20s", value_parser = humantime::parse_duration)]
     drain_timeout: Duration,
@@ -64,6 +68,9 @@ pub(crate) fn run(arguments: Arguments) -> anyhow::Result<()> {
     network.listening.bind = arguments.bind.or(network.listening.bind);
     network.listening.ports = arguments.ports.or(network.listening.ports);
     let node = Node::start(&network, config)?;
+    let serve = |port| AdminPort::start((node.bound().ip(), port).into(), None, network.meters.clone());
+    let pages = arguments.admin_port.map(serve).transpose()?;
+    pages.iter().for_each(|pages| tracing::info!("pages at http://{}", Address::from(pages.address())));
     if termination.wait() == Stop::Politely {
         node.drain_unless(arguments.drain_timeout, || termination.is_pending());
     }

@@ -28,7 +28,16 @@ impl StandIn {
             removal_epoch,
             runs_errands,
         })?;
-        let mut poll = Poll { node: id, epoch, capacity, obeyed: 0, news: 0, errand: 0 };
+        let mut poll = Poll {
+            node: id,
+            epoch,
+            capacity,
+            obeyed: 0,
+            news: 0,
+            errand: 0,
+            sent_bytes: 0,
+            received_bytes: 0,
+        };
         line.ask::<Orders>(poll.clone())?;
         let is_alive = Arc::new(AtomicBool::new(true));
         let stand_in = Self(is_alive.clone());

@@ -1,5 +1,7 @@
 //! A get for callers that have no buffers, because they do not know how large the values are.
 
+use std::time::Instant;
+
 use bytes::Bytes;
 use kvferry_link::Call;
 use kvferry_memory::Scratch;
@@ -8,6 +10,7 @@ use kvferry_wire::{ErrorKind, Intent, Keys, Result};
 
 use crate::get::Get;
 use crate::lookup::locate_all;
+use crate::meters::BatchMeter;
 use crate::{Location, Outcomes, Session, Wanted};
 
 /// Up to here, copying the values to where they belong costs less than a second call would.
@@ -29,6 +32,24 @@ pub(crate) async fn fetch(
         if let Some(fetched) = attempt(session, call, keys, intent).await? {
             return Ok(fetched);
         }
+    }
+}
+
+/// The keys that were only located, and the time, are left to the get that follows.
+pub(crate) fn note(
+    meter: &BatchMeter,
+    started: Instant,
+    keys: usize,
+    outcomes: &Result<Outcomes<Option<Fetched>>>,
+) {
+    let is_located = |outcome: &&Result<_>| matches!(outcome, Ok(Some(Fetched::Located(_))));
+    let describe = |_, fetched: &_| match fetched {
+        Some(Fetched::Value(bytes)) => (true, bytes.len() as u64),
+        _ => (false, 0),
+    };
+    match outcomes.as_ref().ok().filter(|outcomes| outcomes.iter().any(|outcome| is_located(&outcome))) {
+        Some(outcomes) => meter.count(outcomes.iter().filter(|outcome| !is_located(outcome)), describe),
+        None => meter.note(started, keys, outcomes, describe),
     }
 }
 

@@ -24,7 +24,7 @@ pub enum Wanted {
 }
 
 impl Wanted {
-    fn buffer_bytes(&self) -> u64 {
+    pub(crate) fn buffer_bytes(&self) -> u64 {
         match self {
             Self::Whole { capacity } => *capacity,
             Self::Ranges(ranges) => ranges.iter().fold(0, |total, range| total.saturating_add(range.length)),

@@ -10,25 +10,28 @@ mod fetch;
 mod get;
 mod health;
 mod lookup;
+mod meters;
 mod put;
 mod stripe;
 mod transfer;
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 pub use fetch::Fetched;
 pub use get::Wanted;
 use kvferry_link::{Call, MasterAddress, Masters, Network, Operation, Peer, Peers, Registry, Scope};
 use kvferry_memory::{Buffers, Region};
-use kvferry_shard::{Readable, Writable};
+use kvferry_shard::{Readable, Writable, now};
 use kvferry_wire::{
-    Done, Intent, Keys, ListNodes, Message, NodeInfo, Nodes, RemoveAll, RemoveMatching, Result, Role, limits,
+    Done, Inspect, Intent, Keys, ListNodes, Message, NodeInfo, Nodes, RemoveAll, RemoveMatching, Report,
+    Result, Role, limits,
 };
 pub use lookup::Location;
 pub use put::PutOptions;
 
 use crate::health::Health;
+use crate::meters::ClientMeters;
 
 /// One result for each key of a batch, in order.
 pub type Outcomes<T> = Vec<Result<T>>;
@@ -48,12 +51,13 @@ pub struct Client(Arc<Session>);
 struct Session {
     network: Network,
     scope: Scope,
-    /// In front of every key: the tenant's length and name.
+    /// In front of every key.
     prefix: Vec<u8>,
     masters: Masters,
     nodes: Arc<Peers>,
     health: Arc<Health>,
     registry: Registry,
+    meters: ClientMeters,
 }
 
 impl Client {
@@ -69,15 +73,16 @@ impl Client {
 
     /// Does not wait for the master.
     pub fn new(network: &Network, config: ClientConfig) -> Result<Self> {
-        limits::within(config.tenant.len() as u64, limits::TENANT_BYTES, "bytes in the tenant's name")?;
+        let prefix = kvferry_wire::tenant_prefix(&config.tenant)?;
         let scope = Scope::new("store", network.shards.clone());
         Ok(Self(Arc::new(Session {
             network: network.clone(),
-            prefix: [&[config.tenant.len() as u8], config.tenant.as_bytes()].concat(),
+            prefix,
             masters: Masters::new(network, config.master, &scope),
             nodes: Peers::new(network.clone(), Role::Node, &scope),
             health: Arc::default(),
             registry: Registry::new(network, &scope),
+            meters: ClientMeters::new(&network.meters),
             scope,
         })))
     }
@@ -100,7 +105,13 @@ impl Client {
         options: PutOptions,
     ) -> Operation<Outcomes<()>> {
         self.operation(async move |session, call| {
-            put::put(&session, &call, &keys, &sizes, buffers, &options).await
+            let (started, outcomes) =
+                (now(), put::put(&session, &call, &keys, &sizes, buffers, &options).await);
+            session
+                .meters
+                .put
+                .note(started, keys.len(), &outcomes, |key, was_there| (*was_there, sizes[key]));
+            Ok(outcomes?.into_iter().map(|outcome| outcome.map(drop)).collect())
         })
     }
 
@@ -118,7 +129,9 @@ impl Client {
         known: Option<Vec<Location>>,
     ) -> Operation<Outcomes<Option<u64>>> {
         self.operation(async move |session, call| {
-            get::Get::new(&session, &call, &keys, &wanted, buffers)?.run(intent, known).await
+            let get =
+                async { get::Get::new(&session, &call, &keys, &wanted, buffers)?.run(intent, known).await };
+            session.note_get(now(), &wanted, get.await)
         })
     }
 
@@ -132,28 +145,47 @@ impl Client {
         locations: Vec<Location>,
     ) -> Operation<Outcomes<Option<u64>>> {
         self.operation(async move |session, call| {
-            let get = get::Get::new(&session, &call, &keys, &wanted, buffers)?.without_following();
-            get.run(Intent::Probe, Some(locations)).await
+            let get = async {
+                let get = get::Get::new(&session, &call, &keys, &wanted, buffers)?.without_following();
+                get.run(Intent::Probe, Some(locations)).await
+            };
+            session.note_get(now(), &wanted, get.await)
         })
     }
 
     /// Loads the values if they are small together, and otherwise only locates them.
     pub fn fetch(&self, keys: Keys, intent: Intent) -> Operation<Outcomes<Option<Fetched>>> {
-        self.operation(async move |session, call| fetch::fetch(&session, &call, &keys, intent).await)
+        self.operation(async move |session, call| {
+            let (started, outcomes) = (now(), fetch::fetch(&session, &call, &keys, intent).await);
+            fetch::note(&session.meters.get, started, keys.len(), &outcomes);
+            outcomes
+        })
     }
 
     pub fn exists(&self, keys: Keys, intent: Intent) -> Operation<Outcomes<bool>> {
-        self.operation(async move |session, call| lookup::exists(&session, &call, &keys, intent).await)
+        self.operation(async move |session, call| {
+            let (started, outcomes) = (now(), lookup::exists(&session, &call, &keys, intent).await);
+            session.meters.lookup.note(started, keys.len(), &outcomes, |_, found| (*found, 0));
+            outcomes
+        })
     }
 
     pub fn locate(&self, keys: Keys, intent: Intent) -> Operation<Outcomes<Option<Location>>> {
-        self.operation(async move |session, call| lookup::locate_all(&session, &call, &keys, intent).await)
+        self.operation(async move |session, call| {
+            let (started, outcomes) = (now(), lookup::locate_all(&session, &call, &keys, intent).await);
+            session.meters.lookup.note(started, keys.len(), &outcomes, |_, found| (found.is_some(), 0));
+            outcomes
+        })
     }
 
     /// Gives whether each key was there. Once this ends, no client can read the removed values. Without
     /// `force`, a leased key stays and is an error.
     pub fn remove(&self, keys: Keys, force: bool) -> Operation<Outcomes<bool>> {
-        self.operation(async move |session, call| lookup::remove(&session, &call, &keys, force).await)
+        self.operation(async move |session, call| {
+            let (started, outcomes) = (now(), lookup::remove(&session, &call, &keys, force).await);
+            session.meters.remove.note(started, keys.len(), &outcomes, |_, found| (*found, 0));
+            outcomes
+        })
     }
 
     /// Removes this tenant's keys, and gives their number. Without `force`, leased keys stay.
@@ -179,6 +211,13 @@ impl Client {
         self.operation(async move |session, call| {
             let Nodes { nodes } = session.ask_master(&call, ListNodes {}).await?;
             Ok(nodes.into_iter().map(|node| node.address).collect())
+        })
+    }
+
+    /// The master's overview of the store, as JSON.
+    pub fn report(&self) -> Operation<String> {
+        self.operation(async move |session, call| {
+            Ok(session.ask_master::<Report>(&call, Inspect {}).await?.json)
         })
     }
 
@@ -211,6 +250,19 @@ impl Session {
         Reply: TryFrom<Message, Error = Message>,
     {
         self.masters.ask(call, self.masters.patiently(), request).await
+    }
+
+    fn note_get(
+        &self,
+        started: Instant,
+        wanted: &[Wanted],
+        outcomes: Result<Outcomes<Option<u64>>>,
+    ) -> Result<Outcomes<Option<u64>>> {
+        let describe = |key: usize, got: &Option<u64>| {
+            (got.is_some(), got.unwrap_or_else(|| wanted[key].buffer_bytes()))
+        };
+        self.meters.get.note(started, wanted.len(), &outcomes, describe);
+        outcomes
     }
 
     fn node(&self, info: &NodeInfo) -> Result<Arc<Peer>> {

@@ -43,7 +43,7 @@ struct Put<'a> {
     session: &'a Session,
     call: &'a Call,
     options: &'a PutOptions,
-    batch: Batch<'a, ()>,
+    batch: Batch<'a, bool>,
     sizes: &'a [u64],
     starts: Vec<u64>,
     payload: Arc<Payload>,
@@ -52,6 +52,7 @@ struct Put<'a> {
     refusals: Vec<u8>,
 }
 
+/// Gives for each key whether it was a duplicate.
 pub(crate) async fn put(
     session: &Session,
     call: &Call,
@@ -59,7 +60,7 @@ pub(crate) async fn put(
     sizes: &[u64],
     buffers: Buffers<Readable>,
     options: &PutOptions,
-) -> Result<Outcomes<()>> {
+) -> Result<Outcomes<bool>> {
     limits::same_length(("keys", keys.len()), ("values", sizes.len()))?;
     check_replicas(options.replicas)?;
     limits::within(options.prefer.len() as u64, limits::PREFERRED_NODES, "preferred nodes")?;
@@ -119,7 +120,7 @@ impl Put<'_> {
             match location {
                 Ok(location) if location.size() == self.sizes[key] => claims.push((key, location)),
                 Ok(_) => return Err(Error::protocol("the master granted a claim of another size")),
-                Err(Status::Exists) => self.batch.settle(key, Ok(())),
+                Err(Status::Exists) => self.batch.settle(key, Ok(true)),
                 Err(Status::NoSpace) => self.batch.settle(key, Err(no_space(self.sizes[key]))),
                 Err(_) => {}
             }
@@ -203,7 +204,7 @@ impl Put<'_> {
         let Statuses { statuses } = self.session.ask_master(self.call, Commit { versions, landed }).await?;
         check_answers(claims.len(), statuses.len())?;
         for ((key, _), _) in claims.iter().zip(statuses).filter(|(_, status)| *status == Status::Ok) {
-            self.batch.settle(*key, Ok(()));
+            self.batch.settle(*key, Ok(false));
         }
         Ok(())
     }

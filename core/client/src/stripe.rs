@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use kvferry_link::{Call, Connection, Local, Peer, Route, Terms};
 use kvferry_memory::{Buffers, PoolView, is_on_host};
+use kvferry_metrics::Path;
 use kvferry_shard::{Readable, Sink, Source, Writable, note_peers_small_calls};
 use kvferry_wire::limits::KIB;
 use kvferry_wire::{Access, Extents, Keys, Message, Moved, NodeId, Part, Pin, Result, Served, Status};
@@ -62,6 +63,12 @@ impl Span {
     pub(crate) fn local_bytes(&self) -> Range<u64> {
         self.local..self.local + self.length
     }
+}
+
+pub(crate) struct Delivery {
+    pub(crate) statuses: Vec<Status>,
+    pub(crate) path: Path,
+    pub(crate) bytes: u64,
 }
 
 pub(crate) struct Stripe {
@@ -130,7 +137,7 @@ impl Stripe {
         legs
     }
 
-    pub(crate) async fn run(self) -> Result<Vec<Status>> {
+    pub(crate) async fn run(self) -> Result<Delivery> {
         let Self { call, peer, direct, has_choice, payload, request, local } = self;
         let message = Message::Access(request);
         let Message::Access(request) = &message else { unreachable!("it was just made") };
@@ -140,12 +147,12 @@ impl Stripe {
             if let Some(direct) = &direct
                 && let Some(statuses) = offer(&**direct, request, pieces.local(), connection).await?
             {
-                return Ok(statuses);
+                return Ok((statuses, Path::Rdma));
             }
             if bytes >= LEAST_MAPPED_BYTES
                 && let Some(pool) = connection.pool().await?
             {
-                return copy_through(&pool, request, &payload, &local, connection).await;
+                return Ok((copy_through(&pool, request, &payload, &local, connection).await?, Path::Local));
             }
             let statuses = statuses_of(request, connection.ask(&message, &pieces.sources).await?)?;
             if statuses.iter().all(|status| *status == Status::Ok) {
@@ -154,11 +161,12 @@ impl Stripe {
                 let present = present(request, &statuses, local.iter().cloned());
                 connection.receive_payload(&payload.pieces(present).sinks).await?;
             }
-            Ok(statuses)
+            Ok((statuses, connection.path()))
         };
         let patience = has_choice.then_some(PATIENCE).or((!request.write).then_some(LAST_PATIENCE));
         let terms = Terms { bytes, patience, ..Terms::default() };
-        peer.exchange(&call, terms, talk).await
+        let (statuses, path) = peer.exchange(&call, terms, talk).await?;
+        Ok(Delivery { bytes: request.bytes_with(&statuses), statuses, path })
     }
 }
 

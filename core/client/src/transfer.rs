@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use futures_util::future::join_all;
 use kvferry_link::{self as link, Call, Peer};
+use kvferry_metrics::Direction;
 use kvferry_wire::limits::KIB;
 use kvferry_wire::{ErrorKind, NodeInfo, Result, Status, Value};
 
@@ -132,9 +133,14 @@ impl Transfer {
             {
                 session.health.report(&session.scope, call, node, peer, error);
             }
+            if let Ok(delivery) = &reply {
+                let direction = Direction::sent_if(matches!(**payload, Payload::Put(..)));
+                session.meters.traffic.note(delivery.path, direction, delivery.bytes);
+            }
             for (position, leg) in legs.into_iter().enumerate() {
                 if matches!(outcomes[leg], Ok(Status::Ok)) {
-                    outcomes[leg] = reply.as_ref().map(|statuses| statuses[position]).map_err(Clone::clone);
+                    outcomes[leg] =
+                        reply.as_ref().map(|reply| reply.statuses[position]).map_err(Clone::clone);
                 }
             }
         }

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use kvferry_link::{self as link, Answer, Call, Connection, Direct, Network, Peer, Terms};
 use kvferry_memory::{Buffers, is_on_host, within};
+use kvferry_metrics::{CallMeter, Direction, Meters, Path, TrafficMeter};
 use kvferry_shard::{Readable, Sink, Source, Writable};
 use kvferry_wire::limits::KIB;
 use kvferry_wire::{Declined, Done, Error, Hold, Incarnation, Pull, Range, Result, Transfer, total_length};
@@ -20,7 +21,21 @@ pub(crate) enum Local {
     Into(Buffers<Writable>),
 }
 
+pub(crate) struct InitiatorMeters {
+    pub(crate) write: CallMeter,
+    pub(crate) read: CallMeter,
+    traffic: TrafficMeter,
+}
+
+impl InitiatorMeters {
+    pub(crate) fn new(meters: &Meters) -> Self {
+        let [write, read] = ["write", "read"].map(|call| CallMeter::new(meters, call));
+        Self { write, read, traffic: TrafficMeter::new(meters, "initiator") }
+    }
+}
+
 pub(crate) struct Batch {
+    meters: Arc<InitiatorMeters>,
     call: Call,
     peer: Arc<Peer>,
     local: Local,
@@ -31,7 +46,13 @@ pub(crate) struct Batch {
 }
 
 impl Batch {
-    pub(crate) fn new(call: Call, peer: Arc<Peer>, local: Local, remote: Vec<Range>) -> Result<Arc<Self>> {
+    pub(crate) fn new(
+        meters: Arc<InitiatorMeters>,
+        call: Call,
+        peer: Arc<Peer>,
+        local: Local,
+        remote: Vec<Range>,
+    ) -> Result<Arc<Self>> {
         let bytes = total_length(remote.iter().copied())?;
         let local_bytes = match &local {
             Local::From(buffers) => buffers.total_bytes(),
@@ -41,7 +62,7 @@ impl Batch {
             let message = format!("the local buffers have {local_bytes} bytes and the remote ranges {bytes}");
             return Err(Error::invalid(message));
         }
-        Ok(Arc::new(Self { call, peer, local, remote, bytes, target: OnceLock::new() }))
+        Ok(Arc::new(Self { meters, call, peer, local, remote, bytes, target: OnceLock::new() }))
     }
 
     pub(crate) async fn run(
@@ -74,6 +95,7 @@ impl Batch {
         self.peer.settle(&self.call).await?;
         let local = if sinks.is_empty() { link::Local::From(&sources) } else { link::Local::Into(&sinks) };
         let done = route.copy(&self.call, local, &self.remote, &self.target).await?;
+        self.meters.traffic.note(Path::Rdma, Direction::sent_if(sinks.is_empty()), done);
         if done < self.bytes {
             direct.fence(&self.call, &self.peer).await?;
         }
@@ -105,16 +127,18 @@ impl Batch {
                     false => self.pull(start..end, &sinks, connection).await?,
                 };
                 if connection.accepted(copied).is_some() {
-                    return Ok(());
+                    return Ok(Path::Local);
                 }
             }
             let request = Transfer { write, ranges: self.remote.clone(), start, end };
             connection.ask::<Done>(&request.into(), &sources).await?;
-            connection.receive_payload(&sinks).await
+            connection.receive_payload(&sinks).await.map(|()| connection.path())
         };
         let terms =
             Terms { bytes: end - start, grace: GRACE, incarnation: Some(&self.target), ..Terms::default() };
-        self.peer.exchange(&self.call, terms, talk).await
+        let path = self.peer.exchange(&self.call, terms, talk).await?;
+        self.meters.traffic.note(path, Direction::sent_if(write), end - start);
+        Ok(())
     }
 
     /// A write to a neighbour. Only its owner may copy into memory, since only it knows when to stop.

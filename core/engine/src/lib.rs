@@ -19,10 +19,11 @@ use std::sync::Arc;
 
 use kvferry_link::{Address, Network, Operation, Peers, Registry, Scope, Server, Terms, primary_ip};
 use kvferry_memory::{Buffers, Region, RemoteAccess};
-use kvferry_shard::{Readable, Writable};
+use kvferry_metrics::TrafficMeter;
+use kvferry_shard::{Readable, Writable, now};
 use kvferry_wire::{Done, FirstRegion, Incarnation, Message, Notify, Ping, Range, Result, Role, limits};
 
-use crate::initiator::{Batch, Local};
+use crate::initiator::{Batch, InitiatorMeters, Local};
 use crate::target::Target;
 
 pub struct Engine {
@@ -32,6 +33,7 @@ pub struct Engine {
     peers: Arc<Peers>,
     target: Arc<Target>,
     server: Server,
+    meters: Arc<InitiatorMeters>,
 }
 
 impl Engine {
@@ -39,13 +41,15 @@ impl Engine {
     pub fn start(network: &Network, address: Address) -> Result<Self> {
         let scope = Scope::new("engine", network.shards.clone());
         let (notes, open) = Default::default();
-        let target = Arc::new(Target { registry: Registry::new(network, &scope), notes, open });
+        let traffic = TrafficMeter::new(&network.meters, "target");
+        let target = Arc::new(Target { registry: Registry::new(network, &scope), notes, open, traffic });
         let address = network.listening.name(address);
         let server = Server::start(network, address.to_bind(), target.clone())?;
         let host = if address.is_unspecific() { primary_ip().to_string() } else { address.host };
         let address = Address { host, port: server.announced_port(address.port) };
         let peers = Peers::new(network.clone(), Role::Engine, &scope);
-        Ok(Self { address, network: network.clone(), scope, peers, target, server })
+        let meters = Arc::new(InitiatorMeters::new(&network.meters));
+        Ok(Self { address, network: network.clone(), scope, peers, target, server, meters })
     }
 
     /// What peers call this engine.
@@ -136,9 +140,16 @@ impl Engine {
 
     fn transfer(&self, peer: &Address, local: Local, remote: Vec<Range>) -> Operation<()> {
         let (network, peers, peer) = (self.network.clone(), self.peers.clone(), peer.clone());
-        let direct = self.target.registry.direct.clone();
+        let (direct, meters) = (self.target.registry.direct.clone(), self.meters.clone());
         self.scope.operation(async move |call| {
-            Batch::new(call, peers.get(&peer), local, remote)?.run(&network, direct).await
+            let meter = if matches!(local, Local::From(_)) { &meters.write } else { &meters.read };
+            let started = now();
+            let outcome = match Batch::new(meters.clone(), call, peers.get(&peer), local, remote) {
+                Ok(batch) => batch.run(&network, direct).await,
+                Err(error) => Err(error),
+            };
+            meter.note(started, 1, &outcome);
+            outcome
         })
     }
 }

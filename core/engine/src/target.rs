@@ -3,6 +3,7 @@
 use futures_lite::future::or;
 use kvferry_link::{Connection, Registry, Service, serve_other};
 use kvferry_memory::{Held, RemoteAccess, is_on_host};
+use kvferry_metrics::{Direction, Path, TrafficMeter};
 use kvferry_shard::note_call;
 use kvferry_wire::{Declined, Done, Error, ErrorKind, Hold, Message, Pull, Result, Role, Transfer};
 use parking_lot::Mutex;
@@ -14,6 +15,7 @@ pub(crate) struct Target {
     pub(crate) notes: Mutex<Notes>,
     /// Where the regions that peers may use start, the oldest first.
     pub(crate) open: Mutex<Vec<u64>>,
+    pub(crate) traffic: TrafficMeter,
 }
 
 impl Service for Target {
@@ -37,8 +39,8 @@ impl Target {
         note_call(transfer.end - transfer.start);
         let needed = if transfer.write { RemoteAccess::ReadWrite } else { RemoteAccess::Read };
         let held = self.registry.regions.hold(&transfer.ranges, needed)?;
-        let (stripe, done) =
-            (transfer.start..transfer.end, Done { count: transfer.end - transfer.start }.into());
+        let (stripe, count) = (transfer.start..transfer.end, transfer.end - transfer.start);
+        let done = Done { count }.into();
         let serve = async {
             if transfer.write {
                 connection.receive_payload(&held.sinks(stripe)).await?;
@@ -47,7 +49,9 @@ impl Target {
                 connection.send(&done, &held.sources(stripe)).await
             }
         };
-        unless_revoked(&held, serve).await
+        unless_revoked(&held, serve).await?;
+        self.traffic.note(connection.path(), Direction::sent_if(!transfer.write), count);
+        Ok(())
     }
 
     async fn pull(&self, pull: Pull, connection: &mut Connection) -> Result<()> {
@@ -57,7 +61,10 @@ impl Target {
             Ok(if is_on_host(&sinks) { neighbour.read(&pull.sources, &sinks).await } else { Err(on_gpu()) })
         };
         let reply = match unless_revoked(&held, copy).await? {
-            Ok(()) => Done { count: pull.end - pull.start }.into(),
+            Ok(()) => {
+                self.traffic.note(Path::Local, Direction::Received, pull.end - pull.start);
+                Done { count: pull.end - pull.start }.into()
+            }
             Err(declined) => declined.into(),
         };
         drop(held);
@@ -73,6 +80,7 @@ impl Target {
         let done = Done { count: hold.end - hold.start }.into();
         unless_revoked(&held, connection.hold_until_released(&done)).await?;
         drop(held);
+        self.traffic.note(Path::Local, Direction::Sent, hold.end - hold.start);
         connection.send(&done, &[]).await
     }
 }

@@ -239,6 +239,6 @@ fn explain(cause: io::Error) -> Error {
 }
 
 /// A peer's words end up in our logs, so they must not be able to forge lines there.
-pub(crate) fn printable(text: &str) -> String {
+pub fn printable(text: &str) -> String {
     text.chars().take(1000).map(|c| if c.is_control() { ' ' } else { c }).collect()
 }

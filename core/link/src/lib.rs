@@ -37,7 +37,7 @@ mod transport;
 pub use address::{Address, default_interface, ip_towards, primary_ip};
 pub use arbiter::{Arbiter, Leader, Legacy, Term};
 pub use call::Call;
-pub use connection::Connection;
+pub use connection::{Connection, printable};
 pub use direct::{Direct, Fabric, Lent, Loan, Local, PROGRESS_INTERVAL, Route};
 pub use listening::{Listening, PortRange};
 pub use masters::{MasterAddress, Masters};

@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use futures_util::future::LocalBoxFuture;
 use kvferry_memory::PoolView;
+use kvferry_metrics::Path;
 use kvferry_shard::Sink;
 use kvferry_wire::{Declined, Done, Error, Incarnation, Message, Range, Release, Result, Share};
 
@@ -56,6 +57,11 @@ impl<T: TryFrom<Message, Error = Message>> TryFrom<Message> for Answer<T> {
 impl Connection {
     pub fn is_near(&self) -> bool {
         self.stream().neighbour().is_some()
+    }
+
+    /// What carries the payloads that no device moves.
+    pub fn path(&self) -> Path {
+        if self.is_near() { Path::Local } else { Path::Tcp }
     }
 
     pub fn neighbour(&self) -> Result<&dyn Neighbour> {

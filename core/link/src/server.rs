@@ -7,7 +7,8 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use kvferry_shard::{Gate, Pass, Sink, sleep, timeout, warn_throttled};
+use kvferry_metrics::ServerMeter;
+use kvferry_shard::{Gate, Pass, Sink, now, sleep, timeout, warn_throttled};
 use kvferry_wire::{Done, Error, ErrorKind, FrameError, Hello, Incarnation, Message, Result, Role};
 use parking_lot::Mutex;
 
@@ -71,7 +72,7 @@ impl Server {
             ours: Incarnation::random(),
             addresses: detour::to_announce(address),
             accepted: AtomicU64::new(0),
-            unknown_messages: AtomicU64::new(0),
+            meter: ServerMeter::new(&network.meters, S::ROLE),
             open: Mutex::default(),
         });
         let near = network.neighbourhood.iter().flat_map(|neighbourhood| neighbourhood.listen(host.ours));
@@ -110,7 +111,7 @@ struct Host<S> {
     ours: Incarnation,
     addresses: Vec<String>,
     accepted: AtomicU64,
-    unknown_messages: AtomicU64,
+    meter: ServerMeter,
     /// A gate for each connection by its number, so that it can be retired from another.
     open: Mutex<HashMap<u64, Arc<Gate>>>,
 }
@@ -151,7 +152,9 @@ impl<S: Service> Host<S> {
         let greeting = async { timeout(HELLO_TIMEOUT, self.greet(&mut visit)).await.unwrap_or_else(silent) };
         match pass.stop().interrupt(greeting).await {
             None => {}
-            Some(Err(error)) => _ = pass.stop().interrupt(turn_away::<S>(visit.connection, &error)).await,
+            Some(Err(error)) => {
+                _ = pass.stop().interrupt(turn_away::<S>(visit.connection, &error, &self.meter)).await
+            }
             Some(Ok((shard, proof))) => {
                 let host = self.clone();
                 self.scope.spawn(shard, move || host.attend(visit, pass, proof));
@@ -180,7 +183,7 @@ impl<S: Service> Host<S> {
         self.open.lock().remove(&number);
         drop(pass);
         if let Some(Err(error)) = ended {
-            turn_away::<S>(connection, &error).await;
+            turn_away::<S>(connection, &error, &self.meter).await;
         }
     }
 
@@ -201,10 +204,13 @@ impl<S: Service> Host<S> {
                 if connection.doing().is_some() {
                     return Err(error);
                 }
+                let count = self.meter.note_failure(&error);
                 if error.kind() == ErrorKind::Unsupported {
-                    let unknown_messages = self.unknown_messages.fetch_add(1, Relaxed) + 1;
                     let (role, peer) = (S::ROLE, Address::from(connection.stream().peer_address()));
-                    warn_throttled!(unknown_messages, "{role} refuses a request from {peer}: {error}");
+                    warn_throttled!(
+                        unknown_messages = count,
+                        "{role} refuses a request from {peer}: {error}"
+                    );
                 }
                 connection.discard(connection.unread_bytes()).await?;
                 connection.send(&Message::from(&error), &[]).await?;
@@ -223,19 +229,34 @@ impl<S: Service> Host<S> {
                     gate.drained().await;
                 }
             }
-            request => return self.service.serve(request, connection).await,
+            request => {
+                let started = is_timed(&request).then(now);
+                self.service.serve(request, connection).await?;
+                started.into_iter().for_each(|started| self.meter.note_served(started));
+                return Ok(());
+            }
         }
         connection.send(&Done { count: 0 }.into(), &[]).await
     }
 }
 
+/// Heartbeats are held on purpose, and would drown what clients wait for.
+fn is_timed(request: &Message) -> bool {
+    use Message::{Access, Claim, Commit, Hold, Lookup, Pull, Remove, Transfer};
+    matches!(
+        request,
+        Lookup(_) | Claim(_) | Commit(_) | Remove(_) | Access(_) | Transfer(_) | Pull(_) | Hold(_)
+    )
+}
+
 /// Says why a connection ends: in the log, and to the peer in its own protocol.
-async fn turn_away<S: Service>(mut connection: Connection, error: &Error) {
+async fn turn_away<S: Service>(mut connection: Connection, error: &Error, meter: &ServerMeter) {
     let is_between_frames = connection.unread_bytes() == 0 && !connection.is_mid_frame();
     let has_left = error.kind() == ErrorKind::Unreachable;
     if has_left && is_between_frames {
         return;
     }
+    meter.note_failure(error);
     let (role, peer) = (S::ROLE, Address::from(connection.stream().peer_address()));
     let truncated = if has_left { " in the middle of a frame" } else { "" };
     warn_throttled!("{role} drops the connection from {peer}{truncated}: {error}");

@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use futures_util::future::LocalBoxFuture;
+use kvferry_metrics::Meters;
 use kvferry_shard::{Shards, Sink, Source};
 use kvferry_wire::Result;
 
@@ -57,12 +58,13 @@ pub struct Network {
     /// With one, every connection starts with both ends showing that they have it.
     pub token: Option<Arc<Token>>,
     pub rooms: Arc<Rooms>,
+    pub meters: Arc<Meters>,
 }
 
 impl Network {
     pub fn new(shards: Shards, transport: Arc<dyn Transport>) -> Self {
-        let (fabric, neighbourhood, listens_everywhere, listening, token, rooms) = Default::default();
-        Self { shards, transport, fabric, neighbourhood, listens_everywhere, listening, token, rooms }
+        let (fabric, neighbourhood, listens_everywhere, listening, token, rooms, meters) = Default::default();
+        Self { shards, transport, fabric, neighbourhood, listens_everywhere, listening, token, rooms, meters }
     }
 
     pub fn attach(&self, scope: &Scope) -> Option<Arc<dyn Direct>> {

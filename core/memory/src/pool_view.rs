@@ -83,7 +83,7 @@ impl PoolView {
         let is_inside =
             |extent: &Range| extent.address.saturating_add(extent.length) <= self.mapping.length();
         let bytes = extents.iter().fold(0, |bytes: u64, extent| bytes.saturating_add(extent.length));
-        if !extents.iter().all(is_inside) || bytes != other.iter().map(Piece::length).sum() {
+        if !extents.iter().all(is_inside) || bytes != other.iter().map(Piece::length).sum::<u64>() {
             return Err(Error::protocol("its extents lie outside its pool, or do not match the values"));
         }
         Ok(extents.iter().map(|extent| self.mapping.piece(extent.address, extent.length)).collect())

@@ -1,8 +1,12 @@
 //! The address that a node listens on, and the one that it announces.
 
 use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
 
-use kvferry_link::Address;
+use kvferry_link::{Address, Call, Masters, Terms};
+use kvferry_wire::{CallBack, Done, ErrorKind, NodeId};
+
+const CHECK_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(crate) struct Place {
     pub(crate) bind: SocketAddr,
@@ -30,4 +34,17 @@ pub(crate) async fn choose(configured: &Address, route: IpAddr) -> Place {
     }
     let anywhere = Address { host: String::new(), port: configured.port };
     Place { bind: anywhere.to_bind(), host: route.to_string(), beside_master: route.is_loopback() }
+}
+
+/// Only a warning, since clients may have a way here that the master lacks.
+pub(crate) async fn have_checked(node: NodeId, masters: &Masters, call: &Call) {
+    let terms = Terms { held: CHECK_TIMEOUT, ..Terms::default() };
+    match masters.ask::<Done>(&call.renewed(CHECK_TIMEOUT), terms, CallBack { node }).await {
+        Err(error) if error.kind() == ErrorKind::System => tracing::warn!(
+            "{error}. Clients will probably fail too: open that port, or announce an address that they can reach \
+             with --host or local_hostname"
+        ),
+        Err(error) => tracing::debug!("this node's address has not been checked: {error}"),
+        Ok(_) => {}
+    }
 }

@@ -12,7 +12,9 @@ mod membership;
 mod offers;
 mod service;
 mod table;
+mod traffic;
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
@@ -29,6 +31,7 @@ use parking_lot::Mutex;
 use crate::errands::Courier;
 use crate::membership::Membership;
 use crate::service::Holdings;
+use crate::traffic::Traffic;
 
 /// Without a goodbye the master only finds out later, so it is not worth a long wait.
 const LEAVE_TIMEOUT: Duration = Duration::from_millis(500);
@@ -93,7 +96,7 @@ impl Node {
                 Pool::new(config.capacity_bytes, network.neighbourhood.is_some(), pinner(direct.clone()))?
             }
         };
-        Ok(Arc::new(Holdings::new(pool, direct)))
+        Ok(Arc::new(Holdings::new(pool, direct, Traffic::new(&network.meters))))
     }
 
     async fn join(
@@ -126,6 +129,10 @@ impl Node {
             call: call.clone(),
         };
         scope.spawn(0, move || courier.run(assignments));
+        if !place.beside_master {
+            let (node, masters, call) = (holdings.table.lock().id(), masters.clone(), call.clone());
+            scope.spawn(0, async move || announce::have_checked(node, &masters, &call).await);
+        }
         scope.spawn(0, move || membership.keep(call));
         tracing::info!(
             "node {address} lends {} to master {}",
@@ -138,6 +145,11 @@ impl Node {
     /// What clients call this node, also when they prefer it.
     pub fn address(&self) -> &Address {
         &self.address
+    }
+
+    /// Where it listens.
+    pub fn bound(&self) -> SocketAddr {
+        self.server.address()
     }
 
     /// Takes no more values, and has its own moved to other nodes while it serves on. Gives the number that
@@ -153,7 +165,9 @@ impl Node {
                         call.pause(DRAIN_PAUSE).await.map_err(|_| error)?
                     }
                     Err(error) => return Err(error),
-                    Ok(_) => call.pause(DRAIN_PAUSE).await.map_err(|ended| ended.during("moving its values"))?,
+                    Ok(_) => {
+                        call.pause(DRAIN_PAUSE).await.map_err(|ended| ended.during("moving its values"))?
+                    }
                 }
             }
         })

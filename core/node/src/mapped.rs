@@ -30,6 +30,7 @@ impl Holdings {
             hold(request, &objects, statuses.clone(), connection).await?;
             statuses
         };
+        self.traffic.note(request, &statuses, connection.path());
         connection.send(&served(statuses), &[]).await
     }
 }

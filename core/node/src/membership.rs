@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use futures_channel::mpsc::UnboundedSender;
 use futures_lite::future::yield_now;
 use kvferry_link::{Backoff, Call, Masters, Terms};
+use kvferry_metrics::Direction;
 use kvferry_shard::{now, sleep};
 use kvferry_wire::{
     Done, ErrorKind, Join, Joined, Message, NodeId, NodeInfo, Orders, Poll, Result, Version, limits,
@@ -133,6 +134,7 @@ impl Membership {
             current_epoch: self.current_epoch,
             removal_epoch: self.removal_epoch,
             runs_errands: true,
+            version: env!("CARGO_PKG_VERSION").into(),
         };
         let Joined { epoch, floor, ttl_ms } = self.ask(call, request).await?;
         if self.epoch == 0 {
@@ -155,6 +157,8 @@ impl Membership {
             obeyed: self.obeyed,
             news: self.news,
             errand: self.errand,
+            sent_bytes: self.holdings.traffic.bytes(Direction::Sent),
+            received_bytes: self.holdings.traffic.bytes(Direction::Received),
         };
         let orders: Orders = self.ask(call, request).await?;
         for drops in orders.drops.chunks(SLICE) {

@@ -2,6 +2,7 @@
 
 use futures_util::future::{Either, select};
 use kvferry_link::{Connection, Direct, Local, PROGRESS_INTERVAL};
+use kvferry_metrics::Path;
 use kvferry_shard::{Piece, sleep};
 use kvferry_wire::{Access, Moved, Offer, Progress, Result, Status};
 
@@ -22,6 +23,7 @@ impl Holdings {
             }
             None => (None, offer.rails.clone()),
         };
+        statuses.iter().for_each(|statuses| self.traffic.note(request, statuses, Path::Rdma));
         let reply = Moved { declined: statuses.is_none(), statuses: statuses.unwrap_or_default(), closed };
         connection.send(&reply.into(), &[]).await
     }

@@ -12,6 +12,7 @@ use kvferry_wire::{Access, Error, ErrorKind, Message, NodeId, Part, Result, Role
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::table::{Admission, Object, Table, Wish};
+use crate::traffic::Traffic;
 
 /// The master has made room for every write, but its orders to evict may still be on their way. This is
 /// well below the second after which a client takes the node for frozen.
@@ -31,13 +32,14 @@ pub(crate) struct Holdings {
     is_short: AtomicBool,
     /// It is about to tell the master so, and removals will then no longer wait for it.
     pub(crate) has_left: AtomicBool,
+    pub(crate) traffic: Traffic,
 }
 
 impl Holdings {
-    pub(crate) fn new(pool: Arc<Pool>, direct: Option<Arc<dyn Direct>>) -> Self {
+    pub(crate) fn new(pool: Arc<Pool>, direct: Option<Arc<dyn Direct>>, traffic: Traffic) -> Self {
         let table = Mutex::new(Table::new(NodeId::random(), pool.clone()));
         let (is_short, has_left) = Default::default();
-        Self { pool, direct, table, serving_until: Mutex::new(now()), is_short, has_left }
+        Self { pool, direct, table, serving_until: Mutex::new(now()), is_short, has_left, traffic }
     }
 
     /// What the master may fill. A stalled client keeps dropped values in the pool, and others must then make
@@ -81,7 +83,9 @@ impl Holdings {
                 object.memory.select(bytes_of(part), &mut sources);
             }
         }
-        connection.send(&served(statuses), &sources).await
+        connection.send(&served(statuses.clone()), &sources).await?;
+        self.traffic.note(request, &statuses, connection.path());
+        Ok(())
     }
 
     async fn write(&self, request: &Access, connection: &mut Connection) -> Result<()> {
@@ -98,6 +102,7 @@ impl Holdings {
         }
         connection.receive_payload(&sinks).await?;
         let statuses = self.seal(request, admissions)?;
+        self.traffic.note(request, &statuses, connection.path());
         connection.send(&served(statuses), &[]).await
     }
 

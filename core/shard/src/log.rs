@@ -7,7 +7,8 @@ use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
-/// Starts logging at the level in `KVFERRY_LOG`, or else at `default`. Later calls do nothing.
+/// Starts logging at the level in `KVFERRY_LOG`, or else at `default`, as `KVFERRY_LOG_FORMAT` says. Later calls do
+/// nothing.
 pub fn init(default: tracing::Level) {
     let setting = std::env::var("KVFERRY_LOG").ok().filter(|text| !text.trim().is_empty());
     let parsed = setting.as_ref().map(|text| text.trim().parse::<LevelFilter>());
@@ -16,11 +17,17 @@ pub fn init(default: tracing::Level) {
     let rails = if setting.is_none() { level.max(LevelFilter::INFO) } else { level };
     let filter = Targets::new().with_default(level).with_target("kvferry_rdma", rails);
     let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).log_internal_errors(false);
-    if tracing_subscriber::registry().with(lines).with(filter).try_init().is_ok()
-        && matches!(parsed, Some(Err(_)))
-    {
+    let format = std::env::var("KVFERRY_LOG_FORMAT").unwrap_or_default().trim().to_lowercase();
+    let lines = if format == "json" { lines.json().flatten_event(true).boxed() } else { lines.boxed() };
+    if tracing_subscriber::registry().with(lines).with(filter).try_init().is_err() {
+        return;
+    }
+    if matches!(parsed, Some(Err(_))) {
         let setting = setting.unwrap_or_default();
         tracing::warn!("KVFERRY_LOG={setting:?} is ignored; use off, error, warn, info or debug");
+    }
+    if !["", "text", "json"].contains(&format.as_str()) {
+        tracing::warn!("KVFERRY_LOG_FORMAT={format:?} is ignored; use text or json");
     }
 }
 

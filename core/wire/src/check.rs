@@ -130,7 +130,10 @@ fn check_lists(message: &Message) -> Result<()> {
         }
         Message::Hold(hold) => stripe_bytes(&hold.ranges, hold.start, hold.end).map(drop),
         Message::Grants(grants) => check_windows(&grants.windows),
-        Message::Join(join) => within(join.expelled.len() as u64, limits::EXPULSIONS, "expulsions"),
+        Message::Join(join) => {
+            within(join.version.len() as u64, limits::ADDRESS_BYTES, "bytes in a version")?;
+            within(join.expelled.len() as u64, limits::EXPULSIONS, "expulsions")
+        }
         _ => Ok(()),
     }
 }

@@ -57,6 +57,28 @@ impl ErrorKind {
         Self::Denied,
     ];
 
+    /// For metrics.
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::System => "system",
+            Self::InvalidArgument => "invalid_argument",
+            Self::OutOfRange => "out_of_range",
+            Self::Overlap => "overlap",
+            Self::NotFound => "not_found",
+            Self::BufferTooSmall => "buffer_too_small",
+            Self::NoSpace => "no_space",
+            Self::Leased => "leased",
+            Self::Timeout => "timeout",
+            Self::Cancelled => "cancelled",
+            Self::Unreachable => "unreachable",
+            Self::Protocol => "protocol",
+            Self::AddressInUse => "address_in_use",
+            Self::Closed => "closed",
+            Self::Denied => "denied",
+            Self::Unsupported => "unknown_message",
+        }
+    }
+
     pub(crate) fn from_code(code: u16) -> Self {
         Self::ALL.into_iter().find(|kind| *kind as u16 == code).unwrap_or(Self::System)
     }

@@ -78,3 +78,9 @@ impl fmt::Debug for Keys {
         f.debug_list().entries(self.iter().map(String::from_utf8_lossy)).finish()
     }
 }
+
+/// What goes in front of each of a tenant's keys: its name's length, and its name.
+pub fn tenant_prefix(tenant: &str) -> Result<Vec<u8>> {
+    limits::within(tenant.len() as u64, limits::TENANT_BYTES, "bytes in the tenant's name")?;
+    Ok([&[tenant.len() as u8], tenant.as_bytes()].concat())
+}

@@ -26,7 +26,7 @@ pub use check::{check_replicas, check_value_size, total_length};
 pub use errand::Errand;
 pub use error::{Error, ErrorKind, Result};
 pub use frame::{Frame, FrameDecoder, FrameError, encode};
-pub use keys::Keys;
+pub use keys::{Keys, tenant_prefix};
 pub use message::*;
 pub use rdma::*;
 pub use types::*;

@@ -171,6 +171,12 @@ messages! {
 
     Nodes(NodesArgs, body_as_nodes) { nodes: Vec<NodeInfo> }
 
+    /// Answered by [`Report`].
+    Inspect(InspectArgs, body_as_inspect) {}
+
+    /// What `kvferry status --json` prints.
+    Report(ReportArgs, body_as_report) { json: String }
+
     /// Reads or writes parts of values on a node. Answered by [`Served`].
     ///
     /// A write's payload holds every part. The reply to a read holds those of the values that are `Ok`.
@@ -272,6 +278,8 @@ messages! {
         removal_epoch: u64,
         /// Whether it knows what to do with an [`Errand`].
         runs_errands: bool,
+        /// That of its kvferry, for people.
+        version: String,
     }
 
     Joined(JoinedArgs, body_as_joined) {
@@ -304,6 +312,9 @@ messages! {
         news: u64,
         /// The number of the last errand that the node has taken on.
         errand: u64,
+        /// Of values, for clients, since the node started.
+        sent_bytes: u64,
+        received_bytes: u64,
     }
 
     Orders(OrdersArgs, body_as_orders) {
@@ -331,6 +342,9 @@ messages! {
 
     /// `stranded` counts the values that only leaving nodes have, and that no other has room for.
     Draining(DrainingArgs, body_as_draining) { is_done: bool, stranded: u64 }
+
+    /// Has the master dial the address that this member announces. Answered by [`Done`] if it finds it there.
+    CallBack(CallBackArgs, body_as_call_back) { node: NodeId }
 
     /// The node has stopped serving for good. Answered by [`Done`].
     Leave(LeaveArgs, body_as_leave) { node: NodeId }
@@ -360,6 +374,15 @@ impl Notify {
 }
 
 impl Access {
+    /// The length of the parts whose values are `Ok`.
+    pub fn bytes_with(&self, statuses: &[Status]) -> u64 {
+        self.parts
+            .iter()
+            .filter(|part| statuses[part.value as usize] == Status::Ok)
+            .map(|part| part.length)
+            .sum()
+    }
+
     /// Where each part is, with the parts laid end to end.
     pub fn part_bytes(&self) -> impl Iterator<Item = std::ops::Range<u64>> {
         self.parts.iter().scan(0, |at, part| Some(std::mem::replace(at, *at + part.length)..*at))

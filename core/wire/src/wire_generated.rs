@@ -374,10 +374,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for GidKind {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 46;
+pub const ENUM_MAX_BODY: u8 = 49;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 47] = [
+pub const ENUM_VALUES_BODY: [Body; 50] = [
   Body::NONE,
   Body::Hello,
   Body::Failure,
@@ -425,6 +425,9 @@ pub const ENUM_VALUES_BODY: [Body; 47] = [
   Body::Copied,
   Body::Drain,
   Body::Draining,
+  Body::Inspect,
+  Body::Report,
+  Body::CallBack,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -479,9 +482,12 @@ impl Body {
   pub const Copied: Self = Self(44);
   pub const Drain: Self = Self(45);
   pub const Draining: Self = Self(46);
+  pub const Inspect: Self = Self(47);
+  pub const Report: Self = Self(48);
+  pub const CallBack: Self = Self(49);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 46;
+  pub const ENUM_MAX: u8 = 49;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -530,6 +536,9 @@ impl Body {
     Self::Copied,
     Self::Drain,
     Self::Draining,
+    Self::Inspect,
+    Self::Report,
+    Self::CallBack,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -581,6 +590,9 @@ impl Body {
       Self::Copied => Some("Copied"),
       Self::Drain => Some("Drain"),
       Self::Draining => Some("Draining"),
+      Self::Inspect => Some("Inspect"),
+      Self::Report => Some("Report"),
+      Self::CallBack => Some("CallBack"),
       _ => None,
     }
   }
@@ -4911,6 +4923,180 @@ impl ::core::fmt::Debug for Nodes<'_> {
       ds.finish()
   }
 }
+pub enum InspectOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Inspect<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Inspect<'a> {
+  type Inner = Inspect<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Inspect<'a> {
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Inspect { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    _args: &'args InspectArgs
+  ) -> ::flatbuffers::WIPOffset<Inspect<'bldr>> {
+    let mut builder = InspectBuilder::new(_fbb);
+    builder.finish()
+  }
+
+}
+
+impl ::flatbuffers::Verifiable for Inspect<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct InspectArgs {
+}
+impl<'a> Default for InspectArgs {
+  #[inline]
+  fn default() -> Self {
+    InspectArgs {
+    }
+  }
+}
+
+pub struct InspectBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> InspectBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> InspectBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    InspectBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Inspect<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Inspect<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Inspect");
+      ds.finish()
+  }
+}
+pub enum ReportOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Report<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Report<'a> {
+  type Inner = Report<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Report<'a> {
+  pub const VT_JSON: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Report { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ReportArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Report<'bldr>> {
+    let mut builder = ReportBuilder::new(_fbb);
+    if let Some(x) = args.json { builder.add_json(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn json(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Report::VT_JSON, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Report<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("json", Self::VT_JSON, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ReportArgs<'a> {
+    pub json: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for ReportArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ReportArgs {
+      json: None,
+    }
+  }
+}
+
+pub struct ReportBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReportBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_json(&mut self, json: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Report::VT_JSON, json);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReportBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ReportBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Report<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Report<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Report");
+      ds.field("json", &self.json());
+      ds.finish()
+  }
+}
 pub enum AccessOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -6971,6 +7157,7 @@ impl<'a> Join<'a> {
   pub const VT_CURRENT_EPOCH: ::flatbuffers::VOffsetT = 12;
   pub const VT_REMOVAL_EPOCH: ::flatbuffers::VOffsetT = 14;
   pub const VT_RUNS_ERRANDS: ::flatbuffers::VOffsetT = 16;
+  pub const VT_VERSION: ::flatbuffers::VOffsetT = 18;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -6986,6 +7173,7 @@ impl<'a> Join<'a> {
     builder.add_current_epoch(args.current_epoch);
     builder.add_last_epoch(args.last_epoch);
     builder.add_capacity(args.capacity);
+    if let Some(x) = args.version { builder.add_version(x); }
     if let Some(x) = args.expelled { builder.add_expelled(x); }
     if let Some(x) = args.node { builder.add_node(x); }
     builder.add_runs_errands(args.runs_errands);
@@ -7042,6 +7230,13 @@ impl<'a> Join<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Join::VT_RUNS_ERRANDS, Some(false)).unwrap()}
   }
+  #[inline]
+  pub fn version(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Join::VT_VERSION, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Join<'_> {
@@ -7057,6 +7252,7 @@ impl ::flatbuffers::Verifiable for Join<'_> {
      .visit_field::<u64>("current_epoch", Self::VT_CURRENT_EPOCH, false)?
      .visit_field::<u64>("removal_epoch", Self::VT_REMOVAL_EPOCH, false)?
      .visit_field::<bool>("runs_errands", Self::VT_RUNS_ERRANDS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("version", Self::VT_VERSION, false)?
      .finish();
     Ok(())
   }
@@ -7069,6 +7265,7 @@ pub struct JoinArgs<'a> {
     pub current_epoch: u64,
     pub removal_epoch: u64,
     pub runs_errands: bool,
+    pub version: Option<::flatbuffers::WIPOffset<&'a str>>,
 }
 impl<'a> Default for JoinArgs<'a> {
   #[inline]
@@ -7081,6 +7278,7 @@ impl<'a> Default for JoinArgs<'a> {
       current_epoch: 0,
       removal_epoch: 0,
       runs_errands: false,
+      version: None,
     }
   }
 }
@@ -7119,6 +7317,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> JoinBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<bool>(Join::VT_RUNS_ERRANDS, runs_errands, false);
   }
   #[inline]
+  pub fn add_version(&mut self, version: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Join::VT_VERSION, version);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> JoinBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     JoinBuilder {
@@ -7143,6 +7345,7 @@ impl ::core::fmt::Debug for Join<'_> {
       ds.field("current_epoch", &self.current_epoch());
       ds.field("removal_epoch", &self.removal_epoch());
       ds.field("runs_errands", &self.runs_errands());
+      ds.field("version", &self.version());
       ds.finish()
   }
 }
@@ -7462,6 +7665,8 @@ impl<'a> Poll<'a> {
   pub const VT_OBEYED: ::flatbuffers::VOffsetT = 10;
   pub const VT_NEWS: ::flatbuffers::VOffsetT = 12;
   pub const VT_ERRAND: ::flatbuffers::VOffsetT = 14;
+  pub const VT_SENT_BYTES: ::flatbuffers::VOffsetT = 16;
+  pub const VT_RECEIVED_BYTES: ::flatbuffers::VOffsetT = 18;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -7473,6 +7678,8 @@ impl<'a> Poll<'a> {
     args: &'args PollArgs
   ) -> ::flatbuffers::WIPOffset<Poll<'bldr>> {
     let mut builder = PollBuilder::new(_fbb);
+    builder.add_received_bytes(args.received_bytes);
+    builder.add_sent_bytes(args.sent_bytes);
     builder.add_errand(args.errand);
     builder.add_news(args.news);
     builder.add_obeyed(args.obeyed);
@@ -7525,6 +7732,20 @@ impl<'a> Poll<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Poll::VT_ERRAND, Some(0)).unwrap()}
   }
+  #[inline]
+  pub fn sent_bytes(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Poll::VT_SENT_BYTES, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn received_bytes(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Poll::VT_RECEIVED_BYTES, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Poll<'_> {
@@ -7539,6 +7760,8 @@ impl ::flatbuffers::Verifiable for Poll<'_> {
      .visit_field::<u64>("obeyed", Self::VT_OBEYED, false)?
      .visit_field::<u64>("news", Self::VT_NEWS, false)?
      .visit_field::<u64>("errand", Self::VT_ERRAND, false)?
+     .visit_field::<u64>("sent_bytes", Self::VT_SENT_BYTES, false)?
+     .visit_field::<u64>("received_bytes", Self::VT_RECEIVED_BYTES, false)?
      .finish();
     Ok(())
   }
@@ -7550,6 +7773,8 @@ pub struct PollArgs {
     pub obeyed: u64,
     pub news: u64,
     pub errand: u64,
+    pub sent_bytes: u64,
+    pub received_bytes: u64,
 }
 impl<'a> Default for PollArgs {
   #[inline]
@@ -7561,6 +7786,8 @@ impl<'a> Default for PollArgs {
       obeyed: 0,
       news: 0,
       errand: 0,
+      sent_bytes: 0,
+      received_bytes: 0,
     }
   }
 }
@@ -7595,6 +7822,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PollBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u64>(Poll::VT_ERRAND, errand, 0);
   }
   #[inline]
+  pub fn add_sent_bytes(&mut self, sent_bytes: u64) {
+    self.fbb_.push_slot::<u64>(Poll::VT_SENT_BYTES, sent_bytes, 0);
+  }
+  #[inline]
+  pub fn add_received_bytes(&mut self, received_bytes: u64) {
+    self.fbb_.push_slot::<u64>(Poll::VT_RECEIVED_BYTES, received_bytes, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PollBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     PollBuilder {
@@ -7618,6 +7853,8 @@ impl ::core::fmt::Debug for Poll<'_> {
       ds.field("obeyed", &self.obeyed());
       ds.field("news", &self.news());
       ds.field("errand", &self.errand());
+      ds.field("sent_bytes", &self.sent_bytes());
+      ds.field("received_bytes", &self.received_bytes());
       ds.finish()
   }
 }
@@ -8284,6 +8521,102 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> LeaveBuilder<'a, 'b, A> {
 impl ::core::fmt::Debug for Leave<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("Leave");
+      ds.field("node", &self.node());
+      ds.finish()
+  }
+}
+pub enum CallBackOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct CallBack<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for CallBack<'a> {
+  type Inner = CallBack<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> CallBack<'a> {
+  pub const VT_NODE: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    CallBack { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args CallBackArgs
+  ) -> ::flatbuffers::WIPOffset<CallBack<'bldr>> {
+    let mut builder = CallBackBuilder::new(_fbb);
+    builder.add_node(args.node);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn node(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(CallBack::VT_NODE, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for CallBack<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("node", Self::VT_NODE, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct CallBackArgs {
+    pub node: u64,
+}
+impl<'a> Default for CallBackArgs {
+  #[inline]
+  fn default() -> Self {
+    CallBackArgs {
+      node: 0,
+    }
+  }
+}
+
+pub struct CallBackBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> CallBackBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_node(&mut self, node: u64) {
+    self.fbb_.push_slot::<u64>(CallBack::VT_NODE, node, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> CallBackBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    CallBackBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<CallBack<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for CallBack<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("CallBack");
       ds.field("node", &self.node());
       ds.finish()
   }
@@ -9027,6 +9360,51 @@ impl<'a> Header<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_inspect(&self) -> Option<Inspect<'a>> {
+    if self.body_type() == Body::Inspect {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Inspect::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_report(&self) -> Option<Report<'a>> {
+    if self.body_type() == Body::Report {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Report::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_call_back(&self) -> Option<CallBack<'a>> {
+    if self.body_type() == Body::CallBack {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { CallBack::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Header<'_> {
@@ -9083,6 +9461,9 @@ impl ::flatbuffers::Verifiable for Header<'_> {
           Body::Copied => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Copied>>("Body::Copied", pos),
           Body::Drain => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Drain>>("Body::Drain", pos),
           Body::Draining => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Draining>>("Body::Draining", pos),
+          Body::Inspect => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Inspect>>("Body::Inspect", pos),
+          Body::Report => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Report>>("Body::Report", pos),
+          Body::CallBack => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<CallBack>>("Body::CallBack", pos),
           _ => Ok(()),
         }
      })?
@@ -9454,6 +9835,27 @@ impl ::core::fmt::Debug for Header<'_> {
         },
         Body::Draining => {
           if let Some(x) = self.body_as_draining() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Inspect => {
+          if let Some(x) = self.body_as_inspect() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Report => {
+          if let Some(x) = self.body_as_report() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::CallBack => {
+          if let Some(x) = self.body_as_call_back() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

@@ -91,7 +91,9 @@ impl Directory {
                 continue;
             }
             self.catalog.end_arrival(entry, slot, landed.contains(&version));
-            if !landed.contains(&version) {
+            if landed.contains(&version) {
+                self.totals.copied.add(self.catalog.entry(entry).value.size);
+            } else {
                 self.members.order_drop(slot, version, self.catalog.entry(entry).tag);
                 has_failed = true;
             }
@@ -99,6 +101,8 @@ impl Directory {
         if let Some(errands) = self.members[slot].errands.as_mut().filter(|_| has_failed) {
             errands.doubted_until = self.now + self.policy.ttl_ms();
             self.repairs.note_shortfall();
+            let address = &self.members[slot].info.address;
+            self.faults.note(&format!("node {address} could not copy some values from others"), self.now);
         }
         self.repairs.resume();
         self.members.hurry(slot);

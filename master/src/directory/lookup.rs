@@ -18,8 +18,7 @@ struct Checking {
 impl Job for Checking {
     fn step(&mut self, directory: &mut Directory) -> Option<(Message, Awaited)> {
         let is_done = directory.visit(&self.request.keys, &mut self.done, |directory, _, key| {
-            self.statuses
-                .push(directory.consult(key, self.request.intent).map_or(Status::Missing, |_| Status::Ok))
+            self.statuses.push(directory.consult(key, &self.request).map_or(Status::Missing, |_| Status::Ok))
         });
         is_done.then(|| at_once(Statuses { statuses: std::mem::take(&mut self.statuses) }))
     }
@@ -35,7 +34,7 @@ impl Job for Locating {
     fn step(&mut self, directory: &mut Directory) -> Option<(Message, Awaited)> {
         let is_done =
             directory.visit(&self.request.keys, &mut self.done, |directory, _, key| {
-                match directory.consult(key, self.request.intent) {
+                match directory.consult(key, &self.request) {
                     Some(entry) => directory.locate(entry, &mut self.reply),
                     None => self.reply.nowhere(Status::Missing),
                 }
@@ -74,10 +73,14 @@ impl Directory {
         self.catalog.find(key).filter(|entry| self.members.next_departed().is_none() || is_held(entry))
     }
 
-    fn consult(&mut self, key: Key<'_>, intent: Intent) -> Option<u32> {
-        let entry = self.readable(key)?;
+    fn consult(&mut self, key: Key<'_>, request: &Lookup) -> Option<u32> {
+        let found = self.readable(key);
+        let totals = if request.locate { &mut self.totals.gets } else { &mut self.totals.checks };
+        totals.misses += u64::from(found.is_none());
+        let entry = found?;
+        totals.hits.add(self.catalog.entry(entry).value.size);
         let lease_end = self.now + self.policy.lease.as_millis() as Millis;
-        match intent {
+        match request.intent {
             Intent::Probe => {}
             Intent::Use => self.catalog.touch(entry, self.now, None),
             Intent::Lease => self.catalog.touch(entry, self.now, Some(lease_end)),

@@ -7,6 +7,7 @@ use kvferry_wire::{NodeId, NodeInfo, Version};
 use slab::Slab;
 
 use super::errands::Errands;
+use super::inspection::Throughput;
 use super::repair::Drain;
 use super::{Millis, Ticket};
 
@@ -46,6 +47,8 @@ pub(super) struct Member {
     pub(super) errands: Option<Errands>,
     /// From when it has asked to leave.
     pub(super) drain: Option<Drain>,
+    pub(super) version: String,
+    pub(super) throughput: Throughput,
 }
 
 impl Member {

@@ -71,6 +71,8 @@ impl Directory {
                     came_from,
                     errands: request.runs_errands.then(Errands::default),
                     drain: None,
+                    version: request.version,
+                    throughput: Default::default(),
                 })
             }
         };
@@ -96,7 +98,7 @@ impl Directory {
             return self.members.order_drop(slot, value.version, key.tag());
         }
         let entry = listed.filter(|_| known == Some(value)).unwrap_or_else(|| {
-            listed.into_iter().for_each(|older| self.discard(older));
+            listed.into_iter().for_each(|older| _ = self.discard(older));
             let stored = self.catalog.keys.insert(key.bytes);
             self.catalog.insert(stored, key.tag(), value, pinned_until)
         });
@@ -110,6 +112,7 @@ impl Directory {
         self.answer_poll(slot);
         let member = &mut self.members[slot];
         member.capacity_bytes = request.capacity;
+        member.throughput.note(request, self.now);
         member.drops.confirm(request.obeyed);
         member.poll = Some(HeldPoll { ticket, since: self.now, news: request.news, errand: request.errand });
         // The first is answered at once, which tells the node that it is in service.
@@ -199,7 +202,8 @@ impl Directory {
                 return self.begin_pass();
             };
             if self.catalog.sources(entry).next().is_none() {
-                self.discard(entry);
+                let bytes = self.discard(entry);
+                self.totals.lost.add(bytes);
             }
         }
     }
@@ -207,10 +211,10 @@ impl Directory {
     fn expel(&mut self, id: NodeId, reason: &str) {
         self.recovery.note_expelled(id);
         if let Some(slot) = self.members.slot_of(id) {
-            tracing::warn!(
-                "node {:?} is expelled with its values: {reason}",
-                self.members[slot].info.address
-            );
+            let address = &self.members[slot].info.address;
+            tracing::warn!("node {address:?} is expelled with its values: {reason}");
+            self.faults.note(&format!("node {address} was expelled with its values: {reason}"), self.now);
+            self.totals.expulsions += 1;
             self.depart(slot);
         }
     }

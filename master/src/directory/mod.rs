@@ -7,11 +7,13 @@
 //!   large ones into slices.
 //! - [`recovery`] decides which values from before this master may come back, and [`opening`] waits for them.
 //! - [`repair`] decides what is copied from node to node, and [`errands`] tells the nodes.
+//! - [`inspection`] describes all of that to operators.
 
 mod catalog;
 mod claims;
 mod errands;
 mod groups;
+mod inspection;
 mod jobs;
 mod lookup;
 mod members;
@@ -33,10 +35,11 @@ use std::ops::Range;
 use std::time::Duration;
 
 use kvferry_link::{Legacy, unserved};
-use kvferry_wire::{Done, Error, Message, Nodes, Result, Role};
+use kvferry_wire::{Done, Error, Message, Nodes, Report, Result, Role};
 
 use self::catalog::Catalog;
 use self::claims::Claims;
+use self::inspection::Faults;
 use self::jobs::Job;
 use self::members::Members;
 use self::membership::Adopting;
@@ -47,6 +50,7 @@ use self::removal::{HeldReply, Removing};
 use self::repair::Repairs;
 use self::selection::Selection;
 use self::sweep::Sweep;
+use crate::overview::Totals;
 
 /// Milliseconds since the directory was made.
 pub type Millis = u64;
@@ -124,6 +128,8 @@ pub struct Directory {
     sweeps: VecDeque<Sweep>,
     held: Vec<HeldReply>,
     replies: VecDeque<(Ticket, Message)>,
+    totals: Totals,
+    faults: Faults,
 }
 
 impl Directory {
@@ -145,6 +151,8 @@ impl Directory {
             sweeps: VecDeque::new(),
             held: Vec::new(),
             replies: VecDeque::new(),
+            totals: Totals::default(),
+            faults: Faults::default(),
         }
     }
 
@@ -182,6 +190,10 @@ impl Directory {
             Message::ListNodes(_) => {
                 let nodes = self.members.present().map(|(_, member)| member.info.clone()).collect();
                 self.reply(ticket, Nodes { nodes })
+            }
+            Message::Inspect(_) => {
+                let json = serde_json::to_string(&self.overview()).expect("it has only names and numbers");
+                self.reply(ticket, Report { json })
             }
             Message::Join(join) => self.join(join).map(|joined| self.reply(ticket, joined))?,
             Message::Inventory(inventory) => self.start(ticket, Adopting::new(inventory)),

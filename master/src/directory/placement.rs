@@ -164,7 +164,8 @@ impl Directory {
         doomed.retain(|mate| self.catalog.entry(*mate).is_plain(self.now));
         for entry in doomed.into_iter().chain([index]) {
             self.catalog.holders(entry).for_each(&mut note_room_on);
-            self.discard(entry);
+            let bytes = self.discard(entry);
+            self.totals.evicted.add(bytes);
         }
     }
 

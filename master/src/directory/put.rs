@@ -72,10 +72,13 @@ impl Job for Committing {
 impl Directory {
     pub(super) fn claim(&mut self, ticket: Ticket, request: Claim) -> Result<()> {
         let plan = self.plan(&request);
+        self.note_avoided(&request.avoid);
         // Nodes that start together with the master have joined within a beat or two.
         if !plan.has_nodes() && self.now >= 2 * self.policy.beat_ms() && !self.members.any_joining() {
             let message =
                 "no node lends memory to this store; start `kvferry node`, or let a client lend some";
+            request.sizes.iter().for_each(|size| self.totals.refused.add(*size));
+            self.note_fault(message);
             return Err(Error::new(ErrorKind::NoSpace, message));
         }
         let reply = PlacementsBuilder::new(request.keys.len());
@@ -97,13 +100,19 @@ impl Directory {
         if !request.replace {
             if let Some(entry) = self.readable(key) {
                 self.catalog.touch(entry, self.now, None);
+                self.totals.duplicates.add(size);
                 return Err(Status::Exists);
             }
             if self.claims.of(key, &self.catalog.keys).any(|(_, other)| self.now < other.made + TAKEOVER_MS) {
                 return Err(Status::Busy);
             }
         }
-        let slots = self.place(plan, request, size)?;
+        let placed = self.place(plan, request, size);
+        if placed == Err(Status::NoSpace) {
+            self.totals.refused.add(size);
+            self.note_fault("a put found no room: the pool is leased or pinned, or every node is too small");
+        }
+        let slots = placed?;
         let version = self.claims.open(OpenClaim {
             key: self.catalog.keys.insert(key.bytes),
             hash: key.hash,
@@ -125,7 +134,11 @@ impl Directory {
         let older = self.catalog.find(key);
         // Whoever lost the race claims again, so versions only ever grow.
         self.revoke(self.claims_on(key));
-        older.into_iter().for_each(|older| self.discard(older));
+        if let Some(older) = older {
+            let bytes = self.discard(older);
+            self.totals.removed.add(bytes);
+        }
+        self.totals.stored.add(claim.size);
         if claim.replaces {
             self.recovery.note_removed(claim.hash);
             replaced.push(claim.tag());
@@ -155,6 +168,9 @@ impl Directory {
     /// Checks a slice of the claims that are yet to be checked.
     pub(super) fn expire_claims(&mut self) {
         let expired = self.claims.pick(&mut self.unchecked_claims, SLICE, |claim| claim.expires < self.now);
+        if !expired.is_empty() {
+            self.note_fault("a put was begun and never finished: its client has died, or timed out");
+        }
         self.revoke(expired);
     }
 

@@ -93,17 +93,22 @@ impl Directory {
         self.recovery.note_removed(key.hash);
         removed.push(key.tag());
         // One whose holders have all departed may still be arriving on another node.
-        found.or_else(|| self.catalog.find(key)).into_iter().for_each(|entry| self.discard(entry));
+        if let Some(entry) = found.or_else(|| self.catalog.find(key)) {
+            let bytes = self.discard(entry);
+            self.totals.removed.add(bytes);
+        }
         if found.is_some() { Status::Ok } else { Status::Missing }
     }
 
-    /// Takes an entry out of the catalog, and tells its holders to drop it.
-    pub(super) fn discard(&mut self, index: u32) {
+    /// Takes an entry out of the catalog, and tells its holders to drop it. Gives its size.
+    pub(super) fn discard(&mut self, index: u32) -> u64 {
         let entry = self.catalog.entry(index);
         for slot in self.catalog.holders(index) {
             self.members.order_drop(slot, entry.value.version, entry.tag);
         }
+        let size = entry.value.size;
         self.catalog.remove(index);
+        size
     }
 
     pub(super) fn reply_when_gone(&mut self, ticket: Ticket, reply: Message, awaited: Awaited) {

@@ -69,7 +69,8 @@ impl Directory {
             if !is_spared && sweep.selection.has(self.catalog.key_of(entry)) {
                 sweep.removed +=
                     u64::from(self.catalog.sources(index).any(|slot| self.members.is_present(slot)));
-                self.discard(index);
+                let bytes = self.discard(index);
+                self.totals.removed.add(bytes);
             }
         }
     }

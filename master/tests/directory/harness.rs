@@ -113,6 +113,7 @@ impl Harness {
             current_epoch,
             removal_epoch,
             runs_errands: self.nodes[&id].runs_errands,
+            version: String::new(),
         });
         let Some(Message::Joined(joined)) = self.reply(ticket) else { return false };
         let inventory = Inventory {
@@ -241,7 +242,16 @@ impl Harness {
             }
         }
         let Node { epoch, capacity, obeyed, news, errand, .. } = *node;
-        let ticket = self.submit(Poll { node: NodeId(id), epoch, capacity, obeyed, news, errand });
+        let ticket = self.submit(Poll {
+            node: NodeId(id),
+            epoch,
+            capacity,
+            obeyed,
+            news,
+            errand,
+            sent_bytes: 0,
+            received_bytes: 0,
+        });
         self.nodes.get_mut(&id).unwrap().polling = Some(ticket);
         true
     }

@@ -87,6 +87,7 @@ fn a_claim_moves_on_when_its_node_departs_and_another_takes_the_slot() {
         current_epoch: 0,
         removal_epoch: 0,
         runs_errands: false,
+        version: String::new(),
     });
     master.settle();
     let mut on = holders(&master.reply(ticket).unwrap().try_into().unwrap());

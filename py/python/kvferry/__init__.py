@@ -22,7 +22,7 @@ from kvferry._errors import (
     ProtocolError,
     UnreachableError,
 )
-from kvferry._native import Location, Pointer
+from kvferry._native import Location, Pointer, metrics
 from kvferry._store import Store
 
 __version__: str = _native.VERSION
@@ -48,4 +48,5 @@ __all__ = [
     "Store",
     "Transfer",
     "UnreachableError",
+    "metrics",
 ]

@@ -7,6 +7,7 @@ use std::sync::{Arc, OnceLock};
 use clap::ValueEnum;
 use kvferry_link::{Fabric, Listening, Neighbourhood, Network, Token};
 use kvferry_local::Local;
+use kvferry_metrics::Meters;
 use kvferry_rdma::nic::Nic;
 use kvferry_rdma::{Rdma, Settings};
 use kvferry_shard::{ShardConfig, Shards};
@@ -73,6 +74,10 @@ impl Host {
 
     pub fn shards(&self) -> &Shards {
         &self.tcp.shards
+    }
+
+    pub fn meters(&self) -> &Arc<Meters> {
+        &self.tcp.meters
     }
 
     /// For a master, which moves no values.

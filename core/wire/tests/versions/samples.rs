@@ -91,6 +91,20 @@ fn join() -> Join {
         current_epoch: 0,
         removal_epoch: 0,
         runs_errands: false,
+        version: String::new(),
+    }
+}
+
+fn poll() -> Poll {
+    Poll {
+        node: NODE,
+        epoch: 7,
+        capacity: 8,
+        obeyed: 9,
+        news: 10,
+        errand: 0,
+        sent_bytes: 0,
+        received_bytes: 0,
     }
 }
 
@@ -139,7 +153,7 @@ pub fn all() -> Vec<Message> {
         join().into(),
         Joined { epoch: 7, floor: 8, ttl_ms: 10_000 }.into(),
         inventory().into(),
-        Poll { node: NODE, epoch: 7, capacity: 8, obeyed: 9, news: 10, errand: 0 }.into(),
+        poll().into(),
         orders().into(),
         Leave { node: NODE }.into(),
         Progress {}.into(),
@@ -172,10 +186,15 @@ pub fn all() -> Vec<Message> {
         Access { replicas: 2, ..access() }.into(),
         Join { current_epoch: 6, removal_epoch: 5, runs_errands: true, ..join() }.into(),
         Inventory { replicas: vec![2], ..inventory() }.into(),
-        Poll { node: NODE, epoch: 7, capacity: 8, obeyed: 9, news: 10, errand: 11 }.into(),
+        Poll { errand: 11, ..poll() }.into(),
         Orders { removal_epoch: 4, is_current: true, errand: Some(errand()), ..orders() }.into(),
         Copied { node: NODE, epoch: 7, errand: 5, versions: vec![VERSION] }.into(),
         Drain { node: NODE }.into(),
         Draining { is_done: true, stranded: 12 }.into(),
+        Join { version: "0.1.0".into(), ..join() }.into(),
+        Poll { sent_bytes: 13, received_bytes: 14, ..poll() }.into(),
+        Inspect {}.into(),
+        Report { json: "{}".into() }.into(),
+        CallBack { node: NODE }.into(),
     ]
 }

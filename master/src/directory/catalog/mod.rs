@@ -96,6 +96,7 @@ pub(super) struct Catalog {
     copies: Pool<Copy>,
     /// By the member's slot.
     queues: Vec<Queues>,
+    count: u64,
     uses: u64,
     changes: usize,
     pub(super) groups: Groups,
@@ -105,7 +106,7 @@ impl Catalog {
     pub(super) fn new(seed: u64) -> Self {
         let (index, keys, entries, copies, queues, groups) = Default::default();
         let hasher = FixedState::with_seed(seed);
-        Self { hasher, index, keys, entries, copies, queues, uses: 0, changes: 0, groups }
+        Self { hasher, index, keys, entries, copies, queues, count: 0, uses: 0, changes: 0, groups }
     }
 
     pub(super) fn key<'a>(&self, bytes: &'a [u8]) -> Key<'a> {
@@ -115,6 +116,10 @@ impl Catalog {
     pub(super) fn find(&self, key: Key<'_>) -> Option<u32> {
         let is_its = |index: &u32| self.entry_at(*index).is_some_and(|entry| self.key_of(entry) == key.bytes);
         Some(key.likely_entry).filter(is_its).or_else(|| self.index.with_tag(key.tag()).find(is_its))
+    }
+
+    pub(super) fn count(&self) -> u64 {
+        self.count
     }
 
     pub(super) fn key_of(&self, entry: &Entry) -> &[u8] {
@@ -161,7 +166,7 @@ impl Catalog {
 
     /// The key must be absent. Give the entry a copy next.
     pub(super) fn insert(&mut self, key: StoredKey, tag: u32, value: Value, pinned_until: Millis) -> u32 {
-        self.uses += 1;
+        (self.count, self.uses) = (self.count + 1, self.uses + 1);
         let entry =
             Entry { key, tag, value, last_use: self.uses, leased_until: 0, pinned_until, first_copy: NONE };
         let index = self.entries.insert(entry);
@@ -217,7 +222,7 @@ impl Catalog {
         let Entry { key, tag, .. } = self.entries.remove(index);
         self.index.remove(tag, index);
         self.keys.remove(key);
-        self.changes += 1;
+        (self.count, self.changes) = (self.count - 1, self.changes + 1);
     }
 
     /// Forgets one of a departed node's copies, and gives its entry, which may have no other.

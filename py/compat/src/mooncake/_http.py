@@ -9,13 +9,13 @@ import socketserver
 import sys
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from http.server import BaseHTTPRequestHandler
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, urlsplit
 
 from kvferry import AuthenticationError, Error, UnreachableError, _native
-from mooncake import _digest, _settings
+from mooncake import _settings
 
 PATIENCE_SECONDS = 5.0
 _BODY_BYTES = 16 << 20
@@ -40,13 +40,11 @@ def request(name: str, method: str, url: str, body: bytes | None = None) -> tupl
                 return response.status, response.read(_BODY_BYTES), response.getheader("WWW-Authenticate", "")
 
             status, answer, challenge = send()
-            if token is not None and _digest.is_ours(challenge):
-                status, answer, challenge = send(
-                    Authorization=_digest.answer(token, method, target, challenge)
-                )
+            if token is not None and (proof := _native.answer_challenge(token, method, target, challenge)):
+                status, answer, challenge = send(Authorization=proof)
     except (OSError, ValueError, http.client.HTTPException) as cause:
         raise UnreachableError(f"{name}: {cause!r}; check that it is running at that address") from cause
-    if _digest.is_ours(challenge):
+    if 'realm="kvferry"' in challenge:
         raise AuthenticationError(f"{name}: it requires the cluster token; {_native.HOW_TO_SET_TOKEN}")
     return status, answer
 
@@ -71,14 +69,14 @@ Service = Callable[[Request], tuple[int, bytes]]
 
 
 @contextlib.contextmanager
-def serving(host: str, port: int, service: Service, public: Collection[str] = ("/health",)) -> Iterator[str]:
+def serving(host: str, port: int, service: Service) -> Iterator[str]:
     """Serves on threads of its own, and gives its address. An empty host means every interface.
 
-    If there is a cluster token, every path that is not `public` requires it.
+    If there is a cluster token, every path but /health requires it.
     """
     token = _native.cluster_token()
     try:
-        server = _Server(host, port, service, None if token is None else _digest.Guard(token), public)
+        server = _Server(host, port, service, None if token is None else _native.Guard(token))
     except (OSError, ValueError, OverflowError) as cause:
         raise Error(f"cannot listen on {_settings.join_address(host, port)}: {cause}") from cause
     with server:
@@ -98,13 +96,11 @@ class _Server(socketserver.ThreadingTCPServer):
     # All ranks of a cluster start at once.
     request_queue_size = 1024
 
-    def __init__(
-        self, host: str, port: int, service: Service, guard: _digest.Guard | None, public: Collection[str]
-    ) -> None:
+    def __init__(self, host: str, port: int, service: Service, guard: _native.Guard | None) -> None:
         if host in ("", "0.0.0.0") and socket.has_dualstack_ipv6():
             host = "::"
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        self.service, self.guard, self.public = service, guard, public
+        self.service, self.guard = service, guard
         #: When each connection came, in that order.
         self._open: dict[socket.socket, float] = {}
         self._changed = threading.Condition()
@@ -145,10 +141,12 @@ class _Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def _answer(self) -> None:
-        status, body = self._serve()
+        guard, authorization = self.server.guard, self.headers.get("Authorization", "")
+        challenge = None if guard is None else guard.challenge_for(self.command, self.path, authorization)
+        status, body = self._serve(is_member=challenge is None)
         self.send_response(status)
-        if status == 401 and self.server.guard is not None:
-            self.send_header("WWW-Authenticate", self.server.guard.challenge())
+        if status == 401 and challenge is not None:
+            self.send_header("WWW-Authenticate", challenge)
         self.send_header("Content-Type", "text/plain; charset=utf-8")
         self.send_header("X-Content-Type-Options", "nosniff")
         self.send_header("Content-Length", str(len(body)))
@@ -157,7 +155,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     do_GET = do_PUT = do_POST = do_DELETE = _answer
 
-    def _serve(self) -> tuple[int, bytes]:
+    def _serve(self, is_member: bool) -> tuple[int, bytes]:
         stays_open, self.close_connection = not self.close_connection, True
         length = self.headers.get("Content-Length", "0")
         if "Transfer-Encoding" in self.headers or not length.isdecimal():
@@ -165,14 +163,11 @@ class _Handler(BaseHTTPRequestHandler):
         if len(length) > 20 or int(length) > _BODY_BYTES:
             return 413, f"a body can have {_BODY_BYTES} bytes at most".encode()
         path, _, query = self.path.partition("?")
-        is_member = (guard := self.server.guard) is None or guard.admits(
-            self.command, self.path, self.headers.get("Authorization", "")
-        )
         if not is_member:
             for start in range(0, int(length), _DISCARD_BYTES):
                 self.rfile.read(min(_DISCARD_BYTES, int(length) - start))
             self.close_connection = not stays_open
-            if path in self.server.public:
+            if path == "/health":
                 return self.server.service(Request(self.command, path, {}, b""))
             return 401, b"this needs the cluster token: curl --digest --user kvferry:TOKEN"
         if len(body := self.rfile.read(int(length))) < int(length):

@@ -5,12 +5,10 @@ import functools
 import json
 import sys
 
-from kvferry import Error, InvalidArgumentError, _commands, _native
-from kvferry._endpoint import loopback
+from kvferry import InvalidArgumentError, _commands
 from mooncake import _command, _http, _settings
 from mooncake._flags import Flags, text_of
 from mooncake._records import Records
-from mooncake._setup import Setup
 
 _PROGRAM = "mooncake_master"
 _HELP = """\
@@ -25,7 +23,7 @@ Runs kvferry's master with Mooncake's flags, written --name=value or --name valu
   --enable_http_metadata_server   also keep the addresses of engines by name
   --http_metadata_server_host, --http_metadata_server_port
                                   where to serve those (all, 8080)
-  --metrics_host, --metrics_port  where to serve /health and /get_all_segments (as --rpc_address, 9003)
+  --metrics_host, --metrics_port  where to serve the live page and /metrics (as --rpc_address, 9003)
   --enable_ha                     take turns with the other masters that name the same etcd and cluster
   --etcd_endpoints, --ha_backend_connstring
                                   the members of that etcd, with semicolons between them
@@ -42,13 +40,12 @@ Example:
 #: kvferry-master's option for each flag, and the unit of a bare number. A later row wins over an earlier.
 _OPTIONS = {
     "rpc_address": ("--host", ""),
+    "metrics_host": ("--admin-host", ""),
     "default_kv_lease_ttl": ("--lease", "ms"),
     "default_kv_soft_pin_ttl": ("--soft-pin", "ms"),
     "client_ttl": ("--node-ttl", "s"),
     "client_active_ttl_sec": ("--node-ttl", "s"),
 }
-#: They change nothing and name no key, so they need no token. SGLang could not show one.
-_PAGES = ("/health", "/get_all_segments")
 _VALUED = [
     *_OPTIONS,
     "port",
@@ -59,7 +56,6 @@ _VALUED = [
     "ha_backend_type",
     "ha_leader_lease_ttl_sec",
     "cluster_id",
-    "metrics_host",
     "metrics_port",
     "http_metadata_server_host",
     "http_metadata_server_port",
@@ -79,16 +75,14 @@ def main() -> int:
             at = flags.get("http_metadata_server_host", ""), flags.port("http_metadata_server_port", 8080)
             address = servers.enter_context(_http.serving(*at, Records()))
             _command.say(_PROGRAM, f"metadata server at http://{address}/metadata")
-        # The pages ask the master like any client, so they must know its port.
-        etcd = _etcd(flags)
-        if port:
-            _serve_pages(flags, port, etcd, servers)
         options = {
             option: flags[name] + (unit if flags[name].isdigit() else "")
             for name, (option, unit) in _OPTIONS.items()
             if name in flags
         }
-        if etcd:
+        if "metrics_port" in flags:
+            options["--admin-port"] = str(flags.port("metrics_port", 0))
+        if etcd := _etcd(flags):
             options |= {"--etcd": etcd, "--leader-lease": flags.get("ha_leader_lease_ttl_sec", "5") + "s"}
         words = (f"{option}={value}" for option, value in options.items())
         return _commands.master([_PROGRAM, f"--port={port}", *words])
@@ -116,28 +110,3 @@ def _read_config(path: str) -> dict[object, object]:
     if not isinstance(values, dict):
         raise InvalidArgumentError(f"{path!r} does not map flags to values")
     return values
-
-
-def _serve_pages(flags: Flags, port: int, etcd: str | None, servers: contextlib.ExitStack) -> None:
-    """SGLang polls these until the pool has memory."""
-    host, _ = _native.parse_address(flags.get("rpc_address", ""))
-    master = etcd or _settings.join_address(loopback() if host in ("", "0.0.0.0", "::") else host, port)
-    client = functools.cache(Setup("", "", 0, 0, "tcp", "", master).client)
-
-    def page(request: _http.Request) -> tuple[int, bytes]:
-        if request.path not in _PAGES:
-            return 404, b"the pages are /health and /get_all_segments"
-        try:
-            nodes = client().nodes().wait(_http.PATIENCE_SECONDS)
-        except Error as error:
-            return 503, str(error).encode()
-        return 200, b"OK" if request.path == "/health" else "".join(f"{node}\n" for node in nodes).encode()
-
-    at = flags.get("metrics_host", host), flags.port("metrics_port", 9003)
-    try:
-        _command.say(_PROGRAM, f"pages at http://{servers.enter_context(_http.serving(*at, page, _PAGES))}")
-    except Error as error:
-        if "metrics_port" in flags:
-            raise
-        # Several masters may share a host, and few need the pages.
-        _command.say(_PROGRAM, f"serving no pages: {error}; choose another --metrics_port")

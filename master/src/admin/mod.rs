@@ -1,0 +1,162 @@
+//! The master's pages. Those that Mooncake has too keep its paths and shapes, as far as they apply.
+
+mod keys;
+mod metrics;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use kvferry_admin::{Request, Response, Site};
+use kvferry_link::{Arbiter, MasterAddress, Masters, Network, Scope, Terms, printable};
+use kvferry_memory::ByteSize;
+use kvferry_metrics::Meters;
+use kvferry_shard::block_on;
+use kvferry_wire::{Error, Inspect, Report, Result};
+use serde_json::json;
+
+use crate::desk::Desk;
+use crate::overview::{NodeOverview, Overview};
+
+const LEADER_TIMEOUT: Duration = Duration::from_secs(3);
+
+pub(crate) struct Pages {
+    desk: Arc<Desk>,
+    meters: Arc<Meters>,
+    scope: Scope,
+    election: Option<(Arc<dyn Arbiter>, Masters)>,
+}
+
+impl Site for Pages {
+    fn page(&self, request: &Request) -> Option<Response> {
+        let asset = |kind, text: &str| Ok(Response::new(200, kind, text));
+        let page = match request.path.as_str() {
+            "/" => asset("text/html; charset=utf-8", include_str!("page.html")),
+            "/page.css" => asset("text/css", include_str!("page.css")),
+            "/page.js" => asset("text/javascript", include_str!("page.js")),
+            "/health" if self.desk.has_failed() => {
+                Ok(Response::text(503, "the directory has failed; restart it"))
+            }
+            "/health" => Ok(Response::text(200, "OK")),
+            "/metrics" => Ok(Response::metrics(self.meters.text() + &metrics::of(self.own_overview().ok()))),
+            "/role" => Ok(Response::text(200, if self.leads() { "leader" } else { "standby" })),
+            "/ha_status" => Ok(Response::text(200, if self.leads() { "serving" } else { "standby" })),
+            "/leader" => self.leader(),
+            "/status" => self.overview().map(|overview| Response::json(200, json!(overview))),
+            "/metrics/summary" => self.overview().map(|overview| summary(&overview)),
+            "/get_all_segments" => self.overview().map(|overview| segments(&overview)),
+            "/get_segments_detail" => self.overview().map(|overview| segments_in_detail(&overview)),
+            "/query_segment" => self.about_segment(request, segment),
+            "/api/v1/segments/status" => self.about_segment(request, segment_status),
+            "/get_all_keys" => keys::list(&self.desk, request),
+            "/query_key" => keys::query(&self.desk, request),
+            "/batch_query_keys" => keys::query_batch(&self.desk, request),
+            _ => return None,
+        };
+        Some(page.unwrap_or_else(|error| {
+            let status = if error.kind() == kvferry_wire::ErrorKind::InvalidArgument { 400 } else { 503 };
+            Response::text(status, error.to_string())
+        }))
+    }
+
+    fn private_pages(&self) -> &[&str] {
+        &["/get_all_keys", "/query_key", "/batch_query_keys"]
+    }
+}
+
+impl Pages {
+    pub(crate) fn new(
+        network: &Network,
+        desk: Arc<Desk>,
+        arbiter: Option<Arc<dyn Arbiter>>,
+        scope: Scope,
+    ) -> Self {
+        let masters = |arbiter| Masters::new(network, MasterAddress::Elected(arbiter), &scope);
+        let election = arbiter.map(|arbiter| (arbiter.clone(), masters(arbiter)));
+        Self { desk, meters: network.meters.clone(), scope, election }
+    }
+
+    fn leads(&self) -> bool {
+        self.desk.inspect(|_| ()).is_ok()
+    }
+
+    fn own_overview(&self) -> Result<Overview> {
+        self.desk.inspect(|directory| directory.overview())
+    }
+
+    /// A standby shows the leader's, so that one name may stand for all masters.
+    fn overview(&self) -> Result<Overview> {
+        self.own_overview().or_else(|error| {
+            let ((_, masters), call) =
+                (self.election.as_ref().ok_or(error)?, self.scope.call(LEADER_TIMEOUT)?);
+            let Report { json } = block_on(masters.ask(&call, Terms::default(), Inspect {}))??;
+            json.parse()
+        })
+    }
+
+    fn leader(&self) -> Result<Response> {
+        let leader =
+            self.election.as_ref().map(|(arbiter, _)| block_on(arbiter.leader())?).transpose()?.flatten();
+        let (address, term) = leader.map(|leader| (leader.address.to_string(), leader.term.0)).unzip();
+        Ok(Response::json(
+            200,
+            json!({"present": term.is_some(), "leader_address": address, "view_version": term}),
+        ))
+    }
+
+    fn about_segment(&self, request: &Request, page: fn(&NodeOverview) -> Response) -> Result<Response> {
+        let name = required(request, "segment")?;
+        let node = self.overview()?.nodes.into_iter().find(|node| node.address == name);
+        Ok(node.as_ref().map_or_else(|| Response::text(404, "no node has that address"), page))
+    }
+}
+
+fn required<'a>(request: &'a Request, name: &str) -> Result<&'a str> {
+    request.parameter(name).ok_or_else(|| Error::invalid(format!("add ?{name}= to the path")))
+}
+
+fn summary(overview: &Overview) -> Response {
+    let (nodes, keys, evicted) = (overview.nodes.len(), overview.keys, overview.totals.evicted.keys);
+    let (used, capacity) = (overview.sum(|node| node.used_bytes), overview.sum(|node| node.capacity_bytes));
+    let (used, capacity) = (ByteSize(used), ByteSize(capacity));
+    Response::text(
+        200,
+        format!("nodes: {nodes} | used: {used} of {capacity} | keys: {keys} | evicted: {evicted}\n"),
+    )
+}
+
+fn segments(overview: &Overview) -> Response {
+    Response::text(200, overview.nodes.iter().map(|node| printable(&node.address) + "\n").collect::<String>())
+}
+
+fn segments_in_detail(overview: &Overview) -> Response {
+    let detail = |node: &NodeOverview| {
+        json!({
+            "segment_name": node.address,
+            "te_endpoint": node.address,
+            "status": status_name(node),
+            "size_bytes": node.capacity_bytes,
+            "allocator_capacity_bytes": node.capacity_bytes,
+            "allocator_used_bytes": node.used_bytes,
+            "allocator_usage_percent": 100.0 * node.used_bytes as f64 / node.capacity_bytes.max(1) as f64,
+        })
+    };
+    let segments: Vec<_> = overview.nodes.iter().map(detail).collect();
+    Response::json(200, json!({"total_segments": segments.len(), "segments": segments}))
+}
+
+fn segment(NodeOverview { address, used_bytes, capacity_bytes, .. }: &NodeOverview) -> Response {
+    let address = printable(address);
+    Response::text(200, format!("{address}\nUsed(bytes): {used_bytes}\nCapacity(bytes) : {capacity_bytes}\n"))
+}
+
+fn segment_status(node: &NodeOverview) -> Response {
+    Response::json(200, json!({"success": true, "segment": node.address, "status_name": status_name(node)}))
+}
+
+fn status_name(node: &NodeOverview) -> String {
+    match node.state.as_str() {
+        "serving" => "OK".into(),
+        "leaving" => "DRAINING".into(),
+        other => other.to_uppercase(),
+    }
+}

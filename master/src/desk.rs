@@ -1,0 +1,193 @@
+//! Between the connections and the directory.
+//!
+//! A request is served by its connection's own task, under the directory's lock. Handing it to another task
+//! would cost more than most requests do. No hold of the lock is longer than a few slices of work.
+
+use std::future::poll_fn;
+use std::task::{Poll, Waker};
+use std::time::{Duration, Instant};
+
+use futures_channel::oneshot;
+use futures_lite::future::yield_now;
+use kvferry_link::Legacy;
+use kvferry_shard::{now, sleep, timeout};
+use kvferry_wire::{Error, ErrorKind, Message, Result};
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+use slab::Slab;
+
+use crate::{Directory, Millis, Ticket};
+
+/// How soon a leader goes back to work once its lease is renewed after all.
+const LAPSE_PAUSE: Duration = Duration::from_millis(50);
+
+/// Empty while this master stands by.
+#[derive(Default)]
+pub(crate) struct Desk(Mutex<Option<State>>);
+
+struct State {
+    directory: Directory,
+    started: Instant,
+    /// From then on another master may lead, so this one does nothing.
+    lease_end: Option<Instant>,
+    /// By ticket. A request gets a channel only if its reply does not come at once.
+    waiting: Slab<Option<oneshot::Sender<Message>>>,
+    /// The task that advances the directory, while it sleeps.
+    sleeper: Option<Waker>,
+    /// The task that writes to the arbiter, while it sleeps.
+    scribe: Option<Waker>,
+    /// Still set if the directory panicked half-way through a change, after which it cannot be trusted.
+    is_changing: bool,
+}
+
+#[expect(clippy::large_enum_variant, reason = "it is never stored")]
+enum Answer {
+    Now(Message),
+    Later(oneshot::Receiver<Message>),
+}
+
+impl Desk {
+    pub(crate) fn open(&self, directory: Directory, lease_end: Option<Instant>) {
+        let (waiting, sleeper, scribe, is_changing) = Default::default();
+        *self.0.lock() =
+            Some(State { directory, started: now(), lease_end, waiting, sleeper, scribe, is_changing });
+    }
+
+    /// The requests that wait fail, and go to the next leader.
+    pub(crate) fn shut(&self) {
+        let state = self.0.lock().take();
+        drop(state);
+    }
+
+    pub(crate) fn extend_lease(&self, end: Instant) {
+        self.0.lock().iter_mut().for_each(|state| state.lease_end = Some(end));
+    }
+
+    /// Does the work that no request waits at the desk for: what is due by the clock, and the further slices.
+    /// Returns when the directory has gone or failed.
+    pub(crate) async fn keep(&self) {
+        loop {
+            match self.advance() {
+                Ok(idle) if idle.is_zero() => yield_now().await,
+                Ok(idle) => _ = timeout(idle, self.work_arrives()).await,
+                Err(_) if self.0.lock().as_ref().is_some_and(|state| !state.is_changing) => {
+                    sleep(LAPSE_PAUSE).await
+                }
+                Err(_) => return,
+            }
+        }
+    }
+
+    /// Waits until the arbiter needs a new legacy, and gives that with its number.
+    pub(crate) fn next_legacy(&self) -> impl Future<Output = (u64, Legacy)> {
+        poll_fn(|context| match self.0.lock().as_mut() {
+            Some(state) if state.directory.awaits_arbiter() => Poll::Ready(state.directory.legacy()),
+            state => {
+                state.into_iter().for_each(|state| state.scribe = Some(context.waker().clone()));
+                Poll::Pending
+            }
+        })
+    }
+
+    pub(crate) fn note_bequeathed(&self, news: u64) {
+        if let Some(state) = self.0.lock().as_mut().filter(|state| !state.is_changing) {
+            state.change(|directory| directory.note_bequeathed(news));
+        }
+    }
+
+    /// Gives the time until it must be called again.
+    fn advance(&self) -> Result<Duration> {
+        let (mut state, time) = self.lock()?;
+        state.change(|directory| directory.advance(time));
+        let idle = state.directory.next_wake().saturating_sub(time);
+        // Or the next slice would overtake the requests that other shards are waiting with.
+        MappedMutexGuard::unlock_fair(state);
+        Ok(Duration::from_millis(idle))
+    }
+
+    fn work_arrives(&self) -> impl Future<Output = ()> {
+        poll_fn(|context| match self.lock() {
+            Ok((mut state, time)) if state.directory.next_wake() > time => {
+                state.sleeper = Some(context.waker().clone());
+                Poll::Pending
+            }
+            _ => Poll::Ready(()),
+        })
+    }
+
+    /// Fails unless this master leads. `look` must take no longer than a slice of work.
+    pub(crate) fn inspect<T>(&self, look: impl FnOnce(&mut Directory) -> T) -> Result<T> {
+        let (mut state, _) = self.lock()?;
+        let seen = look(&mut state.directory);
+        MappedMutexGuard::unlock_fair(state);
+        Ok(seen)
+    }
+
+    pub(crate) fn has_failed(&self) -> bool {
+        self.0.lock().as_ref().is_some_and(|state| state.is_changing)
+    }
+
+    pub(crate) async fn ask(&self, request: Message) -> Result<Message> {
+        match self.submit(request)? {
+            Answer::Now(reply) => Ok(reply),
+            Answer::Later(reply) => reply.await.map_err(|_| refusal("it has stopped leading; see its log")),
+        }
+    }
+
+    fn submit(&self, request: Message) -> Result<Answer> {
+        let (mut state, time) = self.lock()?;
+        let ticket = Ticket(state.waiting.insert(None));
+        let reply = state.change(|directory| directory.handle(time, ticket, request));
+        if state.directory.next_wake() <= time {
+            state.sleeper.take().into_iter().for_each(Waker::wake);
+        }
+        Ok(reply.map(Answer::Now).unwrap_or_else(|| {
+            let (sender, receiver) = oneshot::channel();
+            state.waiting[ticket.0] = Some(sender);
+            Answer::Later(receiver)
+        }))
+    }
+
+    /// The clock is read under the lock, so that the directory never sees it go back.
+    fn lock(&self) -> Result<(MappedMutexGuard<'_, State>, Millis)> {
+        let mut state = MutexGuard::try_map(self.0.lock(), Option::as_mut).map_err(|_| standing_by())?;
+        let time = now();
+        if state.is_changing {
+            state.waiting.clear();
+            return Err(refusal("its directory has failed; see its log, and restart it"));
+        }
+        if state.lease_end.is_some_and(|end| time >= end) {
+            return Err(refusal("its lease has lapsed; check that etcd is up and that it can reach it"));
+        }
+        let millis = (time - state.started).as_millis() as Millis;
+        Ok((state, millis))
+    }
+}
+
+impl State {
+    /// Sends the replies to their tasks. The one that has no channel is the caller's own, and is returned.
+    fn change(&mut self, change: impl FnOnce(&mut Directory)) -> Option<Message> {
+        self.is_changing = true;
+        change(&mut self.directory);
+        self.is_changing = false;
+        if self.directory.awaits_arbiter() {
+            self.scribe.take().into_iter().for_each(Waker::wake);
+        }
+        let mut own_reply = None;
+        while let Some((ticket, reply)) = self.directory.poll_reply() {
+            match self.waiting.remove(ticket.0) {
+                None => own_reply = Some(reply),
+                // The asker may have gone.
+                Some(sender) => _ = sender.send(reply),
+            }
+        }
+        own_reply
+    }
+}
+
+fn standing_by() -> Error {
+    refusal("it is a standby; name etcd://host:port as the master, to find the leader")
+}
+
+fn refusal(why: &str) -> Error {
+    Error::new(ErrorKind::Unreachable, why)
+}

@@ -1,0 +1,114 @@
+//! What operators see of the directory. Looking changes nothing.
+
+use std::collections::VecDeque;
+
+use kvferry_wire::{NodeId, NodeInfo, Poll};
+
+use super::members::{Member, Standing};
+use super::{Directory, Millis, SLICE};
+use crate::overview::{Fault, NodeOverview, Overview};
+
+const MOST_FAULTS: usize = 32;
+/// A shorter one would make the rate jump.
+const RATE_WINDOW_MS: Millis = 1000;
+
+/// The latest first, each with its count and its last time.
+#[derive(Default)]
+pub(super) struct Faults(VecDeque<(String, u64, Millis)>);
+
+impl Faults {
+    pub(super) fn note(&mut self, text: &str, now: Millis) {
+        let known = self.0.iter().position(|(known, ..)| known == text).and_then(|at| self.0.remove(at));
+        let (text, count, _) = known.unwrap_or_else(|| (text.into(), 0, 0));
+        self.0.push_front((text, count + 1, now));
+        self.0.truncate(MOST_FAULTS);
+    }
+}
+
+/// A node's bytes sent and received.
+#[derive(Default)]
+pub(super) struct Throughput {
+    sample: Option<(Millis, [u64; 2])>,
+    per_second: [u64; 2],
+}
+
+impl Throughput {
+    pub(super) fn note(&mut self, poll: &Poll, now: Millis) {
+        let bytes = [poll.sent_bytes, poll.received_bytes];
+        let (since, before) = *self.sample.get_or_insert((now, bytes));
+        if now >= since + RATE_WINDOW_MS {
+            let rate =
+                |way: usize| bytes[way].saturating_sub(before[way]).saturating_mul(1000) / (now - since);
+            (self.sample, self.per_second) = (Some((now, bytes)), [rate(0), rate(1)]);
+        }
+    }
+}
+
+impl Directory {
+    pub fn overview(&self) -> Overview {
+        let fault = |(text, count, time): &(String, u64, Millis)| Fault {
+            text: text.clone(),
+            count: *count,
+            age_seconds: self.now.saturating_sub(*time) / 1000,
+        };
+        Overview {
+            version: env!("CARGO_PKG_VERSION").into(),
+            uptime_seconds: self.now / 1000,
+            keys: self.catalog.count(),
+            totals: self.totals.clone(),
+            nodes: self.members.present().map(|(slot, member)| self.describe(slot, member)).collect(),
+            faults: self.faults.0.iter().map(fault).collect(),
+        }
+    }
+
+    fn describe(&self, slot: usize, member: &Member) -> NodeOverview {
+        let state = match member.standing {
+            _ if self.is_late(slot) => "silent",
+            _ if member.drain.is_some() => "leaving",
+            Standing::Joining => "joining",
+            _ => "serving",
+        };
+        let [sent_bytes_per_second, received_bytes_per_second] =
+            if self.is_late(slot) { [0; 2] } else { member.throughput.per_second };
+        NodeOverview {
+            address: member.info.address.clone(),
+            version: member.version.clone(),
+            state: state.into(),
+            capacity_bytes: member.capacity_bytes,
+            used_bytes: self.catalog.used_bytes(slot),
+            sent_bytes_per_second,
+            received_bytes_per_second,
+        }
+    }
+
+    /// A slice of the keys, and the cursor for the next if there is one. The first cursor is zero.
+    pub fn keys_from(&self, cursor: u32) -> (impl Iterator<Item = &[u8]>, Option<u32>) {
+        let end = self.catalog.span().min(cursor.saturating_add(SLICE as u32));
+        let keys = (cursor..end).filter_map(|index| Some(self.catalog.key_of(self.catalog.entry_at(index)?)));
+        (keys, (end < self.catalog.span()).then_some(end))
+    }
+
+    /// A value's size and the addresses of its holders.
+    pub fn whereabouts(&self, key: &[u8]) -> Option<(u64, Vec<String>)> {
+        let entry = self.readable(self.catalog.key(key))?;
+        let holders = self.catalog.sources(entry).filter(|slot| self.members.is_present(*slot));
+        let addresses = holders.map(|slot| self.members[slot].info.address.clone());
+        Some((self.catalog.entry(entry).value.size, addresses.collect()))
+    }
+
+    pub fn member(&self, node: NodeId) -> Option<&NodeInfo> {
+        self.members.slot_of(node).map(|slot| &self.members[slot].info)
+    }
+
+    pub fn note_fault(&mut self, text: &str) {
+        self.faults.note(text, self.now);
+    }
+
+    /// Clients name the nodes that have failed them when they claim.
+    pub(super) fn note_avoided(&mut self, nodes: &[NodeId]) {
+        for slot in nodes.iter().take(MOST_FAULTS / 4).filter_map(|node| self.members.slot_of(*node)) {
+            let text = format!("a client gets no answer from node {}", self.members[slot].info.address);
+            self.faults.note(&text, self.now);
+        }
+    }
+}

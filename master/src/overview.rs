@@ -1,0 +1,108 @@
+//! The state of a store at one moment. As JSON it is public, so fields are only ever added.
+
+use std::str::FromStr;
+
+use kvferry_wire::{Error, Result};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Overview {
+    /// That of the master's kvferry.
+    pub version: String,
+    /// How long this master has led. The totals began then.
+    pub uptime_seconds: u64,
+    pub keys: u64,
+    pub totals: Totals,
+    pub nodes: Vec<NodeOverview>,
+    /// The latest first.
+    pub faults: Vec<Fault>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Totals {
+    /// Lookups that ask only whether keys are there.
+    pub checks: Hits,
+    /// Those that ask where they are, as every get does.
+    pub gets: Hits,
+    pub stored: Amount,
+    pub duplicates: Amount,
+    /// For lack of room.
+    pub refused: Amount,
+    pub evicted: Amount,
+    /// Also those that an upsert replaced.
+    pub removed: Amount,
+    /// With the last node that had them.
+    pub lost: Amount,
+    /// From node to node.
+    pub copied: Amount,
+    pub expulsions: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Hits {
+    pub hits: Amount,
+    pub misses: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Amount {
+    pub keys: u64,
+    pub bytes: u64,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct NodeOverview {
+    pub address: String,
+    /// Empty for a node that is too old to say.
+    pub version: String,
+    /// `joining`, `serving`, `silent` or `leaving`.
+    pub state: String,
+    pub capacity_bytes: u64,
+    pub used_bytes: u64,
+    pub sent_bytes_per_second: u64,
+    pub received_bytes_per_second: u64,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Fault {
+    pub text: String,
+    pub count: u64,
+    /// Since it last happened.
+    pub age_seconds: u64,
+}
+
+impl Overview {
+    pub fn sum(&self, of: impl Fn(&NodeOverview) -> u64) -> u64 {
+        self.nodes.iter().map(of).fold(0, u64::saturating_add)
+    }
+}
+
+impl FromStr for Overview {
+    type Err = Error;
+
+    fn from_str(json: &str) -> Result<Self> {
+        serde_json::from_str(json)
+            .map_err(|cause| Error::protocol(format!("the master's report is garbled: {cause}")))
+    }
+}
+
+impl Amount {
+    pub(crate) fn add(&mut self, bytes: u64) {
+        (self.keys, self.bytes) = (self.keys + 1, self.bytes.wrapping_add(bytes));
+    }
+}
+
+impl Hits {
+    /// `None` before the first lookup.
+    pub fn rate(&self) -> Option<f64> {
+        Some(self.hits.keys + self.misses)
+            .filter(|all| *all > 0)
+            .map(|all| self.hits.keys as f64 / all as f64)
+    }
+}
