@@ -51,7 +51,7 @@ def test_a_scripted_store_is_counted_exactly_by_client_node_and_master(processes
         store.put("evicts-a", noise(size))
         assert store.exists_batch(["a", "b", "c"]) == [False, True, True]
         assert store.get("b") == noise(size) and store.get_batch(["a"]) == [None]
-        assert store.get_batch_into(["a", "c"], [bytearray(1000), bytearray(size)]) == [None, size]
+        assert store.get_into_batch(["a", "c"], [bytearray(1000), bytearray(size)]) == [None, size]
         assert store.remove_batch(["a", "b"]) == [False, True]
         """,
         master=master.address,

@@ -27,6 +27,7 @@ impl StandIn {
             current_epoch,
             removal_epoch,
             runs_errands,
+            version: String::new(),
         })?;
         let mut poll = Poll {
             node: id,
