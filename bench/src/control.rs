@@ -2,19 +2,21 @@
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::{TcpStream, ToSocketAddrs};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, ensure};
-use kvferry_link::Address;
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use kvferry_link::{Address, Token};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::plain;
+use crate::{admission, plain};
 
 const LONGEST_LINE: usize = 4096;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// Committing a large span takes the target a while.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(60);
+const SILENT: &str = "the other end did not answer in time";
+const FOREIGN: &str = "the other end is not this version of transfer_bench";
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Request {
@@ -24,6 +26,8 @@ pub(crate) enum Request {
     CpuSeconds,
     /// Answered by `()`. The connection then carries the baseline's bytes.
     Plain(plain::Stream),
+    /// The first request of an initiator that has a token. See [`admission`].
+    Hello { nonce: Vec<u8> },
 }
 
 #[derive(Serialize, Deserialize)]
@@ -38,7 +42,7 @@ pub(crate) struct Prepared {
 pub(crate) struct Control(pub(crate) TcpStream);
 
 impl Control {
-    pub(crate) fn connect(target: &Address) -> Result<Self> {
+    pub(crate) fn connect(target: &Address, token: Option<&Token>) -> Result<Self> {
         let attempt = || -> Result<TcpStream> {
             let addresses = (target.host.as_str(), target.port).to_socket_addrs()?;
             let mut last = anyhow!("it has no address");
@@ -52,9 +56,12 @@ impl Control {
         };
         let stream =
             attempt().with_context(|| format!("cannot reach `transfer_bench target` at {target}"))?;
-        stream.set_read_timeout(Some(REPLY_TIMEOUT))?;
         stream.set_write_timeout(Some(REPLY_TIMEOUT))?;
-        Self::new(stream)
+        let mut control = Self::new(stream)?;
+        if let Some(token) = token {
+            admission::prove(&mut control, token).with_context(|| format!("target {target}"))?;
+        }
+        Ok(control)
     }
 
     pub(crate) fn new(stream: TcpStream) -> Result<Self> {
@@ -65,11 +72,19 @@ impl Control {
     }
 
     pub(crate) fn ask<Reply: DeserializeOwned>(&mut self, request: &Request) -> Result<Reply> {
+        self.ask_by(request, Instant::now() + REPLY_TIMEOUT)
+    }
+
+    pub(crate) fn ask_by<Reply: DeserializeOwned>(
+        &mut self,
+        request: &impl Serialize,
+        deadline: Instant,
+    ) -> Result<Reply> {
         self.send(request)?;
-        let reply: Option<Result<Reply, String>> = self.receive()?;
+        let reply: Option<Result<Reply, String>> = self.receive(Some(deadline))?;
         reply
-            .context("the target closed the connection")?
-            .map_err(|cause| anyhow!("the target says: {cause}"))
+            .context("the target closed the connection; is it this version of transfer_bench?")?
+            .map_err(|cause| anyhow!("the target says: {}", cause.replace(char::is_control, " ")))
     }
 
     pub(crate) fn send(&mut self, message: &impl Serialize) -> Result<()> {
@@ -77,16 +92,25 @@ impl Control {
     }
 
     /// `None` at the end of the stream. It reads byte by byte, so as not to take what follows the line.
-    pub(crate) fn receive<Message: DeserializeOwned>(&mut self) -> Result<Option<Message>> {
+    pub(crate) fn receive<Message: DeserializeOwned>(
+        &mut self,
+        deadline: Option<Instant>,
+    ) -> Result<Option<Message>> {
         let (mut line, mut byte) = (Vec::new(), [0]);
         while byte != *b"\n" {
+            let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+            ensure!(left != Some(Duration::ZERO), SILENT);
+            self.0.set_read_timeout(left)?;
             match self.0.read_exact(&mut byte) {
                 Err(cause) if cause.kind() == ErrorKind::UnexpectedEof => return Ok(None),
+                Err(cause) if cause.kind() == ErrorKind::WouldBlock => bail!(SILENT),
                 outcome => outcome?,
             }
             line.extend(byte);
-            ensure!(line.len() < LONGEST_LINE, "the other end is not transfer_bench");
+            ensure!(line.len() < LONGEST_LINE, FOREIGN);
         }
-        serde_json::from_slice(&line).context("the other end is not this version of transfer_bench")
+        self.0.set_read_timeout(deadline.map(|_| REPLY_TIMEOUT))?;
+        // The parser's own message would quote the other end's text.
+        serde_json::from_slice(&line).map_err(|_| anyhow!(FOREIGN))
     }
 }

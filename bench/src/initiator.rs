@@ -29,7 +29,8 @@ pub(crate) fn run(target: &Address, sweep: &Sweep) -> Result<()> {
     let span_bytes =
         shapes.iter().map(|shape| shape.least_span()).fold(sweep.span.0.max(limits::MIB), u64::max);
     let (source, back) = (Arc::new(committed(span_bytes)?), Arc::new(committed(span_bytes)?));
-    let (network, mut control) = (crate::network(&sweep.choice)?, Control::connect(target)?);
+    let network = crate::network(&sweep.choice)?;
+    let mut control = Control::connect(target, network.token.as_deref())?;
     let prepared: Prepared = control.ask(&Request::Prepare { span_bytes })?;
     let on_target = |port| Address { port, ..target.clone() };
     let (master, connect_timeout) = (on_target(prepared.master_port), Duration::from_secs(3));
@@ -107,7 +108,8 @@ impl Initiator<'_> {
         let (block_bytes, span_bytes) =
             (call_bytes.min(shape.block_bytes as usize), self.span_bytes / streams as u64);
         let stream = plain::Stream { direction, block_bytes, call_bytes, span_bytes };
-        let callers = (0..streams).map(|_| stream.connect(self.target)).collect::<Result<_>>()?;
+        let token = self.network.token.as_deref();
+        let callers = (0..streams).map(|_| stream.connect(self.target, token)).collect::<Result<_>>()?;
         Ok(Rate::new(&measure(&mut self.control, self.sweep.duration, callers)?, call_bytes as u64))
     }
 

@@ -4,6 +4,7 @@
 //! The [`initiator`] learns their ports over a [`control`] connection, times each case of a sweep, checks the
 //! bytes, and prints a [`report`].
 
+mod admission;
 mod control;
 mod initiator;
 mod measure;

@@ -4,7 +4,7 @@ use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::net::TcpStream;
 
 use anyhow::{Result, ensure};
-use kvferry_link::Address;
+use kvferry_link::{Address, Token};
 use kvferry_memory::Mapping;
 use serde::{Deserialize, Serialize};
 
@@ -23,8 +23,12 @@ pub(crate) struct Stream {
 
 impl Stream {
     /// Gives the initiator's call.
-    pub(crate) fn connect(self, target: &Address) -> Result<impl FnMut(u64) -> Result<()> + use<>> {
-        let (mut control, mut memory) = (Control::connect(target)?, self.memory()?);
+    pub(crate) fn connect(
+        self,
+        target: &Address,
+        token: Option<&Token>,
+    ) -> Result<impl FnMut(u64) -> Result<()> + use<>> {
+        let (mut control, mut memory) = (Control::connect(target, token)?, self.memory()?);
         control.ask::<()>(&Request::Plain(self))?;
         let mut socket = control.0;
         Ok(move |call| {

@@ -9,11 +9,13 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use kvferry_auto::Choice;
 use kvferry_engine::Engine;
-use kvferry_link::{Address, Network};
+use kvferry_link::{Address, HOW_TO_SET, Network, warn_of_strangers};
 use kvferry_master::{Master, Policy};
 use kvferry_memory::{Region, RemoteAccess};
 use kvferry_node::{Node, NodeConfig};
+use kvferry_shard::warn_throttled;
 
+use crate::admission::{Lobby, Seat};
 use crate::control::{Control, Prepared, Request};
 use crate::measure::cpu_seconds;
 use crate::workload::{POOL_SPANS, committed};
@@ -25,21 +27,34 @@ pub(crate) fn run(listen: &Address, attached: bool, choice: &Choice) -> Result<(
     let network = crate::network(choice)?;
     let listener =
         TcpListener::bind(listen.to_bind_exactly()?).with_context(|| format!("cannot listen on {listen}"))?;
-    println!("{READY}{}", Address::from(listener.local_addr()?));
+    let bound = listener.local_addr()?;
+    if network.token.is_none() && !bound.ip().to_canonical().is_loopback() {
+        warn_of_strangers(format_args!("target {}", Address::from(bound)));
+    }
+    println!("{READY}{}", Address::from(bound));
     if attached {
         thread::spawn(|| std::process::exit(std::io::stdin().read_to_end(&mut Vec::new()).is_err().into()));
     }
+    let lobby = network.token.clone().map(Lobby::new);
     loop {
         let (network, (stream, peer)) = (network.clone(), listener.accept()?);
-        thread::spawn(move || serve(&network, stream).inspect_err(|error| eprintln!("{peer}: {error:#}")));
+        let seat = lobby.as_ref().map(|lobby| lobby.enter(&stream)).transpose()?;
+        thread::spawn(move || {
+            if let Err(error) = serve(&network, stream, seat) {
+                warn_throttled!("the target drops the connection from {}: {error:#}", Address::from(peer));
+            }
+        });
     }
 }
 
-fn serve(network: &Network, stream: TcpStream) -> Result<()> {
+fn serve(network: &Network, stream: TcpStream, seat: Option<Seat>) -> Result<()> {
     // This is the address that the initiator is known to reach.
     let here = SocketAddr::new(stream.local_addr()?.ip().to_canonical(), 0);
     let (mut control, mut held) = (Control::new(stream)?, Vec::new());
-    while let Some(request) = control.receive()? {
+    if let Some(seat) = seat {
+        seat.admit(&mut control)?;
+    }
+    while let Some(request) = control.receive(None)? {
         match request {
             Request::Prepare { span_bytes } => {
                 held.clear();
@@ -51,6 +66,9 @@ fn serve(network: &Network, stream: TcpStream) -> Result<()> {
             }
             Request::CpuSeconds => control.send(&Ok::<_, ()>(cpu_seconds()))?,
             Request::Plain(stream) => return stream.serve(control),
+            Request::Hello { .. } => control.send(&Err::<(), _>(format!(
+                "it has no cluster token, and this process has one; {HOW_TO_SET}"
+            )))?,
         }
     }
     Ok(())

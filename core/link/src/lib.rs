@@ -49,5 +49,5 @@ pub use registry::Registry;
 pub use retry::Backoff;
 pub use room::Rooms;
 pub use server::{Server, Service, serve_other, unserved};
-pub use token::{HOW_TO_SET, Token, warn_of_strangers};
+pub use token::{HOW_TO_SET, Side, Token, nonce, warn_of_strangers};
 pub use transport::{Listener, Network, Stream, Transport};

@@ -23,7 +23,7 @@ pub struct Token(String);
 
 /// The two ends' proofs differ, so that neither can be played back as the other.
 #[derive(Clone, Copy)]
-pub(crate) enum Side {
+pub enum Side {
     Dialler,
     Listener,
 }
@@ -67,12 +67,12 @@ impl Token {
         &self.0
     }
 
-    pub(crate) fn prove(&self, side: Side, nonces: [&[u8]; 2]) -> Vec<u8> {
+    pub fn prove(&self, side: Side, nonces: [&[u8]; 2]) -> Vec<u8> {
         self.mac(side, nonces).finalize().into_bytes().to_vec()
     }
 
     /// Takes the same time however much of the proof is right.
-    pub(crate) fn accepts(&self, side: Side, nonces: [&[u8]; 2], proof: &[u8]) -> bool {
+    pub fn accepts(&self, side: Side, nonces: [&[u8]; 2], proof: &[u8]) -> bool {
         nonces.iter().all(|nonce| nonce.len() == NONCE_BYTES)
             && self.mac(side, nonces).verify_slice(proof).is_ok()
     }
@@ -87,7 +87,7 @@ impl Token {
     }
 }
 
-pub(crate) fn nonce() -> Vec<u8> {
+pub fn nonce() -> Vec<u8> {
     let mut nonce = vec![0; NONCE_BYTES];
     getrandom::fill(&mut nonce).expect("the kernel provides random numbers");
     nonce
