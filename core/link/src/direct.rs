@@ -42,6 +42,12 @@ impl<'a> Local<'a> {
 pub trait Fabric: Send + Sync {
     /// Makes an endpoint whose tasks run in `scope`.
     fn attach(&self, scope: &Scope) -> Arc<dyn Direct>;
+
+    /// The names of its ports.
+    fn ports(&self) -> Vec<String>;
+
+    /// One port alone, for a trial. It reaches a peer's matching port, or fails. It blocks.
+    fn only(&self, port: &str) -> Result<Arc<dyn Fabric>>;
 }
 
 /// One engine's, client's or node's use of a [`Fabric`].
@@ -95,6 +101,9 @@ pub trait Route: Send + Sync {
         remote: &'a [Range],
         target: &'a OnceLock<Incarnation>,
     ) -> LocalBoxFuture<'a, Result<u64>>;
+
+    /// The two ends of each rail, in words.
+    fn rails(&self) -> Vec<String>;
 
     /// The most of these pieces that one loan takes, in bytes.
     fn loan_limit(&self, local: Local<'_>) -> u64;

@@ -25,6 +25,7 @@ use kvferry_link::{
 };
 use kvferry_memory::{ByteSize, Pool, Region, RemoteAccess};
 use kvferry_shard::{block_on, is_simulated};
+use kvferry_trial::WithTrials;
 use kvferry_wire::{Done, Drain, Draining, Error, ErrorKind, Leave, Range, Result, Role};
 use parking_lot::Mutex;
 
@@ -109,7 +110,9 @@ impl Node {
         let call = scope.call(2 * config.connect_timeout)?;
         let route = masters.greet(&call, config.connect_timeout).await?;
         let place = call.bound(announce::choose(&network.listening.name(config.address), route)).await?;
-        let server = Server::start(network, place.bind, holdings.clone())?;
+        let direct = holdings.direct.clone();
+        let service = WithTrials::new(holdings.clone(), network, &scope, direct, Some(masters.clone()));
+        let server = Server::start(network, place.bind, service)?;
         let address = Address { host: place.host, port: server.announced_port(place.bind.port()) };
 
         let (assign, assignments) = mpsc::unbounded();

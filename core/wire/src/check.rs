@@ -9,6 +9,7 @@ pub(crate) fn check(message: &Message, payload_bytes: u64) -> Result<()> {
         Message::Done(_) | Message::Served(_) => payload_bytes,
         Message::Transfer(transfer) => transfer_payload(transfer)?,
         Message::Access(access) => access_payload(access)?,
+        Message::Sample(sample) => sample_payload(sample)?,
         other => check_lists(other).map(|()| 0)?,
     };
     if payload_bytes != expected {
@@ -58,14 +59,27 @@ fn access_payload(access: &Access) -> Result<u64> {
     if !access.parts.iter().all(inside) {
         return Err(Error::invalid("a part lies outside its value"));
     }
-    let Some(offer) = &access.offer else {
-        return Ok(if access.write && !access.mapped { total } else { 0 });
-    };
+    match &access.offer {
+        Some(offer) => check_offer(offer, total).map(|()| 0),
+        None => Ok(if access.write && !access.mapped { total } else { 0 }),
+    }
+}
+
+fn sample_payload(sample: &Sample) -> Result<u64> {
+    within(sample.bytes, limits::SAMPLE_BYTES, "bytes in a sample")?;
+    within(u64::from(sample.lane) + 1, limits::SAMPLE_LANES, "lanes of samples")?;
+    match &sample.offer {
+        Some(offer) => check_offer(offer, sample.bytes).map(|()| 0),
+        None => Ok(sample.bytes),
+    }
+}
+
+fn check_offer(offer: &Offer, total: u64) -> Result<()> {
     if total_length(offer.ranges.iter().copied())? != total {
         return Err(Error::invalid("the offered memory is not as long as the parts"));
     }
     within(offer.rails.len() as u64, limits::RDMA_PORTS, "rails")?;
-    check_windows(&offer.windows).map(|()| 0)
+    check_windows(&offer.windows)
 }
 
 fn check_windows(windows: &[Window]) -> Result<()> {
@@ -133,6 +147,13 @@ fn check_lists(message: &Message) -> Result<()> {
         Message::Join(join) => {
             within(join.version.len() as u64, limits::ADDRESS_BYTES, "bytes in a version")?;
             within(join.expelled.len() as u64, limits::EXPULSIONS, "expulsions")
+        }
+        Message::Rails(rails) => within(rails.ports.len() as u64, limits::RDMA_PORTS, "RDMA ports"),
+        Message::Trial(trial) => {
+            let most_peers = if trial.duration_ms == 0 { limits::PROBED_PEERS } else { 1 };
+            within(trial.peers.len() as u64, most_peers, "peers in a trial")?;
+            within(trial.port.len() as u64, limits::ADDRESS_BYTES, "bytes in a port's name")?;
+            within(trial.duration_ms.max(trial.patience_ms), limits::TRIAL_MS, "milliseconds for a trial")
         }
         _ => Ok(()),
     }

@@ -17,6 +17,7 @@ mod keys;
 pub mod limits;
 mod message;
 mod rdma;
+mod trial;
 mod types;
 #[allow(unsafe_code, warnings, clippy::all, clippy::undocumented_unsafe_blocks)]
 #[rustfmt::skip]
@@ -29,6 +30,7 @@ pub use frame::{Frame, FrameDecoder, FrameError, encode};
 pub use keys::{Keys, tenant_prefix};
 pub use message::*;
 pub use rdma::*;
+pub use trial::Outcome;
 pub use types::*;
 
 /// The protocol versions that this build speaks.

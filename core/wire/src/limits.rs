@@ -40,6 +40,16 @@ pub const EXPULSIONS: u64 = 1024;
 pub const RDMA_PORTS: u64 = 32;
 /// GIDs of one port that are tried.
 pub const PORT_GIDS: u64 = 16;
+/// Peers that one probe tries side by side.
+pub const PROBED_PEERS: u64 = 64;
+/// Probes that one process runs side by side.
+pub const PROBES_AT_ONCE: u64 = 4;
+/// A trial's duration, and its patience.
+pub const TRIAL_MS: u64 = 60_000;
+/// A 400 Gb/s rail moves this in about one round trip of its request.
+pub const SAMPLE_BYTES: u64 = 4 * MIB;
+/// Samples that are on one rail at once, which keeps it busy during those round trips.
+pub const SAMPLE_LANES: u64 = 4;
 /// A DNS name and a port.
 pub const ADDRESS_BYTES: u64 = 264;
 /// The largest batch takes 64 MiB for its keys and 31 MiB for its descriptors.

@@ -348,6 +348,38 @@ messages! {
 
     /// The node has stopped serving for good. Answered by [`Done`].
     Leave(LeaveArgs, body_as_leave) { node: NodeId }
+
+    /// Answered by [`Rails`].
+    ListRails(ListRailsArgs, body_as_list_rails) {}
+
+    /// The RDMA ports that trials can take. `id` is the process's name in trials, and nowhere else.
+    Rails(RailsArgs, body_as_rails) { id: NodeId, ports: Vec<String> }
+
+    /// Has samples sent to the peers. Answered by [`Tried`].
+    Trial(TrialArgs, body_as_trial) {
+        peers: Vec<NodeInfo>,
+        /// One of the sender's RDMA ports, or empty for TCP.
+        port: String,
+        /// Zero makes it a probe, which only finds whether the ways work. Any other has one peer.
+        duration_ms: u64,
+        /// A way that is silent for this long has failed.
+        patience_ms: u64,
+    }
+
+    /// One outcome for each peer.
+    Tried(TriedArgs, body_as_tried) { outcomes: Vec<Outcome> }
+
+    /// A piece of the trials' sequence of bytes. Answered by [`Done`] with the number that arrived wrong.
+    Sample(SampleArgs, body_as_sample) {
+        to: NodeId,
+        start: u32,
+        bytes: u64,
+        /// Offered samples of one lane take turns in the receiver's memory.
+        lane: u8,
+        compare: bool,
+        /// In place of a payload: the receiver reads the bytes by RDMA.
+        offer: Option<Offer>,
+    }
 }
 
 impl From<&Error> for Message {

@@ -374,10 +374,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for GidKind {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 49;
+pub const ENUM_MAX_BODY: u8 = 54;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 50] = [
+pub const ENUM_VALUES_BODY: [Body; 55] = [
   Body::NONE,
   Body::Hello,
   Body::Failure,
@@ -428,6 +428,11 @@ pub const ENUM_VALUES_BODY: [Body; 50] = [
   Body::Inspect,
   Body::Report,
   Body::CallBack,
+  Body::ListRails,
+  Body::Rails,
+  Body::Trial,
+  Body::Tried,
+  Body::Sample,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -485,9 +490,14 @@ impl Body {
   pub const Inspect: Self = Self(47);
   pub const Report: Self = Self(48);
   pub const CallBack: Self = Self(49);
+  pub const ListRails: Self = Self(50);
+  pub const Rails: Self = Self(51);
+  pub const Trial: Self = Self(52);
+  pub const Tried: Self = Self(53);
+  pub const Sample: Self = Self(54);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 49;
+  pub const ENUM_MAX: u8 = 54;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -539,6 +549,11 @@ impl Body {
     Self::Inspect,
     Self::Report,
     Self::CallBack,
+    Self::ListRails,
+    Self::Rails,
+    Self::Trial,
+    Self::Tried,
+    Self::Sample,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -593,6 +608,11 @@ impl Body {
       Self::Inspect => Some("Inspect"),
       Self::Report => Some("Report"),
       Self::CallBack => Some("CallBack"),
+      Self::ListRails => Some("ListRails"),
+      Self::Rails => Some("Rails"),
+      Self::Trial => Some("Trial"),
+      Self::Tried => Some("Tried"),
+      Self::Sample => Some("Sample"),
       _ => None,
     }
   }
@@ -8621,6 +8641,802 @@ impl ::core::fmt::Debug for CallBack<'_> {
       ds.finish()
   }
 }
+pub enum ListRailsOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct ListRails<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ListRails<'a> {
+  type Inner = ListRails<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ListRails<'a> {
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ListRails { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    _args: &'args ListRailsArgs
+  ) -> ::flatbuffers::WIPOffset<ListRails<'bldr>> {
+    let mut builder = ListRailsBuilder::new(_fbb);
+    builder.finish()
+  }
+
+}
+
+impl ::flatbuffers::Verifiable for ListRails<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ListRailsArgs {
+}
+impl<'a> Default for ListRailsArgs {
+  #[inline]
+  fn default() -> Self {
+    ListRailsArgs {
+    }
+  }
+}
+
+pub struct ListRailsBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ListRailsBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ListRailsBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ListRailsBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ListRails<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ListRails<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ListRails");
+      ds.finish()
+  }
+}
+pub enum RailsOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Rails<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Rails<'a> {
+  type Inner = Rails<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Rails<'a> {
+  pub const VT_ID: ::flatbuffers::VOffsetT = 4;
+  pub const VT_PORTS: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Rails { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args RailsArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Rails<'bldr>> {
+    let mut builder = RailsBuilder::new(_fbb);
+    builder.add_id(args.id);
+    if let Some(x) = args.ports { builder.add_ports(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn id(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Rails::VT_ID, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn ports(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(Rails::VT_PORTS, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Rails<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("id", Self::VT_ID, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("ports", Self::VT_PORTS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct RailsArgs<'a> {
+    pub id: u64,
+    pub ports: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+}
+impl<'a> Default for RailsArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    RailsArgs {
+      id: 0,
+      ports: None,
+    }
+  }
+}
+
+pub struct RailsBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RailsBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_id(&mut self, id: u64) {
+    self.fbb_.push_slot::<u64>(Rails::VT_ID, id, 0);
+  }
+  #[inline]
+  pub fn add_ports(&mut self, ports: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Rails::VT_PORTS, ports);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RailsBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    RailsBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Rails<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Rails<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Rails");
+      ds.field("id", &self.id());
+      ds.field("ports", &self.ports());
+      ds.finish()
+  }
+}
+pub enum TrialOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Trial<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Trial<'a> {
+  type Inner = Trial<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Trial<'a> {
+  pub const VT_PEERS: ::flatbuffers::VOffsetT = 4;
+  pub const VT_PORT: ::flatbuffers::VOffsetT = 6;
+  pub const VT_DURATION_MS: ::flatbuffers::VOffsetT = 8;
+  pub const VT_PATIENCE_MS: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Trial { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args TrialArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Trial<'bldr>> {
+    let mut builder = TrialBuilder::new(_fbb);
+    builder.add_patience_ms(args.patience_ms);
+    builder.add_duration_ms(args.duration_ms);
+    if let Some(x) = args.port { builder.add_port(x); }
+    if let Some(x) = args.peers { builder.add_peers(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn peers(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<NodeInfo<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<NodeInfo>>>>(Trial::VT_PEERS, None)}
+  }
+  #[inline]
+  pub fn port(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Trial::VT_PORT, None)}
+  }
+  #[inline]
+  pub fn duration_ms(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Trial::VT_DURATION_MS, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn patience_ms(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Trial::VT_PATIENCE_MS, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Trial<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<NodeInfo>>>>("peers", Self::VT_PEERS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("port", Self::VT_PORT, false)?
+     .visit_field::<u64>("duration_ms", Self::VT_DURATION_MS, false)?
+     .visit_field::<u64>("patience_ms", Self::VT_PATIENCE_MS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct TrialArgs<'a> {
+    pub peers: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<NodeInfo<'a>>>>>,
+    pub port: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub duration_ms: u64,
+    pub patience_ms: u64,
+}
+impl<'a> Default for TrialArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    TrialArgs {
+      peers: None,
+      port: None,
+      duration_ms: 0,
+      patience_ms: 0,
+    }
+  }
+}
+
+pub struct TrialBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TrialBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_peers(&mut self, peers: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<NodeInfo<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Trial::VT_PEERS, peers);
+  }
+  #[inline]
+  pub fn add_port(&mut self, port: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Trial::VT_PORT, port);
+  }
+  #[inline]
+  pub fn add_duration_ms(&mut self, duration_ms: u64) {
+    self.fbb_.push_slot::<u64>(Trial::VT_DURATION_MS, duration_ms, 0);
+  }
+  #[inline]
+  pub fn add_patience_ms(&mut self, patience_ms: u64) {
+    self.fbb_.push_slot::<u64>(Trial::VT_PATIENCE_MS, patience_ms, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> TrialBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    TrialBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Trial<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Trial<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Trial");
+      ds.field("peers", &self.peers());
+      ds.field("port", &self.port());
+      ds.field("duration_ms", &self.duration_ms());
+      ds.field("patience_ms", &self.patience_ms());
+      ds.finish()
+  }
+}
+pub enum OutcomeOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Outcome<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Outcome<'a> {
+  type Inner = Outcome<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Outcome<'a> {
+  pub const VT_FAILURE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_PATH: ::flatbuffers::VOffsetT = 6;
+  pub const VT_TIMED_BYTES: ::flatbuffers::VOffsetT = 8;
+  pub const VT_MICROSECONDS: ::flatbuffers::VOffsetT = 10;
+  pub const VT_COMPARED_BYTES: ::flatbuffers::VOffsetT = 12;
+  pub const VT_WRONG_BYTES: ::flatbuffers::VOffsetT = 14;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Outcome { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args OutcomeArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Outcome<'bldr>> {
+    let mut builder = OutcomeBuilder::new(_fbb);
+    builder.add_wrong_bytes(args.wrong_bytes);
+    builder.add_compared_bytes(args.compared_bytes);
+    builder.add_microseconds(args.microseconds);
+    builder.add_timed_bytes(args.timed_bytes);
+    if let Some(x) = args.path { builder.add_path(x); }
+    if let Some(x) = args.failure { builder.add_failure(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn failure(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Outcome::VT_FAILURE, None)}
+  }
+  #[inline]
+  pub fn path(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Outcome::VT_PATH, None)}
+  }
+  #[inline]
+  pub fn timed_bytes(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Outcome::VT_TIMED_BYTES, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn microseconds(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Outcome::VT_MICROSECONDS, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn compared_bytes(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Outcome::VT_COMPARED_BYTES, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn wrong_bytes(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Outcome::VT_WRONG_BYTES, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Outcome<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("failure", Self::VT_FAILURE, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("path", Self::VT_PATH, false)?
+     .visit_field::<u64>("timed_bytes", Self::VT_TIMED_BYTES, false)?
+     .visit_field::<u64>("microseconds", Self::VT_MICROSECONDS, false)?
+     .visit_field::<u64>("compared_bytes", Self::VT_COMPARED_BYTES, false)?
+     .visit_field::<u64>("wrong_bytes", Self::VT_WRONG_BYTES, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct OutcomeArgs<'a> {
+    pub failure: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub path: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub timed_bytes: u64,
+    pub microseconds: u64,
+    pub compared_bytes: u64,
+    pub wrong_bytes: u64,
+}
+impl<'a> Default for OutcomeArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    OutcomeArgs {
+      failure: None,
+      path: None,
+      timed_bytes: 0,
+      microseconds: 0,
+      compared_bytes: 0,
+      wrong_bytes: 0,
+    }
+  }
+}
+
+pub struct OutcomeBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> OutcomeBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_failure(&mut self, failure: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Outcome::VT_FAILURE, failure);
+  }
+  #[inline]
+  pub fn add_path(&mut self, path: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Outcome::VT_PATH, path);
+  }
+  #[inline]
+  pub fn add_timed_bytes(&mut self, timed_bytes: u64) {
+    self.fbb_.push_slot::<u64>(Outcome::VT_TIMED_BYTES, timed_bytes, 0);
+  }
+  #[inline]
+  pub fn add_microseconds(&mut self, microseconds: u64) {
+    self.fbb_.push_slot::<u64>(Outcome::VT_MICROSECONDS, microseconds, 0);
+  }
+  #[inline]
+  pub fn add_compared_bytes(&mut self, compared_bytes: u64) {
+    self.fbb_.push_slot::<u64>(Outcome::VT_COMPARED_BYTES, compared_bytes, 0);
+  }
+  #[inline]
+  pub fn add_wrong_bytes(&mut self, wrong_bytes: u64) {
+    self.fbb_.push_slot::<u64>(Outcome::VT_WRONG_BYTES, wrong_bytes, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> OutcomeBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    OutcomeBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Outcome<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Outcome<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Outcome");
+      ds.field("failure", &self.failure());
+      ds.field("path", &self.path());
+      ds.field("timed_bytes", &self.timed_bytes());
+      ds.field("microseconds", &self.microseconds());
+      ds.field("compared_bytes", &self.compared_bytes());
+      ds.field("wrong_bytes", &self.wrong_bytes());
+      ds.finish()
+  }
+}
+pub enum TriedOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Tried<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Tried<'a> {
+  type Inner = Tried<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Tried<'a> {
+  pub const VT_OUTCOMES: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Tried { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args TriedArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Tried<'bldr>> {
+    let mut builder = TriedBuilder::new(_fbb);
+    if let Some(x) = args.outcomes { builder.add_outcomes(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn outcomes(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Outcome<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Outcome>>>>(Tried::VT_OUTCOMES, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Tried<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Outcome>>>>("outcomes", Self::VT_OUTCOMES, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct TriedArgs<'a> {
+    pub outcomes: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Outcome<'a>>>>>,
+}
+impl<'a> Default for TriedArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    TriedArgs {
+      outcomes: None,
+    }
+  }
+}
+
+pub struct TriedBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TriedBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_outcomes(&mut self, outcomes: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Outcome<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Tried::VT_OUTCOMES, outcomes);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> TriedBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    TriedBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Tried<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Tried<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Tried");
+      ds.field("outcomes", &self.outcomes());
+      ds.finish()
+  }
+}
+pub enum SampleOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Sample<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Sample<'a> {
+  type Inner = Sample<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Sample<'a> {
+  pub const VT_TO: ::flatbuffers::VOffsetT = 4;
+  pub const VT_START: ::flatbuffers::VOffsetT = 6;
+  pub const VT_BYTES: ::flatbuffers::VOffsetT = 8;
+  pub const VT_LANE: ::flatbuffers::VOffsetT = 10;
+  pub const VT_COMPARE: ::flatbuffers::VOffsetT = 12;
+  pub const VT_OFFER: ::flatbuffers::VOffsetT = 14;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Sample { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args SampleArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Sample<'bldr>> {
+    let mut builder = SampleBuilder::new(_fbb);
+    builder.add_bytes(args.bytes);
+    builder.add_to(args.to);
+    if let Some(x) = args.offer { builder.add_offer(x); }
+    builder.add_start(args.start);
+    builder.add_compare(args.compare);
+    builder.add_lane(args.lane);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn to(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Sample::VT_TO, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn start(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Sample::VT_START, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn bytes(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Sample::VT_BYTES, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn lane(&self) -> u8 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u8>(Sample::VT_LANE, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn compare(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Sample::VT_COMPARE, Some(false)).unwrap()}
+  }
+  #[inline]
+  pub fn offer(&self) -> Option<Offer<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Offer>>(Sample::VT_OFFER, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Sample<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("to", Self::VT_TO, false)?
+     .visit_field::<u32>("start", Self::VT_START, false)?
+     .visit_field::<u64>("bytes", Self::VT_BYTES, false)?
+     .visit_field::<u8>("lane", Self::VT_LANE, false)?
+     .visit_field::<bool>("compare", Self::VT_COMPARE, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Offer>>("offer", Self::VT_OFFER, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct SampleArgs<'a> {
+    pub to: u64,
+    pub start: u32,
+    pub bytes: u64,
+    pub lane: u8,
+    pub compare: bool,
+    pub offer: Option<::flatbuffers::WIPOffset<Offer<'a>>>,
+}
+impl<'a> Default for SampleArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    SampleArgs {
+      to: 0,
+      start: 0,
+      bytes: 0,
+      lane: 0,
+      compare: false,
+      offer: None,
+    }
+  }
+}
+
+pub struct SampleBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SampleBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_to(&mut self, to: u64) {
+    self.fbb_.push_slot::<u64>(Sample::VT_TO, to, 0);
+  }
+  #[inline]
+  pub fn add_start(&mut self, start: u32) {
+    self.fbb_.push_slot::<u32>(Sample::VT_START, start, 0);
+  }
+  #[inline]
+  pub fn add_bytes(&mut self, bytes: u64) {
+    self.fbb_.push_slot::<u64>(Sample::VT_BYTES, bytes, 0);
+  }
+  #[inline]
+  pub fn add_lane(&mut self, lane: u8) {
+    self.fbb_.push_slot::<u8>(Sample::VT_LANE, lane, 0);
+  }
+  #[inline]
+  pub fn add_compare(&mut self, compare: bool) {
+    self.fbb_.push_slot::<bool>(Sample::VT_COMPARE, compare, false);
+  }
+  #[inline]
+  pub fn add_offer(&mut self, offer: ::flatbuffers::WIPOffset<Offer<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Offer>>(Sample::VT_OFFER, offer);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SampleBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    SampleBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Sample<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Sample<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Sample");
+      ds.field("to", &self.to());
+      ds.field("start", &self.start());
+      ds.field("bytes", &self.bytes());
+      ds.field("lane", &self.lane());
+      ds.field("compare", &self.compare());
+      ds.field("offer", &self.offer());
+      ds.finish()
+  }
+}
 pub enum HeaderOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -9405,6 +10221,81 @@ impl<'a> Header<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_list_rails(&self) -> Option<ListRails<'a>> {
+    if self.body_type() == Body::ListRails {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { ListRails::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_rails(&self) -> Option<Rails<'a>> {
+    if self.body_type() == Body::Rails {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Rails::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_trial(&self) -> Option<Trial<'a>> {
+    if self.body_type() == Body::Trial {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Trial::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_tried(&self) -> Option<Tried<'a>> {
+    if self.body_type() == Body::Tried {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Tried::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_sample(&self) -> Option<Sample<'a>> {
+    if self.body_type() == Body::Sample {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Sample::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Header<'_> {
@@ -9464,6 +10355,11 @@ impl ::flatbuffers::Verifiable for Header<'_> {
           Body::Inspect => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Inspect>>("Body::Inspect", pos),
           Body::Report => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Report>>("Body::Report", pos),
           Body::CallBack => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<CallBack>>("Body::CallBack", pos),
+          Body::ListRails => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ListRails>>("Body::ListRails", pos),
+          Body::Rails => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Rails>>("Body::Rails", pos),
+          Body::Trial => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Trial>>("Body::Trial", pos),
+          Body::Tried => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Tried>>("Body::Tried", pos),
+          Body::Sample => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Sample>>("Body::Sample", pos),
           _ => Ok(()),
         }
      })?
@@ -9856,6 +10752,41 @@ impl ::core::fmt::Debug for Header<'_> {
         },
         Body::CallBack => {
           if let Some(x) = self.body_as_call_back() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::ListRails => {
+          if let Some(x) = self.body_as_list_rails() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Rails => {
+          if let Some(x) = self.body_as_rails() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Trial => {
+          if let Some(x) = self.body_as_trial() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Tried => {
+          if let Some(x) = self.body_as_tried() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Sample => {
+          if let Some(x) = self.body_as_sample() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

@@ -6,13 +6,13 @@ use std::time::{Duration, Instant};
 use futures_lite::future::or;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use kvferry_link::{Backoff, Call, Terms};
+use kvferry_link::{Backoff, Call, Route, Terms};
 use kvferry_shard::{now, sleep, warn_throttled};
 use kvferry_wire::{Error, ErrorKind, Meet, Ports, RailEnd, Result};
 
 use crate::contact::{Acquaintance, Contact, Phase};
 use crate::endpoint::Endpoint;
-use crate::pairing::{Candidate, Record, Round};
+use crate::pairing::{Candidate, Record, Round, partner};
 use crate::splice::{Verdict, dial};
 use crate::survey::describe;
 use crate::traffic::Traffic;
@@ -132,8 +132,12 @@ impl Keeper {
     }
 
     async fn mend(&mut self) -> Result<()> {
-        let Some((known, theirs)) = self.meet().await? else { return Ok(()) };
+        let Some((known, mut theirs)) = self.meet().await? else { return Ok(()) };
         let ours = self.endpoint.survey().await?;
+        if let Some(place) = self.endpoint.ports.on_trial {
+            let partner = partner(&ours, &theirs, place);
+            theirs.retain(|end| Some(end.port) == partner);
+        }
         let is_pinned = ours.iter().chain(&theirs).any(|end| end.ruled_out);
         let allowed =
             |ends: &[RailEnd]| ends.iter().filter(|end| !end.ruled_out).cloned().collect::<Vec<_>>();
@@ -250,11 +254,11 @@ impl Keeper {
 
     /// One line for each change in the number of rails.
     fn report(&mut self, known: &Acquaintance, failure: &str) {
-        let labels: Vec<_> =
-            known.bond.look(|traffic| traffic.open_rails().map(|rail| rail.fittings.label.clone()).collect());
+        let labels = known.rails();
         let (peer, count, possible) = (&known.peer, labels.len(), self.history.possible);
         match self.history.reported.replace(count) {
             Some(before) if before == count => {}
+            _ if self.endpoint.ports.on_trial.is_some() => {}
             _ if count == 0 => {
                 warn_throttled!("{peer} is reached over TCP while no RDMA rail works; {failure}")
             }

@@ -53,7 +53,7 @@ pub use settings::Settings;
 use crate::endpoint::Endpoint;
 use crate::nic::Nic;
 use crate::pins::Neighbours;
-use crate::ports::Ports;
+use crate::ports::{Port, Ports};
 
 pub struct Rdma {
     ports: Arc<Ports>,
@@ -75,5 +75,13 @@ impl Rdma {
 impl Fabric for Rdma {
     fn attach(&self, scope: &Scope) -> Arc<dyn Direct> {
         Endpoint::new(self.ports.clone(), &self.neighbours, scope)
+    }
+
+    fn ports(&self) -> Vec<String> {
+        self.ports.all.iter().map(Port::name).collect()
+    }
+
+    fn only(&self, port: &str) -> Result<Arc<dyn Fabric>> {
+        Ok(Arc::new(Self { ports: Arc::new(self.ports.only(port)?), neighbours: Arc::default() }))
     }
 }

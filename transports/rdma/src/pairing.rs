@@ -47,6 +47,19 @@ pub(crate) fn reason(ours: &RailEnd, theirs: &RailEnd) -> Option<Reason> {
     }
 }
 
+/// The peer's port that one of ours would be joined to first. A trial keeps to it, since a turn to another
+/// would hide a fault.
+pub(crate) fn partner(ours: &[RailEnd], theirs: &[RailEnd], our_place: u8) -> Option<u8> {
+    let pairs = ours.iter().flat_map(|ours| theirs.iter().map(move |theirs| (ours, theirs)));
+    let ranked = pairs.filter_map(|(ours, theirs)| {
+        let (is_pinned_away, is_ipv6) =
+            (ours.ruled_out || theirs.ruled_out, ours.gid.to_ipv4_mapped().is_none());
+        let likeness = (ours.name != theirs.name, theirs.port != our_place);
+        Some(((is_pinned_away, reason(ours, theirs)?, is_ipv6, likeness), theirs.port))
+    });
+    ranked.min().map(|(_, port)| port)
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct Candidate {
     pub(crate) ours: RailEnd,
@@ -191,6 +204,18 @@ mod tests {
                 .iter()
                 .all(|rail| rail.theirs.port == rail.ours.port && rail.rank == (Reason::Routed, false))
         );
+    }
+
+    #[test]
+    fn a_port_on_trial_has_the_partner_that_it_has_among_all() {
+        let cablings: [fn(u8) -> u8; 3] = [|port| port, |port| 7 - port, |port| 100 + port];
+        for subnet in cablings {
+            let (ours, theirs) = (host(1, |port| port), host(2, subnet));
+            for rail in join(&ours, &theirs, &Record::default(), |_| true).0 {
+                let alone: Vec<_> = ours.iter().filter(|end| end.port == rail.ours.port).cloned().collect();
+                assert_eq!(partner(&alone, &theirs, rail.ours.port), Some(rail.theirs.port));
+            }
+        }
     }
 
     #[test]

@@ -37,6 +37,11 @@ impl Port {
         queue.map_err(|cause| format!("{name} cannot make a reliable connected queue pair: {cause}"))?;
         Ok(Self { place: Place::of_device(nic.location()), nic, number, scratch_keys })
     }
+
+    pub(crate) fn name(&self) -> String {
+        let (name, number) = (self.nic.name(), self.number);
+        if number == 1 { name.to_owned() } else { format!("{name}:{number}") }
+    }
 }
 
 /// Those that were active at the start, and those that the user named. Their order never changes.
@@ -47,6 +52,8 @@ pub(crate) struct Ports {
     pub(crate) largest_message: u64,
     /// Where proofs, heartbeats and flushes land. Nobody looks at it.
     pub(crate) scratch: Mapping,
+    /// If its one port is on trial: that port's place among the host's.
+    pub(crate) on_trial: Option<u8>,
     surveyed: Mutex<Option<(Instant, Vec<RailEnd>)>>,
 }
 
@@ -75,9 +82,18 @@ impl Ports {
             all,
             settings,
             scratch,
+            on_trial: None,
             surveyed: Mutex::default(),
         };
         ports.check_addresses().map(|()| ports)
+    }
+
+    pub(crate) fn only(&self, name: &str) -> Result<Self> {
+        let named = self.all.iter().zip(0..).find(|(port, _)| port.name() == name);
+        let (port, place) = named.ok_or_else(|| unusable(format!("it uses no RDMA port {name:?}")))?;
+        let devices = vec![format!("{}:{}", port.nic.name(), port.number)];
+        let settings = Settings { devices, strict: true, ..self.settings.clone() };
+        Ok(Self { on_trial: Some(place), ..Self::choose(std::slice::from_ref(&port.nic), settings)? })
     }
 
     fn check_addresses(&self) -> Result<()> {
@@ -109,10 +125,10 @@ impl Ports {
     }
 
     fn ends(&self, port: &Port, place: u8) -> Vec<RailEnd> {
-        let (name, mut ends) = (port.nic.name(), port.nic.survey(port.number));
+        let (name, mut ends) = (port.name(), port.nic.survey(port.number));
         for end in &mut ends {
             end.port = place;
-            end.name = if port.number == 1 { name.to_owned() } else { format!("{name}:{}", port.number) };
+            end.name.clone_from(&name);
             end.mtu = end.mtu.min(self.settings.mtu.unwrap_or(u16::MAX));
             end.ruled_out = self.settings.gid_index.is_some_and(|index| index != end.gid_index);
         }

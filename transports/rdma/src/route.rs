@@ -224,6 +224,10 @@ impl Route for Acquaintance {
         Box::pin(self.copy_all(call, local, remote, target))
     }
 
+    fn rails(&self) -> Vec<String> {
+        self.bond.look(|traffic| traffic.open_rails().map(|rail| rail.fittings.label.clone()).collect())
+    }
+
     fn loan_limit(&self, local: Local<'_>) -> u64 {
         self.pins_to_lend(local).map_or(BOUNCE_BYTES, |_| u64::MAX)
     }

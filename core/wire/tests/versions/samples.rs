@@ -130,6 +130,11 @@ fn errand() -> Errand {
     Errand { number: 5, keys: keys(), values, pins, replicas: vec![2], sources: vec![0], nodes }
 }
 
+fn outcome() -> Outcome {
+    let (failure, path) = ("why".into(), "here to there".into());
+    Outcome { failure, path, timed_bytes: 1, microseconds: 2, compared_bytes: 3, wrong_bytes: 4 }
+}
+
 /// In the order of the frames.
 pub fn all() -> Vec<Message> {
     use Status::*;
@@ -196,5 +201,11 @@ pub fn all() -> Vec<Message> {
         Inspect {}.into(),
         Report { json: "{}".into() }.into(),
         CallBack { node: NODE }.into(),
+        // Trials.
+        ListRails {}.into(),
+        Rails { id: NODE, ports: vec!["mlx5_0".into()] }.into(),
+        Trial { peers: vec![node()], port: "mlx5_0".into(), duration_ms: 300, patience_ms: 3000 }.into(),
+        Tried { outcomes: vec![outcome()] }.into(),
+        Sample { to: NODE, start: 7, bytes: 4096, lane: 3, compare: true, offer: access().offer }.into(),
     ]
 }
