@@ -17,6 +17,7 @@ COMMANDS = [
     "mooncake_master",
     "mooncake_client",
     "mooncake_http_metadata_server",
+    "transfer_engine_bench",
 ]
 BRIEF = ["--duration", "20ms", "--span", "4MiB"]
 

@@ -18,9 +18,9 @@ def kvferry() -> int:
     return _native.run_kvferry(sys.argv, [sys.executable, sys.argv[0]])
 
 
-def transfer_bench() -> int:
+def transfer_bench(arguments: Sequence[str] | None = None) -> int:
     _release_ctrl_c()
-    return _native.run_transfer_bench(sys.argv, [sys.executable, sys.argv[0]])
+    return _native.run_transfer_bench(arguments or sys.argv, [sys.executable, sys.argv[0]])
 
 
 def proxy() -> int:
