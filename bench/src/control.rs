@@ -26,6 +26,8 @@ pub(crate) enum Request {
     CpuSeconds,
     /// Answered by `()`. The connection then carries the baseline's bytes.
     Plain(plain::Stream),
+    /// Answered by the port on which the target serves trials from now on.
+    Trials,
     /// The first request of an initiator that has a token. See [`admission`].
     Hello { nonce: Vec<u8> },
 }
@@ -43,11 +45,15 @@ pub(crate) struct Control(pub(crate) TcpStream);
 
 impl Control {
     pub(crate) fn connect(target: &Address, token: Option<&Token>) -> Result<Self> {
+        Self::connect_within(target, token, CONNECT_TIMEOUT)
+    }
+
+    pub(crate) fn connect_within(target: &Address, token: Option<&Token>, wait: Duration) -> Result<Self> {
         let attempt = || -> Result<TcpStream> {
             let addresses = (target.host.as_str(), target.port).to_socket_addrs()?;
             let mut last = anyhow!("it has no address");
             for address in addresses {
-                match TcpStream::connect_timeout(&address, CONNECT_TIMEOUT) {
+                match TcpStream::connect_timeout(&address, wait) {
                     Ok(stream) => return Ok(stream),
                     Err(cause) => last = cause.into(),
                 }

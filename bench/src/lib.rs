@@ -2,13 +2,14 @@
 //!
 //! The [`target`] holds memory: an engine, a master with one node, and the far end of the [`plain`] baseline.
 //! The [`initiator`] learns their ports over a [`control`] connection, times each case of a sweep, checks the
-//! bytes, and prints a [`report`].
+//! bytes, and prints a [`report`]. [`qualify`] instead has many hosts measure the links between them.
 
 mod admission;
 mod control;
 mod initiator;
 mod measure;
 mod plain;
+mod qualify;
 mod report;
 mod target;
 mod workload;
@@ -34,7 +35,8 @@ Examples:
   transfer_bench
   transfer_bench --suite engine --block 2KiB,64KiB --batch 1024 --threads 1,4 --json
   transfer_bench target                # on one host
-  transfer_bench initiator other-host  # on another";
+  transfer_bench initiator other-host  # on another
+  transfer_bench qualify host-a host-b host-c";
 
 /// Measures kvferry beside plain sockets, and verifies the bytes. Alone, it runs both ends on loopback.
 #[derive(Parser)]
@@ -69,6 +71,9 @@ enum End {
         #[command(flatten)]
         sweep: Sweep,
     },
+    /// Measures every link between targets or between a master's nodes, and marks the slow and the dead
+    #[command(after_help = qualify::AFTER_HELP, args_override_self = true)]
+    Qualify(qualify::Arguments),
 }
 
 /// Every combination of its lists is one case.
@@ -123,9 +128,16 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>, launcher: &[OsString]
     let outcome = match arguments.end {
         Some(End::Target { listen, attached, choice }) => target::run(&listen, attached, &choice),
         Some(End::Initiator { target, sweep }) => initiator::run(&target, &sweep),
+        Some(End::Qualify(arguments)) => {
+            return qualify::run(&arguments).inspect_err(complain).map_or(2, |is_well| (!is_well).into());
+        }
         None => run_both_ends(&arguments.sweep, launcher),
     };
-    outcome.inspect_err(|error| eprintln!("transfer_bench: {error:#}")).is_err().into()
+    outcome.inspect_err(complain).is_err().into()
+}
+
+fn complain(error: &anyhow::Error) {
+    eprintln!("transfer_bench: {error:#}");
 }
 
 fn run_both_ends(sweep: &Sweep, launcher: &[OsString]) -> Result<()> {

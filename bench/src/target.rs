@@ -13,7 +13,9 @@ use kvferry_link::{Address, HOW_TO_SET, Network, warn_of_strangers};
 use kvferry_master::{Master, Policy};
 use kvferry_memory::{Region, RemoteAccess};
 use kvferry_node::{Node, NodeConfig};
-use kvferry_shard::warn_throttled;
+use kvferry_shard::{raise_descriptor_limit, warn_throttled};
+use kvferry_trial::TrialServer;
+use parking_lot::Mutex;
 
 use crate::admission::{Lobby, Seat};
 use crate::control::{Control, Prepared, Request};
@@ -23,7 +25,23 @@ use crate::workload::{POOL_SPANS, committed};
 /// What it prints before its address.
 pub(crate) const READY: &str = "target listening on ";
 
+/// The server for `qualify`. It is started when first asked for, on the control port's interfaces.
+struct Trials {
+    bind: SocketAddr,
+    server: Mutex<Option<TrialServer>>,
+}
+
+impl Trials {
+    fn port(&self, network: &Network) -> Result<u16> {
+        match &mut *self.server.lock() {
+            Some(server) => Ok(server.port()),
+            none => Ok(none.insert(TrialServer::start(network, self.bind)?).port()),
+        }
+    }
+}
+
 pub(crate) fn run(listen: &Address, attached: bool, choice: &Choice) -> Result<()> {
+    raise_descriptor_limit();
     let network = crate::network(choice)?;
     let listener =
         TcpListener::bind(listen.to_bind_exactly()?).with_context(|| format!("cannot listen on {listen}"))?;
@@ -36,18 +54,19 @@ pub(crate) fn run(listen: &Address, attached: bool, choice: &Choice) -> Result<(
         thread::spawn(|| std::process::exit(std::io::stdin().read_to_end(&mut Vec::new()).is_err().into()));
     }
     let lobby = network.token.clone().map(Lobby::new);
+    let trials = Arc::new(Trials { bind: SocketAddr::new(bound.ip(), 0), server: Mutex::default() });
     loop {
-        let (network, (stream, peer)) = (network.clone(), listener.accept()?);
+        let (network, trials, (stream, peer)) = (network.clone(), trials.clone(), listener.accept()?);
         let seat = lobby.as_ref().map(|lobby| lobby.enter(&stream)).transpose()?;
         thread::spawn(move || {
-            if let Err(error) = serve(&network, stream, seat) {
+            if let Err(error) = serve(&network, &trials, stream, seat) {
                 warn_throttled!("the target drops the connection from {}: {error:#}", Address::from(peer));
             }
         });
     }
 }
 
-fn serve(network: &Network, stream: TcpStream, seat: Option<Seat>) -> Result<()> {
+fn serve(network: &Network, trials: &Trials, stream: TcpStream, seat: Option<Seat>) -> Result<()> {
     // This is the address that the initiator is known to reach.
     let here = SocketAddr::new(stream.local_addr()?.ip().to_canonical(), 0);
     let (mut control, mut held) = (Control::new(stream)?, Vec::new());
@@ -65,6 +84,7 @@ fn serve(network: &Network, stream: TcpStream, seat: Option<Seat>) -> Result<()>
                 control.send(&prepared.map_err(|error| format!("{error:#}")))?;
             }
             Request::CpuSeconds => control.send(&Ok::<_, ()>(cpu_seconds()))?,
+            Request::Trials => control.send(&trials.port(network).map_err(|error| format!("{error:#}")))?,
             Request::Plain(stream) => return stream.serve(control),
             Request::Hello { .. } => control.send(&Err::<(), _>(format!(
                 "it has no cluster token, and this process has one; {HOW_TO_SET}"

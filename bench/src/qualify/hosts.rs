@@ -1,0 +1,163 @@
+//! Finding the hosts, and asking them.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail, ensure};
+use futures_util::future::join_all;
+use kvferry_link::{Address, Call, MasterAddress, Masters, Network, Peers, Scope, Terms};
+use kvferry_shard::block_on;
+use kvferry_wire::{
+    ErrorKind, ListNodes, ListRails, NodeId, NodeInfo, Nodes, Outcome, Rails, Role, Trial, Tried,
+};
+
+use crate::control::{Control, Request};
+
+const LONGEST_TEXT: usize = 1000;
+
+pub(super) struct Host {
+    pub(super) name: String,
+    /// Where this process reaches its trials.
+    pub(super) address: Address,
+    /// Where the other hosts do.
+    pub(super) peer: NodeInfo,
+    pub(super) ports: Vec<String>,
+    /// Why it takes no part, or no more.
+    pub(super) fault: Option<String>,
+}
+
+impl Host {
+    pub(super) fn at(name: &Address, address: Address) -> Self {
+        let peer = NodeInfo { id: NodeId(0), address: address.to_string(), beside_master: false };
+        Self { name: name.to_string(), address, peer, ports: Vec::new(), fault: None }
+    }
+
+    /// Those with the same share their network cards.
+    pub(super) fn machine(&self) -> &str {
+        if is_loopback(&self.address) { "localhost" } else { &self.address.host }
+    }
+}
+
+fn is_loopback(address: &Address) -> bool {
+    address.is_unspecific() || address.ip().is_some_and(|ip| ip.is_loopback())
+}
+
+/// A host's words go to terminals, and must not steer them.
+fn printable(text: &str) -> String {
+    text.chars().take(LONGEST_TEXT).map(|c| if c.is_control() { ' ' } else { c }).collect()
+}
+
+pub(super) struct Asker {
+    network: Network,
+    scope: Scope,
+    peers: Arc<Peers>,
+    /// Only ever renewed.
+    call: Call,
+    patience: Duration,
+}
+
+impl Asker {
+    pub(super) fn new(network: &Network, patience: Duration) -> Result<Self> {
+        let scope = Scope::new("survey", network.shards.clone());
+        let (peers, call) = (Peers::new(network.clone(), Role::Node, &scope), scope.call(patience)?);
+        Ok(Self { network: network.clone(), scope, peers, call, patience })
+    }
+
+    pub(super) fn targets(&self, names: &[Address]) -> Result<Vec<Host>> {
+        ensure!(names.len() >= 2, "a link needs two hosts, and only one is named");
+        if let Some(name) =
+            names.iter().find(|name| is_loopback(name)).filter(|_| !names.iter().all(is_loopback))
+        {
+            bail!("the other hosts cannot reach {name}; name it by an address that they can");
+        }
+        let find = |name: &Address| {
+            let port = Control::connect_within(name, self.network.token.as_deref(), self.patience)
+                .and_then(|mut control| control.ask_by(&Request::Trials, Instant::now() + self.patience));
+            match port {
+                Ok(port) => Host::at(name, Address { port, ..name.clone() }),
+                Err(error) => Host { fault: Some(format!("{error:#}")), ..Host::at(name, name.clone()) },
+            }
+        };
+        let hosts = thread::scope(|scope| {
+            let threads: Vec<_> = names.iter().map(|name| scope.spawn(move || find(name))).collect();
+            threads.into_iter().map(|thread| thread.join().expect("it does not panic")).collect()
+        });
+        let (hosts, mut seen) = (block_on(self.meet(hosts))?, HashMap::new());
+        for host in hosts.iter().filter(|host| host.fault.is_none()) {
+            if let Some(first) = seen.insert(host.peer.id, &host.name) {
+                bail!("{first} and {} are the same target; name it once", host.name);
+            }
+        }
+        Ok(hosts)
+    }
+
+    pub(super) async fn nodes_of(&self, master: &MasterAddress, one_per_host: bool) -> Result<Vec<Host>> {
+        let masters = Masters::new(&self.network, master.clone(), &self.scope);
+        let Nodes { nodes } =
+            masters.ask(&self.call.renewed(2 * self.patience), self.terms(), ListNodes {}).await?;
+        let host = |peer: NodeInfo| {
+            let address = masters.address_of(&peer)?;
+            anyhow::Ok(Host { peer, ..Host::at(&address, address.clone()) })
+        };
+        let mut hosts = nodes.into_iter().map(host).collect::<Result<Vec<_>>>()?;
+        hosts.sort_by_key(|host| (host.address.ip(), host.address.clone()));
+        hosts.dedup_by(|host, before| one_per_host && host.machine() == before.machine());
+        let (count, what) = (hosts.len(), if one_per_host { "hosts with nodes" } else { "nodes" });
+        ensure!(count >= 2, "a link needs two {what}, and master {master} has {count}");
+        Ok(self.meet(hosts).await)
+    }
+
+    /// Learns their RDMA ports and their names in trials.
+    async fn meet(&self, hosts: Vec<Host>) -> Vec<Host> {
+        let call = self.call.renewed(2 * self.patience);
+        let meet = async |host: Host| {
+            if host.fault.is_some() {
+                return host;
+            }
+            match self.peers.get(&host.address).ask(&call, self.terms(), ListRails {}).await {
+                Ok(Rails { id, ports }) => {
+                    let ports = ports.iter().map(|port| printable(port)).collect();
+                    Host { peer: NodeInfo { id, ..host.peer }, ports, ..host }
+                }
+                Err(error)
+                    if error.kind() == ErrorKind::Protocol && error.to_string().contains("is unknown") =>
+                {
+                    let why = "its kvferry is too old for trials; upgrade it, or run `transfer_bench target` \
+                               on each host and name the hosts";
+                    Host { fault: Some(why.into()), ..host }
+                }
+                Err(error) => Host { fault: Some(error.to_string()), ..host },
+            }
+        };
+        join_all(hosts.into_iter().map(meet)).await
+    }
+
+    /// One outcome for each peer. An error is the sender's own.
+    pub(super) async fn trial(
+        &self,
+        sender: &Host,
+        peers: Vec<NodeInfo>,
+        port: &str,
+        duration: Duration,
+    ) -> Result<Vec<Outcome>> {
+        let [duration_ms, patience_ms] = [duration, self.patience].map(|time| time.as_millis() as u64);
+        let (count, trial) = (peers.len(), Trial { peers, port: port.into(), duration_ms, patience_ms });
+        // The sender gives up sooner by itself, and says meanwhile that it is at work.
+        let patience = self.patience + kvferry_link::PROGRESS_INTERVAL;
+        let (call, terms) = (
+            self.call.renewed(2 * duration + 6 * patience),
+            Terms { patience: Some(patience), ..Terms::default() },
+        );
+        let Tried { outcomes } = self.peers.get(&sender.address).ask(&call, terms, trial).await?;
+        ensure!(outcomes.len() == count, "it answered for {} peers instead of {count}", outcomes.len());
+        let clean =
+            |it: Outcome| Outcome { failure: printable(&it.failure), path: printable(&it.path), ..it };
+        Ok(outcomes.into_iter().map(clean).collect())
+    }
+
+    fn terms(&self) -> Terms<'static> {
+        Terms { patience: Some(self.patience), ..Terms::default() }
+    }
+}
