@@ -10,6 +10,7 @@ mod initiator;
 mod measure;
 mod plain;
 mod qualify;
+mod replay;
 mod report;
 mod target;
 mod workload;
@@ -74,6 +75,9 @@ enum End {
     /// Measures every link between targets or between a master's nodes, and marks the slow and the dead
     #[command(after_help = qualify::AFTER_HELP, args_override_self = true)]
     Qualify(qualify::Arguments),
+    /// Gives the hit rate of a trace of requests in pools of several sizes, beside LRU's and the best possible
+    #[command(after_help = replay::AFTER_HELP)]
+    Replay(replay::Arguments),
 }
 
 /// Every combination of its lists is one case.
@@ -131,6 +135,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>, launcher: &[OsString]
         Some(End::Qualify(arguments)) => {
             return qualify::run(&arguments).inspect_err(complain).map_or(2, |is_well| (!is_well).into());
         }
+        Some(End::Replay(arguments)) => replay::run(&arguments),
         None => run_both_ends(&arguments.sweep, launcher),
     };
     outcome.inspect_err(complain).is_err().into()

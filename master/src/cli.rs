@@ -12,7 +12,7 @@ use kvferry_link::{Address, ip_towards};
 use kvferry_shard::{ShardConfig, Termination, log, raise_descriptor_limit};
 use kvferry_wire::{MASTER_PORT, Result};
 
-use crate::{Candidacy, Master, Policy, epoch_by_the_calendar};
+use crate::{Candidacy, Eviction, Master, Policy, epoch_by_the_calendar};
 
 /// One shard is enough until many clients are busy, and the host has other work.
 const CORES_PER_SHARD: usize = 8;
@@ -51,6 +51,9 @@ struct Arguments {
     /// How long a node may be silent before its values are given up [default: 10s]
     #[arg(long, value_parser = parse_duration)]
     node_ttl: Option<Duration>,
+    /// What makes way in a full pool
+    #[arg(long, value_enum, default_value_t)]
+    eviction: Eviction,
     /// Take turns with the other masters that name this etcd, as host:port,host:port or with /CLUSTER after them
     #[arg(long, value_parser = |text: &str| Etcd::parse(text).map(Arc::new))]
     etcd: Option<Arc<Etcd>>,
@@ -87,6 +90,7 @@ fn serve(arguments: Arguments) -> Result<()> {
         lease: arguments.lease.unwrap_or(usual.lease),
         soft_pin: arguments.soft_pin.unwrap_or(usual.soft_pin),
         node_ttl: arguments.node_ttl.unwrap_or(usual.node_ttl),
+        eviction: arguments.eviction,
     };
     let address = Address::parse(&arguments.host.unwrap_or_default(), arguments.port)?;
     let network = kvferry_auto::Host::start(&shards)?.without_devices()?;

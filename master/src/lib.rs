@@ -9,6 +9,7 @@ pub mod cli;
 mod desk;
 mod directory;
 mod election;
+mod eviction;
 pub mod overview;
 mod service;
 mod storage;
@@ -19,6 +20,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 pub use directory::{Directory, Millis, Past, Policy, Ticket};
 pub use election::Candidacy;
+pub use eviction::Eviction;
 use kvferry_admin::AdminPort;
 use kvferry_link::{Network, Peers, Scope, Server};
 use kvferry_shard::{block_on, is_simulated, timeout};

@@ -420,3 +420,18 @@ impl Access {
         self.parts.iter().scan(0, |at, part| Some(std::mem::replace(at, *at + part.length)..*at))
     }
 }
+
+impl Join {
+    /// That of a node with no past, which only holds values.
+    pub fn new(node: NodeInfo, capacity: u64) -> Self {
+        let (last_epoch, expelled, current_epoch, removal_epoch, runs_errands, version) = Default::default();
+        Self { node, capacity, last_epoch, expelled, current_epoch, removal_epoch, runs_errands, version }
+    }
+}
+
+impl Poll {
+    /// The first of a membership.
+    pub fn new(node: NodeId, epoch: u64, capacity: u64) -> Self {
+        Self { node, epoch, capacity, obeyed: 0, news: 0, errand: 0, sent_bytes: 0, received_bytes: 0 }
+    }
+}

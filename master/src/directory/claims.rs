@@ -81,6 +81,11 @@ impl Claims {
         version
     }
 
+    pub(super) fn get(&self, version: Version) -> Option<&OpenClaim> {
+        let run = self.runs.get(&(version.sequence / RUN)).filter(|_| version.epoch == self.next.epoch)?;
+        self.claims.get(run.claims[(version.sequence % RUN) as usize]).map(|(_, claim)| claim)
+    }
+
     /// Its key stays in the store.
     pub(super) fn close(&mut self, version: Version) -> Option<OpenClaim> {
         let Entry::Occupied(mut listed) = self.runs.entry(version.sequence / RUN) else { return None };

@@ -5,6 +5,7 @@ use kvferry_wire::{Keys, Message};
 use super::catalog::{AHEAD, Key};
 use super::removal::Awaited;
 use super::{Directory, SLICE, Ticket};
+use crate::Eviction;
 
 /// The most jobs that get a slice between two chances for new requests.
 const JOBS_PER_TURN: usize = 4;
@@ -45,18 +46,35 @@ impl Directory {
         &mut self,
         keys: &Keys,
         done: &mut usize,
+        visit: impl FnMut(&mut Self, usize, Key<'_>),
+    ) -> bool {
+        self.visit_in_order(keys, done, false, visit)
+    }
+
+    /// A batch is a prompt's blocks in order, and each is no use without those before it. So they count as used from
+    /// the last to the first, and are evicted that way.
+    pub(super) fn goes_backwards(&self) -> bool {
+        self.policy.eviction == Eviction::Adaptive
+    }
+
+    pub(super) fn visit_in_order(
+        &mut self,
+        keys: &Keys,
+        done: &mut usize,
+        backwards: bool,
         mut visit: impl FnMut(&mut Self, usize, Key<'_>),
     ) -> bool {
+        let position = |done: usize| if backwards { keys.len() - 1 - done } else { done };
         let limit = *done + self.catalog.changes() + SLICE;
         let mut next = [Key::new(&[], 0); AHEAD];
         while *done < keys.len() {
             let next = &mut next[..AHEAD.min(keys.len() - *done)];
-            self.catalog.foresee_keys(keys, *done, next);
+            self.catalog.foresee_keys((*done..).map(|done| keys.get(position(done))), next);
             for key in next {
                 if *done + self.catalog.changes() >= limit {
                     return false;
                 }
-                visit(self, *done, *key);
+                visit(self, position(*done), *key);
                 *done += 1;
             }
         }

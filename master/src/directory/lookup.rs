@@ -17,9 +17,13 @@ struct Checking {
 
 impl Job for Checking {
     fn step(&mut self, directory: &mut Directory) -> Option<(Message, Awaited)> {
-        let is_done = directory.visit(&self.request.keys, &mut self.done, |directory, _, key| {
-            self.statuses.push(directory.consult(key, &self.request).map_or(Status::Missing, |_| Status::Ok))
-        });
+        let backwards = directory.goes_backwards();
+        let is_done =
+            directory.visit_in_order(&self.request.keys, &mut self.done, backwards, |directory, at, key| {
+                if directory.consult(key, &self.request).is_some() {
+                    self.statuses[at] = Status::Ok;
+                }
+            });
         is_done.then(|| at_once(Statuses { statuses: std::mem::take(&mut self.statuses) }))
     }
 }
@@ -32,13 +36,17 @@ struct Locating {
 
 impl Job for Locating {
     fn step(&mut self, directory: &mut Directory) -> Option<(Message, Awaited)> {
+        let backwards = directory.goes_backwards();
         let is_done =
-            directory.visit(&self.request.keys, &mut self.done, |directory, _, key| {
+            directory.visit_in_order(&self.request.keys, &mut self.done, backwards, |directory, _, key| {
                 match directory.consult(key, &self.request) {
                     Some(entry) => directory.locate(entry, &mut self.reply),
                     None => self.reply.nowhere(Status::Missing),
                 }
             });
+        if is_done && backwards {
+            self.reply.reverse();
+        }
         is_done.then(|| at_once(self.reply.finish(false)))
     }
 }
@@ -48,7 +56,9 @@ impl Directory {
         let count = request.keys.len();
         match request.locate {
             true => self.start(ticket, Locating { request, done: 0, reply: PlacementsBuilder::new(count) }),
-            false => self.start(ticket, Checking { request, done: 0, statuses: Vec::with_capacity(count) }),
+            false => {
+                self.start(ticket, Checking { request, done: 0, statuses: vec![Status::Missing; count] })
+            }
         }
     }
 

@@ -100,7 +100,7 @@ impl Directory {
         let entry = listed.filter(|_| known == Some(value)).unwrap_or_else(|| {
             listed.into_iter().for_each(|older| _ = self.discard(older));
             let stored = self.catalog.keys.insert(key.bytes);
-            self.catalog.insert(stored, key.tag(), value, pinned_until)
+            self.catalog.insert(stored, key.tag(), value, pinned_until, false)
         });
         self.catalog.add_copy(entry, slot, wanted, self.now);
         self.repairs.note_value(wanted, 1);

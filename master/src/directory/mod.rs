@@ -5,6 +5,7 @@
 //! - [`claims`] has the puts under way, and [`members`] the nodes and the orders on their way to them.
 //! - [`lookup`], [`put`], [`removal`], [`sweep`] and [`membership`] serve the requests, and [`jobs`] cuts the
 //!   large ones into slices.
+//! - [`placement`] picks the nodes for a put, and [`room`] what makes way there.
 //! - [`recovery`] decides which values from before this master may come back, and [`opening`] waits for them.
 //! - [`repair`] decides what is copied from node to node, and [`errands`] tells the nodes.
 //! - [`inspection`] describes all of that to operators.
@@ -27,6 +28,7 @@ mod recovery;
 mod removal;
 mod repair;
 mod reply;
+mod room;
 mod selection;
 mod sweep;
 
@@ -50,6 +52,7 @@ use self::removal::{HeldReply, Removing};
 use self::repair::Repairs;
 use self::selection::Selection;
 use self::sweep::Sweep;
+use crate::Eviction;
 use crate::overview::Totals;
 
 /// Milliseconds since the directory was made.
@@ -68,12 +71,13 @@ pub struct Policy {
     pub soft_pin: Duration,
     /// A node that is silent for this long is expelled.
     pub node_ttl: Duration,
+    pub eviction: Eviction,
 }
 
 impl Default for Policy {
     fn default() -> Self {
         let [lease, soft_pin, node_ttl] = [10, 30 * 60, 10].map(Duration::from_secs);
-        Self { lease, soft_pin, node_ttl }
+        Self { lease, soft_pin, node_ttl, eviction: Eviction::default() }
     }
 }
 
@@ -139,7 +143,7 @@ impl Directory {
             policy,
             now: 0,
             next_tick: 0,
-            catalog: Catalog::new(epoch),
+            catalog: Catalog::new(epoch, policy.eviction),
             claims: Claims::new(epoch),
             members: Members::default(),
             recovery: Recovery::new(epoch, past, policy.ttl_ms()),
@@ -179,7 +183,7 @@ impl Directory {
         match request {
             Message::Lookup(lookup) => self.lookup(ticket, lookup),
             Message::Claim(claim) => self.claim(ticket, claim)?,
-            Message::Commit(commit) => self.start(ticket, Committing::new(commit)),
+            Message::Commit(commit) => self.start(ticket, Committing::new(commit, self)),
             Message::Remove(remove) => self.start(ticket, Removing::new(remove)),
             Message::RemoveAll(request) => {
                 self.remove_all(ticket, Selection::all(request.prefix), request.force)

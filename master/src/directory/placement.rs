@@ -117,7 +117,10 @@ impl Directory {
     fn by_age<'a>(&self, plan: &'a mut Plan, request: &Claim) -> &'a mut Ranking<(usize, Rank)> {
         plan.by_age.get_or_insert_with(|| {
             let ranked = |slot: usize| {
-                let rank = self.catalog.next_rank(slot, self.now).unwrap_or((true, u64::MAX));
+                let rank = self
+                    .catalog
+                    .next_rank(slot, self.members[slot].capacity_bytes, self.now)
+                    .unwrap_or((true, u64::MAX));
                 ((preference(request, &self.members[slot].info), rank), slot)
             };
             Ranking::new(plan.by_room.unordered().chain(plan.full.iter().copied()).map(ranked).collect())
@@ -132,41 +135,14 @@ impl Directory {
         if let Some((_, verdict)) = plan.refused.get(&slot).filter(|(least, _)| needed >= *least) {
             return Err(*verdict);
         }
-        let wanted = self.catalog.used_bytes(slot) + member.claimed_bytes + needed;
-        let mut short = wanted.saturating_sub(member.capacity_bytes);
-        let (mut victims, mut in_line) = (SmallVec::<[u32; 4]>::new(), self.catalog.victims(slot, self.now));
-        while short > 0
-            && let Some((entry, _)) = in_line.next()
-        {
-            short = short.saturating_sub(footprint(self.catalog.entry(entry).value.size));
-            victims.push(entry);
-        }
-        drop(in_line);
-        if short > 0 {
+        let victims = self.victims_for(slot, needed).map_err(|short| {
             let foreign_claims = member.claimed_bytes.saturating_sub(*plan.claimed_on(member.info.id));
             let verdict = if short <= foreign_claims { Status::Busy } else { Status::NoSpace };
             plan.refused.insert(slot, (needed, verdict));
-            return Err(verdict);
-        }
-        for entry in victims {
-            // It may have gone with the group of an earlier victim.
-            if self.catalog.entry_at(entry).is_some() {
-                self.catalog.foresee_victims(slot);
-                self.evict(entry, |slot| plan.note_room_on(slot));
-            }
-        }
+            verdict
+        })?;
+        self.evict_from(slot, victims, |slot| plan.note_room_on(slot));
         Ok(())
-    }
-
-    /// Discards an entry, with those of its group that are neither leased nor pinned.
-    pub(super) fn evict(&mut self, index: u32, mut note_room_on: impl FnMut(usize)) {
-        let mut doomed = self.catalog.groups.mates(index);
-        doomed.retain(|mate| self.catalog.entry(*mate).is_plain(self.now));
-        for entry in doomed.into_iter().chain([index]) {
-            self.catalog.holders(entry).for_each(&mut note_room_on);
-            let bytes = self.discard(entry);
-            self.totals.evicted.add(bytes);
-        }
     }
 
     pub(super) fn free_bytes(&self, slot: usize) -> u64 {

@@ -46,25 +46,46 @@ impl Job for Claiming {
 /// Its reply waits until the values that it replaces are gone.
 pub(super) struct Committing {
     request: Commit,
+    backwards: bool,
+    /// If a block has been here before, so have all that come before it, whether that is remembered or not.
+    is_proven: bool,
+    done: usize,
     statuses: Vec<Status>,
     awaited: Awaited,
 }
 
 impl Committing {
-    pub(super) fn new(request: Commit) -> Self {
-        Self { statuses: Vec::with_capacity(request.versions.len()), request, awaited: Awaited::default() }
+    pub(super) fn new(request: Commit, directory: &Directory) -> Self {
+        // Upserts of one key within a batch must take effect in order.
+        let replaces = request
+            .versions
+            .iter()
+            .find_map(|version| directory.claims.get(*version))
+            .is_some_and(|claim| claim.replaces);
+        let backwards = directory.goes_backwards() && !replaces;
+        Self {
+            statuses: vec![Status::Revoked; request.versions.len()],
+            backwards,
+            is_proven: false,
+            done: 0,
+            request,
+            awaited: Awaited::default(),
+        }
     }
 }
 
 impl Job for Committing {
     fn step(&mut self, directory: &mut Directory) -> Option<(Message, Awaited)> {
-        let mut replaced = Vec::new();
-        let claims = self.request.versions.iter().zip(&self.request.landed).skip(self.statuses.len());
-        let commit =
-            |(version, landed): (&Version, &u16)| directory.commit_one(*version, *landed, &mut replaced);
-        self.statuses.extend(claims.take(SLICE / 2).map(commit));
+        let (Commit { versions, landed }, mut replaced) = (&self.request, Vec::new());
+        let end = versions.len().min(self.done + SLICE / 2);
+        for done in std::mem::replace(&mut self.done, end)..end {
+            let at = if self.backwards { versions.len() - 1 - done } else { done };
+            self.is_proven &= self.backwards;
+            self.statuses[at] =
+                directory.commit_one(versions[at], landed[at], &mut self.is_proven, &mut replaced);
+        }
         self.awaited.add_removal_of(&replaced, &directory.members);
-        let is_done = self.statuses.len() == self.request.versions.len();
+        let is_done = end == versions.len();
         is_done.then(|| (Statuses { statuses: take(&mut self.statuses) }.into(), take(&mut self.awaited)))
     }
 }
@@ -128,7 +149,13 @@ impl Directory {
         Ok((version, slots))
     }
 
-    fn commit_one(&mut self, version: Version, landed: u16, replaced: &mut Vec<u32>) -> Status {
+    fn commit_one(
+        &mut self,
+        version: Version,
+        landed: u16,
+        is_proven: &mut bool,
+        replaced: &mut Vec<u32>,
+    ) -> Status {
         let Some((claim, slots)) = self.end_claim(version, landed) else { return Status::Revoked };
         let key = Key::new(self.catalog.keys.get(claim.key), claim.hash);
         let older = self.catalog.find(key);
@@ -144,7 +171,8 @@ impl Directory {
             replaced.push(claim.tag());
         }
         let value = Value { version, size: claim.size };
-        let entry = self.catalog.insert(claim.key, claim.tag(), value, self.pin_end(claim.pin));
+        *is_proven = *is_proven || self.catalog.was_evicted(claim.hash);
+        let entry = self.catalog.insert(claim.key, claim.tag(), value, self.pin_end(claim.pin), *is_proven);
         if let Some(group) = claim.group {
             self.catalog.groups.join(entry, group);
         }

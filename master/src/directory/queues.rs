@@ -3,7 +3,7 @@
 use std::cell::Cell;
 
 use super::Millis;
-use super::catalog::Rank;
+use super::catalog::Merit;
 use crate::storage::{NONE, Pool};
 
 /// One node's copy of one entry.
@@ -24,7 +24,7 @@ pub(super) struct Copy {
 
 impl Copy {
     pub(super) fn new(entry: u32, sibling: u32, node: u32, wanted: u8) -> Self {
-        Self { entry, sibling, node, wanted, is_arriving: false, lane: Lane::Plain, older: NONE, newer: NONE }
+        Self { entry, sibling, node, wanted, is_arriving: false, lane: Lane::Fresh, older: NONE, newer: NONE }
     }
 
     pub(super) fn older(&self) -> u32 {
@@ -38,37 +38,50 @@ impl Copy {
 
 /// Each lane is in order of last use. All leases are equally long, so a leased lane is also in order of
 /// expiry: if its oldest copy is still leased, all are, and eviction never has to skip over any.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Lane {
-    Plain,
-    Leased,
+    Fresh,
+    FreshLeased,
+    Proven,
+    ProvenLeased,
     SoftPinned,
     SoftPinnedLeased,
     HardPinned,
 }
 
+/// The first so many lanes may be evicted from.
+pub(super) const EVICTABLE: usize = Lane::HardPinned as usize;
+
 #[derive(Clone, Copy)]
-struct Ends {
-    oldest: u32,
+pub(super) struct Line {
+    pub(super) oldest: u32,
     newest: u32,
+    pub(super) count: u64,
+    pub(super) bytes: u64,
 }
 
 pub(super) struct Queues {
-    lanes: [Ends; 5],
+    lanes: [Line; EVICTABLE + 1],
     pub(super) used_bytes: u64,
     /// That of the next victim, as last worked out. It holds until the time given, or until a head changes.
-    pub(super) next_rank: Cell<Option<(Option<Rank>, Millis)>>,
+    pub(super) next_rank: Cell<Option<(Option<Merit>, Millis)>>,
 }
 
 impl Default for Queues {
     fn default() -> Self {
-        Self { lanes: [Ends { oldest: NONE, newest: NONE }; 5], used_bytes: 0, next_rank: Cell::new(None) }
+        Self {
+            lanes: [Line { oldest: NONE, newest: NONE, count: 0, bytes: 0 }; EVICTABLE + 1],
+            used_bytes: 0,
+            next_rank: Cell::new(None),
+        }
     }
 }
 
 impl Queues {
-    pub(super) fn push(&mut self, copies: &mut Pool<Copy>, index: u32, lane: Lane) {
+    pub(super) fn push(&mut self, copies: &mut Pool<Copy>, index: u32, lane: Lane, bytes: u64) {
         let ends = &mut self.lanes[lane as usize];
+        (ends.count, ends.bytes, self.used_bytes) =
+            (ends.count + 1, ends.bytes + bytes, self.used_bytes + bytes);
         let copy = &mut copies[index];
         (copy.lane, copy.older, copy.newer) = (lane, ends.newest, NONE);
         match ends.newest {
@@ -78,9 +91,11 @@ impl Queues {
         ends.newest = index;
     }
 
-    pub(super) fn unlink(&mut self, copies: &mut Pool<Copy>, index: u32) {
+    pub(super) fn unlink(&mut self, copies: &mut Pool<Copy>, index: u32, bytes: u64) {
         let Copy { lane, older, newer, .. } = copies[index];
         let ends = &mut self.lanes[lane as usize];
+        (ends.count, ends.bytes, self.used_bytes) =
+            (ends.count - 1, ends.bytes - bytes, self.used_bytes - bytes);
         match older {
             NONE => (ends.oldest, self.next_rank) = (newer, Cell::new(None)),
             older => copies[older].newer = newer,
@@ -91,10 +106,12 @@ impl Queues {
         }
     }
 
-    /// The oldest copy of each lane that may be evicted from.
-    pub(super) fn evictable_heads(&self) -> [u32; 4] {
-        [Lane::Plain, Lane::Leased, Lane::SoftPinned, Lane::SoftPinnedLeased]
-            .map(|lane| self.lanes[lane as usize].oldest)
+    pub(super) fn evictable(&self) -> [Line; EVICTABLE] {
+        std::array::from_fn(|lane| self.lanes[lane])
+    }
+
+    pub(super) fn bytes_in(&self, lane: Lane) -> u64 {
+        self.lanes[lane as usize].bytes
     }
 
     pub(super) fn any(&self) -> Option<u32> {

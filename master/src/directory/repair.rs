@@ -5,10 +5,10 @@
 
 use std::cmp::Reverse;
 
-use kvferry_memory::footprint;
 use kvferry_wire::{Draining, NodeId, Pin, Result, limits};
 use smallvec::SmallVec;
 
+use super::room::Victims;
 use super::{Directory, Millis, SLICE};
 
 /// Passes that leave work undone come ever more rarely, since room or nodes may be lacking for good.
@@ -185,7 +185,7 @@ impl Directory {
     }
 
     fn target_for(&mut self, entry: u32, work: &mut usize) -> Target {
-        let needed = footprint(self.catalog.entry(entry).value.size);
+        let needed = self.footprint(entry);
         let candidates = self.members.present().filter(|(slot, member)| {
             member.takes_values()
                 && !self.is_late(*slot)
@@ -200,15 +200,11 @@ impl Directory {
             .collect();
         ranked.sort_unstable();
         for (_, _, is_busy, _, slot) in ranked {
-            let Some(victims) = self.victims_for(entry, slot, needed, work) else { continue };
+            let Some(victims) = self.displaced_by(entry, slot, needed, work) else { continue };
             if is_busy {
                 return Target::Busy;
             }
-            for victim in victims {
-                if self.catalog.entry_at(victim).is_some() {
-                    self.evict(victim, drop);
-                }
-            }
+            self.evict_from(slot, victims, drop);
             // It may have gone with a victim's group.
             return if self.catalog.entry_at(entry).is_some() { Target::Found(slot) } else { Target::None };
         }
@@ -217,16 +213,15 @@ impl Directory {
 
     /// What must make way on a node. A lost replica displaces values that would be evicted before it anyway. A
     /// leaving node's value displaces those only if it is pinned.
-    fn victims_for(&self, index: u32, slot: usize, needed: u64, work: &mut usize) -> Option<Vec<u32>> {
-        let (entry, member) = (self.catalog.entry(index), &self.members[slot]);
+    fn displaced_by(&self, index: u32, slot: usize, needed: u64, work: &mut usize) -> Option<Victims> {
+        let (entry, own_rank) = (self.catalog.entry(index), self.catalog.rank(index, self.now));
         let is_moving = self.catalog.holders(index).any(|holder| self.members[holder].drain.is_some());
         let may_evict = !is_moving || entry.pin(self.now) != Pin::None;
-        let wanted = self.catalog.used_bytes(slot) + member.claimed_bytes + needed;
-        let (mut short, mut victims) = (wanted.saturating_sub(member.capacity_bytes), Vec::new());
-        let mut in_line = self.catalog.victims(slot, self.now).take(SLICE);
+        let (mut short, mut victims) = (self.shortage(slot, needed), Victims::new());
+        let mut in_line = self.in_line(slot).take(SLICE);
         while short > 0 {
-            let (victim, _) = in_line.next().filter(|(_, rank)| may_evict && *rank < entry.rank(self.now))?;
-            short = short.saturating_sub(footprint(self.catalog.entry(victim).value.size));
+            let (victim, _) = in_line.next().filter(|(_, rank)| may_evict && *rank < own_rank)?;
+            short = short.saturating_sub(self.footprint(victim));
             victims.push(victim);
             *work += 1;
         }

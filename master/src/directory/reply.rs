@@ -42,6 +42,16 @@ impl PlacementsBuilder {
         }
     }
 
+    /// Each placement's holders keep their order.
+    pub(super) fn reverse(&mut self) {
+        self.placements.reverse();
+        self.holders.reverse();
+        let mut rest = &mut self.holders[..];
+        for placement in &self.placements {
+            rest.split_off_mut(..usize::from(placement.holders)).expect("they were counted").reverse();
+        }
+    }
+
     pub(super) fn finish(&mut self, has_choice: bool) -> Message {
         let (nodes, placements, holders) =
             (take(&mut self.nodes), take(&mut self.placements), take(&mut self.holders));

@@ -1,6 +1,6 @@
 use std::collections::{BTreeMap, HashMap};
 
-use kvferry_master::{Directory, Millis, Past, Policy, Ticket};
+use kvferry_master::{Directory, Eviction, Millis, Past, Policy, Ticket};
 use kvferry_wire::*;
 
 pub const TTL: Millis = 10_000;
@@ -71,9 +71,13 @@ pub fn holders(reply: &Placements) -> Vec<Vec<u64>> {
 impl Harness {
     /// The nodes are numbered from 1.
     pub fn new(capacities: &[u64]) -> Self {
+        Self::with(Eviction::default(), capacities)
+    }
+
+    pub fn with(eviction: Eviction, capacities: &[u64]) -> Self {
         let (nodes, replies) = Default::default();
         let mut harness = Self {
-            directory: Directory::new(1, Policy::default(), &Past::None),
+            directory: Directory::new(1, Policy { eviction, ..Policy::default() }, &Past::None),
             epoch: 1,
             now: 0,
             nodes,

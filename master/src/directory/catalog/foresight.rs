@@ -5,8 +5,6 @@
 
 use std::ops::Range;
 
-use kvferry_wire::Keys;
-
 use super::{Catalog, Key};
 use crate::storage::{Burst, NONE};
 
@@ -14,11 +12,15 @@ use crate::storage::{Burst, NONE};
 pub(in super::super) const AHEAD: usize = 32;
 
 impl Catalog {
-    /// Fills `next` with the keys from `start` on, ready to be found and touched.
-    pub(in super::super) fn foresee_keys<'a>(&self, keys: &'a Keys, start: usize, next: &mut [Key<'a>]) {
+    /// Fills `next` with keys, ready to be found and touched.
+    pub(in super::super) fn foresee_keys<'a>(
+        &self,
+        keys: impl Iterator<Item = &'a [u8]>,
+        next: &mut [Key<'a>],
+    ) {
         let mut burst = Burst::default();
-        for (key, at) in next.iter_mut().zip(start..) {
-            *key = self.key(keys.get(at));
+        for (key, bytes) in next.iter_mut().zip(keys) {
+            *key = self.key(bytes);
             self.index.want(key.tag(), &mut burst);
         }
         burst.fetch();
@@ -41,7 +43,7 @@ impl Catalog {
     /// Call it at each eviction from a node. The victims are a chain, so each call sees one further.
     pub(in super::super) fn foresee_victims(&self, node: usize) {
         let mut burst = Burst::default();
-        for head in self.queues[node].evictable_heads() {
+        for head in self.queues[node].evictable().map(|line| line.oldest) {
             let Some(second) = self.copies.get(head).and_then(|head| self.copies.get(head.newer())) else {
                 continue;
             };

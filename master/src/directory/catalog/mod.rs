@@ -2,17 +2,20 @@
 
 mod arrivals;
 mod foresight;
+mod victims;
 
 use std::hash::BuildHasher;
 
 use foldhash::quality::FixedState;
 use kvferry_memory::footprint;
-use kvferry_wire::{Pin, Value};
+use kvferry_wire::{Pin, Value, Version};
 
 pub(super) use self::foresight::AHEAD;
+pub(super) use self::victims::{Merit, Rank};
 use super::Millis;
 use super::groups::Groups;
 use super::queues::{Copy, Lane, Queues};
+use crate::eviction::{Advisor, Eviction, proves};
 use crate::storage::{Index, KeyStore, NONE, Pool, StoredKey};
 
 /// The `pinned_until` of a hard pin.
@@ -43,7 +46,7 @@ pub(super) struct Entry {
     key: StoredKey,
     pub(super) tag: u32,
     pub(super) value: Value,
-    /// A count of uses, not a time, so that no two entries tie.
+    /// A count of uses, not a time, so that no two entries tie. Its lowest bit says whether the entry is proven.
     last_use: u64,
     leased_until: Millis,
     pinned_until: Millis,
@@ -58,7 +61,7 @@ impl Entry {
     }
 
     pub(super) fn is_plain(&self, now: Millis) -> bool {
-        matches!(self.lane(now), Lane::Plain)
+        matches!(self.lane(now), Lane::Fresh | Lane::Proven)
     }
 
     pub(super) fn pin(&self, now: Millis) -> Pin {
@@ -72,20 +75,19 @@ impl Entry {
     fn lane(&self, now: Millis) -> Lane {
         match (now < self.pinned_until, self.is_leased(now)) {
             _ if self.pinned_until == FOREVER => Lane::HardPinned,
-            (false, false) => Lane::Plain,
-            (false, true) => Lane::Leased,
+            (false, false) if self.is_proven() => Lane::Proven,
+            (false, true) if self.is_proven() => Lane::ProvenLeased,
+            (false, false) => Lane::Fresh,
+            (false, true) => Lane::FreshLeased,
             (true, false) => Lane::SoftPinned,
             (true, true) => Lane::SoftPinnedLeased,
         }
     }
 
-    /// Lower goes first.
-    pub(super) fn rank(&self, now: Millis) -> Rank {
-        (now < self.pinned_until, self.last_use)
+    fn is_proven(&self) -> bool {
+        self.last_use & 1 == 1
     }
 }
-
-pub(super) type Rank = (bool, u64);
 
 pub(super) struct Catalog {
     hasher: FixedState,
@@ -97,16 +99,35 @@ pub(super) struct Catalog {
     /// By the member's slot.
     queues: Vec<Queues>,
     count: u64,
+    /// It goes up by two.
     uses: u64,
+    /// That of the last entry.
+    newest: Version,
+    /// `None` for plain LRU, which knows no proven entries.
+    advisor: Option<Advisor>,
     changes: usize,
     pub(super) groups: Groups,
 }
 
 impl Catalog {
-    pub(super) fn new(seed: u64) -> Self {
+    pub(super) fn new(seed: u64, eviction: Eviction) -> Self {
         let (index, keys, entries, copies, queues, groups) = Default::default();
         let hasher = FixedState::with_seed(seed);
-        Self { hasher, index, keys, entries, copies, queues, count: 0, uses: 0, changes: 0, groups }
+        let (newest, advisor) = (Version::default(), (eviction == Eviction::Adaptive).then(Advisor::default));
+        Self {
+            newest,
+            advisor,
+            hasher,
+            index,
+            keys,
+            entries,
+            copies,
+            queues,
+            count: 0,
+            uses: 0,
+            changes: 0,
+            groups,
+        }
     }
 
     pub(super) fn key<'a>(&self, bytes: &'a [u8]) -> Key<'a> {
@@ -165,10 +186,19 @@ impl Catalog {
     }
 
     /// The key must be absent. Give the entry a copy next.
-    pub(super) fn insert(&mut self, key: StoredKey, tag: u32, value: Value, pinned_until: Millis) -> u32 {
-        (self.count, self.uses) = (self.count + 1, self.uses + 1);
-        let entry =
-            Entry { key, tag, value, last_use: self.uses, leased_until: 0, pinned_until, first_copy: NONE };
+    pub(super) fn insert(
+        &mut self,
+        key: StoredKey,
+        tag: u32,
+        value: Value,
+        pinned_until: Millis,
+        is_proven: bool,
+    ) -> u32 {
+        (self.count, self.uses) = (self.count + 1, self.uses + 2);
+        self.newest = value.version;
+        self.advisor.iter_mut().for_each(|advisor| advisor.note_use(tag));
+        let last_use = self.uses | u64::from(is_proven);
+        let entry = Entry { key, tag, value, last_use, leased_until: 0, pinned_until, first_copy: NONE };
         let index = self.entries.insert(entry);
         self.index.insert(tag, index);
         self.groups.cover(index);
@@ -181,8 +211,12 @@ impl Catalog {
         }
         let entry = &mut self.entries[index];
         entry.first_copy = self.copies.insert(Copy::new(index, entry.first_copy, node as u32, wanted));
-        self.queues[node].push(&mut self.copies, entry.first_copy, entry.lane(now));
-        self.queues[node].used_bytes += footprint(entry.value.size);
+        self.queues[node].push(
+            &mut self.copies,
+            entry.first_copy,
+            entry.lane(now),
+            footprint(entry.value.size),
+        );
     }
 
     /// Makes an entry and its group the most recently used, and leases them if `until` is given.
@@ -203,13 +237,20 @@ impl Catalog {
             None if entry.is_leased(now) => return,
             None => {}
         }
-        self.uses += 1;
-        entry.last_use = self.uses;
-        let mut copy = entry.first_copy;
+        let is_proven = self.advisor.as_mut().is_some_and(|advisor| {
+            advisor.note_use(entry.tag);
+            let Version { epoch, sequence } = entry.value.version;
+            entry.is_proven()
+                || epoch != self.newest.epoch
+                || proves(self.newest.sequence.saturating_sub(sequence), self.count)
+        });
+        self.uses += 2;
+        entry.last_use = self.uses | u64::from(is_proven);
+        let (mut copy, lane, bytes) = (entry.first_copy, entry.lane(now), footprint(entry.value.size));
         while copy != NONE {
             let queues = &mut self.queues[self.copies[copy].node as usize];
-            queues.unlink(&mut self.copies, copy);
-            queues.push(&mut self.copies, copy, entry.lane(now));
+            queues.unlink(&mut self.copies, copy, bytes);
+            queues.push(&mut self.copies, copy, lane, bytes);
             copy = self.copies[copy].sibling;
         }
     }
@@ -233,35 +274,6 @@ impl Catalog {
         Some(entry)
     }
 
-    /// The entries that may be evicted from a node, in order, each with its rank.
-    pub(super) fn victims(&self, node: usize, now: Millis) -> impl Iterator<Item = (u32, Rank)> {
-        let mut heads = self.queues.get(node).map_or([NONE; 4], Queues::evictable_heads);
-        std::iter::from_fn(move || {
-            let entry_of = |head: u32| self.entry(self.copies[head].entry);
-            let candidates =
-                heads.iter_mut().filter(|head| **head != NONE && !entry_of(**head).is_leased(now));
-            let head = candidates.min_by_key(|head| entry_of(**head).rank(now))?;
-            let copy = &self.copies[*head];
-            *head = copy.newer();
-            Some((copy.entry, self.entry(copy.entry).rank(now)))
-        })
-    }
-
-    /// The rank of the first of [`victims`](Self::victims). Every claim in a full pool asks it of every node.
-    pub(super) fn next_rank(&self, node: usize, now: Millis) -> Option<Rank> {
-        let queues = self.queues.get(node)?;
-        if let Some((rank, _)) = queues.next_rank.get().filter(|(_, until)| now < *until) {
-            return rank;
-        }
-        let heads = queues.evictable_heads().into_iter().filter_map(|head| self.copies.get(head));
-        let lapses =
-            heads.map(|head| self.entry(head.entry)).flat_map(|head| [head.leased_until, head.pinned_until]);
-        let until = lapses.filter(|lapse| *lapse > now).min().unwrap_or(FOREVER);
-        let rank = self.victims(node, now).next().map(|(_, rank)| rank);
-        queues.next_rank.set(Some((rank, until)));
-        rank
-    }
-
     fn copies_of(&self, entry: u32) -> impl Iterator<Item = u32> {
         let present = |copy: u32| (copy != NONE).then_some(copy);
         let first = present(self.entry(entry).first_copy);
@@ -275,9 +287,7 @@ impl Catalog {
             Some(before) => self.copies[before].sibling = sibling,
             None => self.entries[entry].first_copy = sibling,
         }
-        let queues = &mut self.queues[node as usize];
-        queues.unlink(&mut self.copies, index);
-        queues.used_bytes -= footprint(self.entries[entry].value.size);
+        self.queues[node as usize].unlink(&mut self.copies, index, footprint(self.entries[entry].value.size));
         self.copies.remove(index);
     }
 }

@@ -1,0 +1,94 @@
+//! Making room on one node. No more is evicted than the next value needs, so the pool stays full.
+
+use kvferry_memory::footprint;
+use smallvec::SmallVec;
+
+use super::Directory;
+use super::catalog::Rank;
+use crate::Eviction;
+use crate::eviction::Gap;
+
+pub(super) type Victims = SmallVec<[u32; 4]>;
+
+/// How many victims are weighed against each other, if the first in line would free too much.
+const CHOICE: usize = 64;
+/// A value is passed over only for those that have been unused for at least this share of its own time.
+const PATIENCE_DIVISOR: u64 = 64;
+
+impl Directory {
+    pub(super) fn in_line(&self, slot: usize) -> impl Iterator<Item = (u32, Rank)> {
+        self.catalog.victims(slot, self.members[slot].capacity_bytes, self.now)
+    }
+
+    /// How much must go before `needed` bytes fit.
+    pub(super) fn shortage(&self, slot: usize, needed: u64) -> u64 {
+        let member = &self.members[slot];
+        (self.catalog.used_bytes(slot) + member.claimed_bytes + needed).saturating_sub(member.capacity_bytes)
+    }
+
+    /// The error is what would still be lacking if all went that may.
+    pub(super) fn victims_for(&self, slot: usize, needed: u64) -> Result<Victims, u64> {
+        let (short, mut freed) = (self.shortage(slot, needed), 0);
+        let (mut victims, mut in_line) = (Victims::new(), self.in_line(slot));
+        while freed < short {
+            let (entry, _) = in_line.next().ok_or(short - freed)?;
+            freed += self.footprint(entry);
+            victims.push(entry);
+        }
+        let gap = Gap { bytes: short, capacity: self.members[slot].capacity_bytes };
+        if gap.waste(freed, victims.len()) == 0 || self.policy.eviction == Eviction::Lru {
+            return Ok(victims);
+        }
+        // The last may be so large that some before it can stay.
+        victims.reverse();
+        victims.retain(|victim| {
+            let is_needed = freed - self.footprint(*victim) < short;
+            freed -= if is_needed { 0 } else { self.footprint(*victim) };
+            is_needed
+        });
+        let waste = gap.waste(freed, victims.len());
+        Ok((waste > 0).then(|| self.closer_victims(slot, gap, waste)).flatten().unwrap_or(victims))
+    }
+
+    fn closer_victims(&self, slot: usize, gap: Gap, than: u64) -> Option<Victims> {
+        let (_, first) = self.in_line(slot).next()?;
+        let least_age = self.catalog.age(first) / PATIENCE_DIVISOR;
+        let is_comparable = |(entry, rank): &(u32, Rank)| {
+            rank.0 == first.0
+                && self.catalog.age(*rank) >= least_age
+                && !self.catalog.entry(*entry).is_leased(self.now)
+        };
+        let choice: Vec<_> =
+            self.in_line(slot).take(CHOICE).take_while(is_comparable).map(|(entry, _)| entry).collect();
+        let sizes: Vec<_> = choice.iter().map(|entry| self.footprint(*entry)).collect();
+        let (_, chosen) = gap.closest_fit(&sizes).filter(|(waste, _)| *waste < than)?;
+        Some((0..).zip(choice).filter(|(bit, _)| chosen >> bit & 1 == 1).map(|(_, entry)| entry).collect())
+    }
+
+    pub(super) fn footprint(&self, entry: u32) -> u64 {
+        footprint(self.catalog.entry(entry).value.size)
+    }
+
+    /// Each goes with those of its group that are neither leased nor pinned.
+    pub(super) fn evict_from(&mut self, slot: usize, victims: Victims, mut note_room_on: impl FnMut(usize)) {
+        for victim in victims {
+            // It may have gone with the group of an earlier one.
+            if self.catalog.entry_at(victim).is_none() {
+                continue;
+            }
+            self.catalog.foresee_victims(slot);
+            let mut mates = self.catalog.groups.mates(victim);
+            mates.retain(|mate| self.catalog.entry(*mate).is_plain(self.now));
+            for entry in mates.into_iter().chain([victim]) {
+                self.catalog.holders(entry).for_each(&mut note_room_on);
+                self.evict(entry);
+            }
+        }
+    }
+
+    fn evict(&mut self, entry: u32) {
+        self.catalog.note_eviction(entry);
+        let bytes = self.discard(entry);
+        self.totals.evicted.add(bytes);
+    }
+}
