@@ -8,7 +8,8 @@ import pytest
 from rigs import packets_of
 from support import command, eventually, port_of
 
-QUALIFY = [command("transfer_bench"), "qualify", "--json", "--timeout=5s", "--slow-below=25%"]
+#: Emulated guests on a busy host take seconds to make their first rail, and move about 1 MB/s.
+QUALIFY = [command("transfer_bench"), "qualify", "--json", "--timeout=20s", "--slow-below=0%"]
 
 
 def targets(hosts):
@@ -30,6 +31,8 @@ def nodes(hosts):
 def links_of(host, *words):
     """By the sender's number and the rail."""
     report = json.loads(host.shell(shlex.join([*QUALIFY, *words]) + " || true"))
+    # pytest shows it if the test has failed.
+    print(json.dumps(report, indent=1))
     return {(int(link["from"].partition(":")[0][-1]), link["rail"]): link for link in report["links"]}
 
 
@@ -51,8 +54,8 @@ def test_a_cut_rail_is_dead_both_ways_and_the_others_are_sound(hosts, start):
 
 def test_a_rail_that_is_slow_one_way_is_marked_and_only_its_own_device_is_used(hosts):
     words = targets(hosts)
-    hosts[0].shell("tc qdisc add dev eth1 root netem rate 8mbit")
+    hosts[0].shell("tc qdisc add dev eth1 root netem rate 2mbit")
     with packets_of(hosts[0]) as moved:
-        links = links_of(hosts[0], *words, "--rails=rxe1", "--slow-below=2MB/s")
+        links = links_of(hosts[0], *words, "--rails=rxe1", "--slow-below=0.3MB/s")
     assert verdicts(links) == {(1, "rxe1"): "slow", (2, "rxe1"): "ok"}
     assert moved[0] == 0 < moved[1]
