@@ -38,7 +38,7 @@ impl Site for Meters {
 
 /// Serves a process's metrics where `KVFERRY_METRICS` says, if it does.
 pub fn serve_from_env(meters: &Arc<Meters>) -> Result<Option<AdminPort>> {
-    let setting = std::env::var_os("KVFERRY_METRICS").unwrap_or_default();
+    let setting = kvferry_shard::variable_os("KVFERRY_METRICS").unwrap_or_default();
     let setting = setting.to_string_lossy();
     let serve = || serve_within(meters, setting.trim()).map_err(|error| error.during("KVFERRY_METRICS"));
     (!setting.trim().is_empty()).then(serve).transpose()

@@ -1,6 +1,5 @@
 //! Where engines and nodes listen, when that is not simply the address that they announce.
 
-use std::env;
 use std::net::SocketAddr;
 use std::str::FromStr;
 
@@ -38,7 +37,7 @@ impl FromStr for PortRange {
 impl Listening {
     pub fn from_env() -> Result<Self> {
         fn setting<T>(name: &str, parse: impl Fn(&str) -> Result<T>) -> Result<Option<T>> {
-            let text = env::var_os(name).unwrap_or_default();
+            let text = kvferry_shard::variable_os(name).unwrap_or_default();
             let text = Some(text.to_string_lossy()).filter(|text| !text.trim().is_empty());
             text.map(|text| parse(&text).map_err(|error| error.during(name))).transpose()
         }

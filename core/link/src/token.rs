@@ -1,10 +1,10 @@
 //! The cluster token, and the proofs that show it without giving it away.
 
+use std::fmt;
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 use std::sync::{Arc, Once};
-use std::{env, fmt};
 
 use hmac::{Hmac, KeyInit, Mac};
 use kvferry_wire::{Error, Result};
@@ -30,7 +30,7 @@ pub enum Side {
 
 impl Token {
     pub fn from_env() -> Result<Option<Arc<Self>>> {
-        let setting = |name| env::var_os(name).filter(|text| !text.is_empty());
+        let setting = |name| kvferry_shard::variable_os(name).filter(|text| !text.is_empty());
         let token = match (setting(VARIABLE), setting(FILE_VARIABLE)) {
             (None, None) => return Ok(None),
             (Some(text), None) => {

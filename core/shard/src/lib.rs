@@ -35,6 +35,7 @@ mod socket;
 mod task;
 mod time;
 mod unblock;
+mod variables;
 
 pub use blocking::block_on;
 pub use descriptors::{descriptor_limit, raise_descriptor_limit};
@@ -49,3 +50,4 @@ pub use small_calls::{has_small_calls, note_call, note_peers_small_calls};
 pub use socket::{Interest, Socket};
 pub use time::{now, sleep, sleep_until, timeout};
 pub use unblock::unblock;
+pub use variables::{set_fallback_variables, variable, variable_os};

@@ -10,14 +10,14 @@ use tracing_subscriber::prelude::*;
 /// Starts logging at the level in `KVFERRY_LOG`, or else at `default`, as `KVFERRY_LOG_FORMAT` says. Later calls do
 /// nothing.
 pub fn init(default: tracing::Level) {
-    let setting = std::env::var("KVFERRY_LOG").ok().filter(|text| !text.trim().is_empty());
+    let setting = crate::variable("KVFERRY_LOG").filter(|text| !text.trim().is_empty());
     let parsed = setting.as_ref().map(|text| text.trim().parse::<LevelFilter>());
     let level = parsed.clone().and_then(Result::ok).unwrap_or(default.into());
     // Which rails were chosen is the first thing that anyone asks when RDMA is slow.
     let rails = if setting.is_none() { level.max(LevelFilter::INFO) } else { level };
     let filter = Targets::new().with_default(level).with_target("kvferry_rdma", rails);
     let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).log_internal_errors(false);
-    let format = std::env::var("KVFERRY_LOG_FORMAT").unwrap_or_default().trim().to_lowercase();
+    let format = crate::variable("KVFERRY_LOG_FORMAT").unwrap_or_default().trim().to_lowercase();
     let lines = if format == "json" { lines.json().flatten_event(true).boxed() } else { lines.boxed() };
     if tracing_subscriber::registry().with(lines).with(filter).try_init().is_err() {
         return;

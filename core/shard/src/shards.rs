@@ -1,6 +1,5 @@
 //! The shards' threads, and how work gets to them.
 
-use std::env;
 use std::num::NonZero;
 use std::str::FromStr;
 use std::sync::{Arc, Once, mpsc};
@@ -37,7 +36,7 @@ impl ShardConfig {
 }
 
 fn setting<T: FromStr<Err: std::fmt::Display>>(name: &str) -> Result<Option<T>> {
-    let Some(text) = env::var(name).ok().filter(|text| !text.trim().is_empty()) else { return Ok(None) };
+    let Some(text) = crate::variable(name).filter(|text| !text.trim().is_empty()) else { return Ok(None) };
     text.trim().parse().map(Some).map_err(|cause| Error::invalid(format!("{name}={text:?}: {cause}")))
 }
 

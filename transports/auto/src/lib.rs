@@ -1,7 +1,6 @@
 //! Puts together the transports that a host has and a user wants. TCP is always among them.
 
 use std::collections::HashMap;
-use std::env;
 use std::sync::{Arc, OnceLock};
 
 use clap::ValueEnum;
@@ -10,7 +9,7 @@ use kvferry_local::Local;
 use kvferry_metrics::Meters;
 use kvferry_rdma::nic::Nic;
 use kvferry_rdma::{Rdma, Settings};
-use kvferry_shard::{ShardConfig, Shards};
+use kvferry_shard::{ShardConfig, Shards, variable, variable_os};
 use kvferry_wire::{Error, ErrorKind, Result};
 use parking_lot::Mutex;
 
@@ -38,10 +37,10 @@ impl Transport {
 
     /// The environment overrules a program, whose own setting the user may be unable to change.
     fn unless_overruled(self) -> Result<Self> {
-        match env::var("KVFERRY_TRANSPORT").ok().filter(|name| !name.trim().is_empty()) {
+        match variable("KVFERRY_TRANSPORT").filter(|name| !name.trim().is_empty()) {
             Some(name) => Self::named(&name).map_err(|error| error.during("KVFERRY_TRANSPORT")),
-            None if env::var_os("MC_FORCE_TCP").is_some() && self != Self::Tcp => Ok(Self::Local),
-            None if env::var_os("MC_FORCE_HCA").is_some() => Ok(Self::Rdma),
+            None if variable_os("MC_FORCE_TCP").is_some() && self != Self::Tcp => Ok(Self::Local),
+            None if variable_os("MC_FORCE_HCA").is_some() => Ok(Self::Rdma),
             None => Ok(self),
         }
     }

@@ -17,7 +17,7 @@ const IN_STREAM_ORDER: c_int = 1;
 
 /// The setting is a way round a driver whose batches misbehave.
 static MAY_BATCH: LazyLock<AtomicBool> =
-    LazyLock::new(|| AtomicBool::new(std::env::var("KVFERRY_GPU_BATCH").as_deref() != Ok("0")));
+    LazyLock::new(|| AtomicBool::new(kvferry_shard::variable("KVFERRY_GPU_BATCH").as_deref() != Some("0")));
 
 /// # Safety
 /// Both sides of each hop must be allocated, and the destination free to be written.

@@ -6,9 +6,9 @@
 mod gateway;
 pub mod records;
 
+use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{env, fmt};
 
 use futures_util::future::LocalBoxFuture;
 use kvferry_link::{Address, Arbiter, Leader, Legacy, MasterAddress, Term};
@@ -57,7 +57,7 @@ impl Etcd {
         }
         let members =
             members.iter().map(|member| Address::parse_peer(member, PORT)).collect::<Result<_>>()?;
-        let inherited = env::var("MC_STORE_CLUSTER_ID").unwrap_or_default();
+        let inherited = kvferry_shard::variable("MC_STORE_CLUSTER_ID").unwrap_or_default();
         let mut names = [cluster, &inherited].into_iter().map(|name| name.trim().trim_end_matches('/'));
         let cluster = names.find(|name| !name.is_empty()).unwrap_or(USUAL_CLUSTER).to_owned();
         limits::within(cluster.len() as u64, CLUSTER_BYTES, "bytes in a cluster's name")?;

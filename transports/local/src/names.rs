@@ -3,7 +3,7 @@
 use std::os::unix::fs::FileTypeExt;
 use std::path::PathBuf;
 use std::time::Duration;
-use std::{env, fs, io};
+use std::{fs, io};
 
 use kvferry_shard::Process;
 use kvferry_wire::{Error, Incarnation, Result};
@@ -21,7 +21,7 @@ pub(crate) struct Names {
 
 impl Names {
     pub(crate) fn from_env() -> Result<Self> {
-        let Some(setting) = env::var_os(SETTING).filter(|text| !text.is_empty()) else {
+        let Some(setting) = kvferry_shard::variable_os(SETTING).filter(|text| !text.is_empty()) else {
             return Ok(Self { directory: None });
         };
         let usable = std::path::absolute(&setting).and_then(|directory| {

@@ -1,6 +1,5 @@
 //! What a user may pin. None of it is needed.
 
-use std::env;
 use std::ops::RangeInclusive;
 
 use kvferry_wire::{Error, Result};
@@ -40,7 +39,7 @@ impl Settings {
 
 /// Empty and -1 mean unset.
 fn number(name: &str, allowed: RangeInclusive<u64>) -> Result<Option<u64>> {
-    let text = env::var_os(name).unwrap_or_default();
+    let text = kvferry_shard::variable_os(name).unwrap_or_default();
     let text = text.to_string_lossy();
     if matches!(text.trim(), "" | "-1") {
         return Ok(None);
