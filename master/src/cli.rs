@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use clap::Parser;
 use humantime::parse_duration;
+use kvferry_config::{Reader, Sources, parse_command};
 use kvferry_etcd::Etcd;
 use kvferry_link::{Address, ip_towards};
 use kvferry_shard::{ShardConfig, Termination, log, raise_descriptor_limit};
@@ -69,16 +70,18 @@ struct Arguments {
     /// Let the threads move between cores
     #[arg(long)]
     no_pin: bool,
+    #[command(flatten)]
+    sources: Sources,
 }
 
 /// Gives the exit status.
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
-    let arguments = Arguments::parse_from(arguments);
-    log::init(tracing::Level::INFO);
-    serve(arguments).inspect_err(|error| eprintln!("kvferry-master: {error}")).is_err().into()
+    let outcome = parse_command(Reader::Master, arguments).and_then(|parsed| parsed.map_or(Ok(()), serve));
+    outcome.inspect_err(|error| eprintln!("kvferry-master: {error}")).is_err().into()
 }
 
 fn serve(arguments: Arguments) -> Result<()> {
+    log::init(tracing::Level::INFO);
     let mut termination = Termination::catch()?;
     raise_descriptor_limit();
     let cores = std::thread::available_parallelism().map_or(1, NonZero::get);

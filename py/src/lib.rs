@@ -22,6 +22,7 @@ use pyo3::prelude::*;
 #[pymodule]
 mod _native {
     use std::ffi::OsString;
+    use std::path::PathBuf;
 
     use kvferry_memory::ByteSize;
     use pyo3::prelude::*;
@@ -67,6 +68,16 @@ mod _native {
     fn parse_address(text: &str) -> PyResult<(String, u16)> {
         let address = kvferry_link::Address::parse(text, 0).or_raise()?;
         Ok((address.host, address.port))
+    }
+
+    #[pyfunction]
+    fn read_text(path: PathBuf) -> PyResult<String> {
+        kvferry_config::read_text(&path).or_raise()
+    }
+
+    #[pyfunction]
+    fn read_json(path: PathBuf) -> PyResult<Vec<(String, String)>> {
+        kvferry_config::read_json(&path).or_raise()
     }
 
     #[pyfunction]

@@ -28,6 +28,12 @@ def seeds() -> dict[str, list[bytes]]:
         "frame": [frame for _, frame in frames],
         "directory": [member + latest["Claim"] + frame + latest["Drain"] for frame in latest.values()],
         "settings": [b"[::1]:80", b"etcd://a:1;http://b/name", b"15000-15099", b"1.5 GiB", b"0" * 32],
+        "config": [
+            b'{"master": "etcd://a:1;b/c", // Ours.\n"lend": 5e9, "devices": {"0": "a,b"}, "lease": "1s",}',
+            b'{"prefill_url": "[::1]:1", "metadata_server": "http://a/b", # Why.\n"host": ":1", "mtu": 256}',
+            b"A='a b'; export MOONCAKE_MASTER=\"${B:-$A}\" MC_GID_INDEX=3 \\\n KVFERRY_PORTS=1-2 # Why.\r\n",
+            "KVFERRY_LEND=4 GiB\n".encode("utf-16"),
+        ],
         "etcd": [
             b'{"result":{"header":{},"kvs":[{"value":"e30=","lease":"7"}]}}',
             b'{"format":1,"address":"host:1","lease_seconds":5}',

@@ -1,12 +1,15 @@
 //! The `kvferry` command.
 
+mod config;
 mod demo;
+mod doctor;
 mod node;
 mod status;
 
 use std::ffi::OsString;
 
 use clap::{Parser, Subcommand};
+use kvferry_config::{Reader, parse_command};
 use kvferry_shard::log;
 use tracing::Level;
 
@@ -29,11 +32,22 @@ enum Command {
     /// Shows a store's nodes, use, hit rate and recent faults
     #[command(after_help = "Example:\n  kvferry status --master cache-master")]
     Status(status::Arguments),
+    /// Checks files, this host and the cluster, and says how to mend what is wrong
+    #[command(after_help = "Example:\n  kvferry doctor host-a.json host-b.json")]
+    Doctor(doctor::Arguments),
+    /// Prints each setting's value and where it came from
+    #[command(after_help = "Example:\n  kvferry config mooncake.json")]
+    Config(config::Arguments),
 }
 
 /// Gives the exit status. `launcher` is the command line that starts this program again.
 pub fn main(arguments: impl IntoIterator<Item = OsString>, launcher: &[OsString]) -> u8 {
-    let outcome = match Arguments::parse_from(arguments).command {
+    run(arguments, launcher).inspect_err(|error| eprintln!("kvferry: {error:#}")).is_err().into()
+}
+
+fn run(words: impl IntoIterator<Item = OsString>, launcher: &[OsString]) -> anyhow::Result<()> {
+    let Some(Arguments { command }) = parse_command(Reader::Node, words)? else { return Ok(()) };
+    match command {
         Command::Demo(arguments) => {
             log::init(Level::WARN);
             demo::run(&arguments, launcher)
@@ -46,6 +60,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>, launcher: &[OsString]
             log::init(Level::ERROR);
             status::run(arguments)
         }
-    };
-    outcome.inspect_err(|error| eprintln!("kvferry: {error:#}")).is_err().into()
+        Command::Doctor(arguments) => doctor::run(&arguments),
+        Command::Config(arguments) => config::run(&arguments),
+    }
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use kvferry_admin::AdminPort;
 use kvferry_auto::{Choice, Host};
+use kvferry_config::Sources;
 use kvferry_link::{Address, MasterAddress, PortRange};
 use kvferry_memory::ByteSize;
 use kvferry_node::{Node, NodeConfig};
@@ -50,6 +51,8 @@ pub(crate) struct Arguments {
     no_pin: bool,
     #[command(flatten)]
     choice: Choice,
+    #[command(flatten)]
+    sources: Sources,
 }
 
 pub(crate) fn run(arguments: Arguments) -> anyhow::Result<()> {

@@ -6,7 +6,7 @@ use std::path::Path;
 use kvferry_wire::limits::{GIB, KIB};
 
 /// The least that the machine and each enclosing cgroup has to spare. `root` is `/` outside tests.
-pub(crate) fn spare_bytes(root: &Path) -> u64 {
+pub fn spare_bytes(root: &Path) -> u64 {
     let meminfo = read_to_string(root.join("proc/meminfo")).unwrap_or_default();
     let machine = field(&meminfo, "MemTotal:").zip(field(&meminfo, "MemAvailable:"));
     let mut least = machine.map_or(u64::MAX, |(total, available)| spare(total * KIB, available * KIB));

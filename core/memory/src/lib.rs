@@ -36,6 +36,7 @@ pub use device::{
     install_device_memory, lock_for_device, notice_devices,
 };
 pub use gather::{gather, scatter};
+pub use headroom::spare_bytes;
 pub use hops::Hops;
 pub use mapping::Mapping;
 pub use pool::{Allocation, Pool};

@@ -19,3 +19,14 @@ def hosts(running_lab):
     yield running_lab.guests
     for guest in running_lab.guests:
         guest.reset()
+
+
+@pytest.fixture
+def decoy(hosts):
+    """GID 2 of each guest's rxe0: a pair in one subnet, between which nothing passes."""
+    for number, host in enumerate(hosts, 1):
+        host.shell(f"ip address add 203.0.113.{number}/24 dev eth0")
+        host.shell(f"ip neighbour replace 203.0.113.{3 - number} lladdr 02:00:00:00:00:99 dev eth0")
+    yield
+    for number, host in enumerate(hosts, 1):
+        host.shell(f"ip address del 203.0.113.{number}/24 dev eth0")

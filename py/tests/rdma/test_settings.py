@@ -40,17 +40,6 @@ def test_a_setting_that_cannot_work_fails_at_the_start(hosts, name, value, messa
         hosts[0].python(**{name: value})("engine = kvferry.Engine()")
 
 
-@pytest.fixture
-def decoy(hosts):
-    """GID 2 of each guest's rxe0: a pair in one subnet, between which nothing passes."""
-    for number, host in enumerate(hosts, 1):
-        host.shell(f"ip address add 203.0.113.{number}/24 dev eth0")
-        host.shell(f"ip neighbour replace 203.0.113.{3 - number} lladdr 02:00:00:00:00:99 dev eth0")
-    yield
-    for number, host in enumerate(hosts, 1):
-        host.shell(f"ip address del 203.0.113.{number}/24 dev eth0")
-
-
 def test_a_wrong_pinned_gid_gives_an_error_that_lists_those_that_work(hosts, decoy):
     pinned = {"MC_GID_INDEX": "2"}
     rig = Engines(hosts, near=pinned, far=pinned)

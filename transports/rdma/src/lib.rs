@@ -49,6 +49,7 @@ use std::sync::Arc;
 use kvferry_link::{Direct, Fabric, Scope};
 use kvferry_wire::Result;
 pub use settings::Settings;
+pub use survey::describe;
 
 use crate::endpoint::Endpoint;
 use crate::nic::Nic;

@@ -62,7 +62,7 @@ pub(crate) fn ends(folder: &Path, facts: &PortFacts, subnets: &[(Ipv6Addr, u8)])
 }
 
 /// An end as logs and errors name it.
-pub(crate) fn describe(end: &RailEnd) -> String {
+pub fn describe(end: &RailEnd) -> String {
     let (RailEnd { name, gid_index, lid, .. }, ip) = (end, IpAddr::from(end.gid).to_canonical());
     match end.kind {
         GidKind::InfiniBand => format!("{name} GID {gid_index} (LID {lid})"),

@@ -4,10 +4,9 @@ import os
 import re
 import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from pathlib import Path
 
 import kvferry
-from kvferry import InvalidArgumentError
+from kvferry import InvalidArgumentError, _native
 from mooncake import _command
 
 _TRUTHS = dict.fromkeys(["1", "t", "true", "y", "yes"], True) | dict.fromkeys(
@@ -90,15 +89,24 @@ class Flags(dict[str, str]):
                 yield name, "true"
 
 
-def text_of(path: str) -> str:
+def read_config(path: str) -> dict[object, object]:
+    """The flags in a JSON or YAML file."""
+    if path.endswith(".json"):
+        return dict(_native.read_json(path))
+    import yaml
+
+    text = _native.read_text(path)
     try:
-        return Path(path).read_text("utf-8")
-    except (OSError, ValueError) as cause:
+        values = yaml.safe_load(text)
+    except (ValueError, yaml.YAMLError) as cause:
         raise InvalidArgumentError(f"cannot read {path!r}: {cause}") from cause
+    if not isinstance(values, dict):
+        raise InvalidArgumentError(f"{path!r} does not map flags to values")
+    return values
 
 
 def _lines_of(path: str, depth: int) -> list[str]:
     if depth == _DEEPEST_FLAGFILE:
         raise InvalidArgumentError(f"the flagfile {path!r} includes itself")
-    lines = (line.strip() for line in text_of(path).splitlines())
+    lines = (line.strip() for line in _native.read_text(path).splitlines())
     return [line for line in lines if line and not line.startswith("#")]

@@ -2,12 +2,12 @@
 
 import contextlib
 import functools
-import json
+import os
 import sys
 
-from kvferry import InvalidArgumentError, _commands
+from kvferry import _commands
 from mooncake import _command, _http, _settings
-from mooncake._flags import Flags, text_of
+from mooncake._flags import Flags, read_config
 from mooncake._records import Records
 
 _PROGRAM = "mooncake_master"
@@ -63,11 +63,13 @@ _VALUED = [
 
 
 def main() -> int:
+    # A warning of the metadata server's would otherwise start the log at a library's level.
+    os.environ["KVFERRY_LOG"] = os.environ.get("KVFERRY_LOG") or "info"
     with _command.exit_on_error(_PROGRAM), contextlib.ExitStack() as servers:
         flags = Flags(sys.argv[1:], _VALUED, ["enable_http_metadata_server", "enable_ha"])
         flags.answer_questions(_PROGRAM, _HELP)
         if path := flags.get("config_path"):
-            flags.add_defaults(_read_config(path))
+            flags.add_defaults(read_config(path))
         flags.warn_of_others(_PROGRAM)
         _settings.note_environment(functools.partial(_command.say, _PROGRAM))
         port = flags.port("rpc_port", 0) or flags.port("port", 50051)
@@ -97,16 +99,3 @@ def _etcd(flags: Flags) -> str | None:
         _command.say(_PROGRAM, "running with no standby: --enable_ha works with --etcd_endpoints only")
         return None
     return f"etcd://{members.rstrip('/')}/{flags.get('cluster_id', '')}"
-
-
-def _read_config(path: str) -> dict[object, object]:
-    import yaml
-
-    text = text_of(path)
-    try:
-        values = json.loads(text) if path.endswith(".json") else yaml.safe_load(text)
-    except (ValueError, yaml.YAMLError) as cause:
-        raise InvalidArgumentError(f"cannot read {path!r}: {cause}") from cause
-    if not isinstance(values, dict):
-        raise InvalidArgumentError(f"{path!r} does not map flags to values")
-    return values

@@ -1,0 +1,64 @@
+//! The effective values and their origins, for people and for scripts.
+
+use serde_json::{Map, json};
+
+use crate::settings::ALL;
+use crate::{Config, Origin, Setting, Value, printable};
+
+impl Config {
+    /// What is given comes first, and then the defaults.
+    pub fn to_table(&self) -> String {
+        let given = self.entries().map(|entry| {
+            let value = match &entry.value {
+                Value::Size(size) if size.0 > 0 => format!("{size} ({})", size.0),
+                value => printable(&value.to_string()),
+            };
+            (entry.setting.name, value, entry.origin.to_string())
+        });
+        let defaults = ALL.iter().filter(|setting| self.entry(setting).is_none()).map(|setting| {
+            let rule = if setting.otherwise.is_empty() { "" } else { ": " };
+            (
+                setting.name,
+                setting.default.unwrap_or("-").to_owned(),
+                format!("default{rule}{}", setting.otherwise),
+            )
+        });
+        let heading = ("SETTING", "VALUE".to_owned(), "FROM".to_owned());
+        let rows: Vec<_> = [heading].into_iter().chain(given).chain(defaults).collect();
+        let names = rows.iter().map(|row| row.0.len()).max().unwrap_or(0);
+        let values = rows.iter().map(|row| row.1.chars().count()).max().unwrap_or(0);
+        rows.iter()
+            .map(|(name, value, origin)| format!("{name:names$}  {value:values$}  {origin}\n"))
+            .collect()
+    }
+
+    /// Sizes are in bytes, and times in seconds.
+    pub fn to_json(&self) -> serde_json::Value {
+        let describe = |setting: &Setting| {
+            let Some(entry) = self.entry(setting) else {
+                let default = setting.default.and_then(|text| setting.kind.parse(text).ok()?);
+                return json!({"value": default.as_ref().map(to_json), "from": "default"});
+            };
+            let value = to_json(&entry.value);
+            match &entry.origin {
+                Origin::Flag(flag) => json!({"value": value, "from": "flag", "name": format!("--{flag}")}),
+                Origin::Variable(name) => json!({"value": value, "from": "environment", "name": name}),
+                Origin::File { path, line, key } => {
+                    json!({"value": value, "from": "file", "name": key, "file": path, "line": line})
+                }
+            }
+        };
+        ALL.iter().map(|setting| (setting.name.to_owned(), describe(setting))).collect::<Map<_, _>>().into()
+    }
+}
+
+fn to_json(value: &Value) -> serde_json::Value {
+    match value {
+        Value::Switch(is_on) => json!(is_on),
+        Value::Number(number) => json!(number),
+        Value::Size(size) => json!(size.0),
+        Value::Time(time) => json!(time.as_secs_f64()),
+        Value::List(names) => json!(names),
+        other => json!(other.to_string()),
+    }
+}

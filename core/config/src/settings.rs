@@ -1,0 +1,288 @@
+//! Every setting. A test keeps `docs/configuration.md` in step with this table.
+
+use crate::Reader::{Master, Mooncake, Node, Process, Servers};
+use crate::Setting;
+use crate::value::Kind;
+
+macro_rules! table {
+    ($($id:ident = $setting:expr,)+) => {
+        $(pub static $id: Setting = $setting;)+
+        pub static ALL: &[&Setting] = &[$(&$id),+];
+    };
+}
+
+const PORT_NUMBER: Kind = Kind::Number(0, u16::MAX as u64);
+
+table![
+    MASTER = Setting::new("master", Node, Kind::Master, "`host`, `host:port` or `etcd://host:port`")
+        .flag("master")
+        .variables(&["KVFERRY_MASTER", "MOONCAKE_MASTER"])
+        .keys(&["master_server_address", "master_server_addr"]),
+    LEND = Setting::new("lend", Node, Kind::Size, "How much memory to lend")
+        .flag("lend")
+        .variables(&["KVFERRY_LEND", "MOONCAKE_GLOBAL_SEGMENT_SIZE"])
+        .keys(&["global_segment_size"]),
+    HOST = Setting::new("host", Node, Kind::Address, "Where clients find the node, as `host` or `host:port`")
+        .flag("host")
+        .variables(&["KVFERRY_HOST", "MOONCAKE_LOCAL_HOSTNAME"])
+        .keys(&["local_hostname"])
+        .otherwise("its address on the route to the master"),
+    PORT = Setting::new("port", Node, PORT_NUMBER, "The port at which they find it")
+        .flag("port")
+        .variables(&["KVFERRY_PORT"])
+        .otherwise("a free one"),
+    TRANSPORT = Setting::new("transport", Node, Kind::Transport, "`auto`, `local`, `tcp` or `rdma`")
+        .flag("transport")
+        .variables(&["KVFERRY_TRANSPORT"])
+        .default("auto"),
+    DEVICES = Setting::new("devices", Node, Kind::Devices, "RDMA devices, such as `mlx5_0,mlx5_1:2`")
+        .flag("devices")
+        .variables(&["KVFERRY_DEVICES", "MOONCAKE_DEVICE"])
+        .keys(&["device_name", "rdma_devices"])
+        .otherwise("all that are active"),
+    CONNECT_TIMEOUT =
+        Setting::new("connect_timeout", Node, Kind::Time, "How long the start waits for the master")
+            .flag("connect-timeout")
+            .variables(&["KVFERRY_CONNECT_TIMEOUT"])
+            .default("3s"),
+    DRAIN_TIMEOUT =
+        Setting::new("drain_timeout", Node, Kind::Time, "How long to move values away after SIGTERM")
+            .flag("drain-timeout")
+            .variables(&["KVFERRY_DRAIN_TIMEOUT"])
+            .default("20s"),
+    NODE_ADMIN_PORT = Setting::new("node_admin_port", Node, PORT_NUMBER, "The node's HTTP port")
+        .flag("admin-port")
+        .variables(&["KVFERRY_NODE_ADMIN_PORT"])
+        .otherwise("none"),
+    MASTER_HOST = Setting::new("master_host", Master, Kind::Address, "The address to listen on")
+        .flag("host")
+        .variables(&["KVFERRY_MASTER_HOST"])
+        .otherwise("all"),
+    MASTER_PORT =
+        Setting::new("master_port", Master, PORT_NUMBER, "The port. A file's `master` also gives it")
+            .flag("port")
+            .variables(&["KVFERRY_MASTER_PORT"])
+            .default("50051"),
+    ADMIN_PORT = Setting::new("admin_port", Master, PORT_NUMBER, "The master's HTTP port")
+        .flag("admin-port")
+        .variables(&["KVFERRY_ADMIN_PORT", "MOONCAKE_MASTER_METRICS_PORT"])
+        .keys(&["master_metrics_port"])
+        .default("9003"),
+    ADMIN_HOST = Setting::new("admin_host", Master, Kind::Address, "The address for that port")
+        .flag("admin-host")
+        .variables(&["KVFERRY_ADMIN_HOST"])
+        .otherwise("the same as master_host"),
+    NO_ADMIN = Setting::new("no_admin", Master, Kind::Switch, "Have no such port")
+        .flag("no-admin")
+        .variables(&["KVFERRY_NO_ADMIN"])
+        .default("false"),
+    LEASE = Setting::new("lease", Master, Kind::Time, "How long a lookup with a lease keeps a key")
+        .flag("lease")
+        .variables(&["KVFERRY_LEASE"])
+        .default("10s"),
+    SOFT_PIN = Setting::new("soft_pin", Master, Kind::Time, "How long a soft pin lasts")
+        .flag("soft-pin")
+        .variables(&["KVFERRY_SOFT_PIN"])
+        .default("30m"),
+    NODE_TTL = Setting::new("node_ttl", Master, Kind::Time, "How long a node may be silent")
+        .flag("node-ttl")
+        .variables(&["KVFERRY_NODE_TTL"])
+        .default("10s"),
+    ETCD = Setting::new("etcd", Master, Kind::Etcd, "Take turns with the other masters that name this etcd")
+        .flag("etcd")
+        .variables(&["KVFERRY_ETCD"]),
+    LEADER_LEASE =
+        Setting::new("leader_lease", Master, Kind::Time, "With `etcd`: how long the leader may be silent")
+            .flag("leader-lease")
+            .variables(&["KVFERRY_LEADER_LEASE"])
+            .default("5s"),
+    ANNOUNCE = Setting::new("announce", Master, Kind::Address, "With `etcd`: where others find this master")
+        .flag("announce")
+        .variables(&["KVFERRY_ANNOUNCE"])
+        .otherwise("its address on the route to etcd"),
+    NO_PIN = Setting::new("no_pin", Servers, Kind::Switch, "Let the threads move between cores")
+        .flag("no-pin")
+        .variables(&["KVFERRY_NO_PIN"])
+        .default("false"),
+    SHARDS = Setting::new("shards", Process, Kind::Number(1, 256), "Threads that move bytes")
+        .flag("shards")
+        .variables(&["KVFERRY_SHARDS"])
+        .otherwise("one for each core, up to 8 in a node and 4 in Python"),
+    BIND = Setting::new("bind", Process, Kind::Address, "Where to listen, if not at the announced address")
+        .flag("bind")
+        .variables(&["KVFERRY_BIND"]),
+    PORTS =
+        Setting::new("ports", Process, Kind::Ports, "Where to look for a free port, such as `15000-15099`")
+            .flag("ports")
+            .variables(&["KVFERRY_PORTS"])
+            .otherwise("anywhere"),
+    TOKEN = Setting::new("token", Process, Kind::Token, "The secret that all of a cluster's processes share")
+        .variables(&["KVFERRY_TOKEN"]),
+    TOKEN_FILE = Setting::new("token_file", Process, Kind::Text, "A file that holds it instead")
+        .variables(&["KVFERRY_TOKEN_FILE"]),
+    LOG = Setting::new(
+        "log",
+        Process,
+        Kind::OneOf(&["off", "error", "warn", "info", "debug", "trace"]),
+        "`off`, `error`, `warn`, `info` or `debug`, to standard error",
+    )
+    .variables(&["KVFERRY_LOG"])
+    .otherwise("info for servers and the choice of RDMA rails, else warn"),
+    METRICS =
+        Setting::new("metrics", Process, Kind::Text, "Where Python serves `/metrics`, such as `:9400-9407`")
+            .variables(&["KVFERRY_METRICS"]),
+    LOG_FORMAT = Setting::new("log_format", Process, Kind::OneOf(&["text", "json"]), "`text` or `json`")
+        .variables(&["KVFERRY_LOG_FORMAT"])
+        .default("text"),
+    DRIVER = Setting::new(
+        "driver",
+        Process,
+        Kind::OneOf(&["io_uring", "epoll"]),
+        "`io_uring` or `epoll`. One that is named and denied is an error",
+    )
+    .variables(&["KVFERRY_DRIVER"])
+    .otherwise("probed"),
+    SOCKET_DIR = Setting::new("socket_dir", Process, Kind::Text, "Where containers of one host meet")
+        .variables(&["KVFERRY_SOCKET_DIR"]),
+    GPU_BATCH = Setting::new("gpu_batch", Process, Kind::Number(0, 1), "0 copies GPU memory piece by piece")
+        .variables(&["KVFERRY_GPU_BATCH"])
+        .default("1"),
+    TCP_CONGESTION =
+        Setting::new("tcp_congestion", Process, Kind::Text, "The congestion control of kvferry's sockets")
+            .variables(&["KVFERRY_TCP_CONGESTION"])
+            .otherwise("the host's, but CUBIC in place of BBR"),
+    CLUSTER_ID = Setting::new("cluster_id", Process, Kind::Text, "The cluster's name in etcd")
+        .variables(&["MC_STORE_CLUSTER_ID"])
+        .default("mooncake_cluster"),
+    FORCE_TCP = Setting::new(
+        "force_tcp",
+        Process,
+        Kind::Presence,
+        "Never use RDMA. The variable's value is not read"
+    )
+    .variables(&["MC_FORCE_TCP"]),
+    FORCE_RDMA = Setting::new(
+        "force_rdma",
+        Process,
+        Kind::Presence,
+        "Use only RDMA. The variable's value is not read"
+    )
+    .variables(&["MC_FORCE_HCA"]),
+    GID_INDEX = Setting::new("gid_index", Process, Kind::Pin(0, 255), "The only GID to use")
+        .variables(&["MC_GID_INDEX"])
+        .otherwise("the best that works"),
+    IB_PORT = Setting::new("ib_port", Process, Kind::Pin(1, 255), "The only port of each RDMA device to use")
+        .variables(&["MC_IB_PORT"]),
+    MTU = Setting::new("mtu", Process, Kind::Mtu, "The largest RDMA MTU to use").variables(&["MC_MTU"]),
+    TRAFFIC_CLASS = Setting::new("traffic_class", Process, Kind::Pin(0, 255), "RDMA's traffic class")
+        .variables(&["MC_IB_TC"])
+        .default("0"),
+    SERVICE_LEVEL = Setting::new("service_level", Process, Kind::Pin(0, 15), "RDMA's service level")
+        .variables(&["MC_IB_SL"])
+        .default("0"),
+    LARGEST_REGION = Setting::new(
+        "largest_region",
+        Process,
+        Kind::Pin(4096, u64::MAX),
+        "Register memory in parts of at most this many bytes",
+    )
+    .variables(&["MC_MAX_MR_SIZE"]),
+    CONFIG_PATH = Setting::new("config_path", Mooncake, Kind::Text, "The file to read when none is named")
+        .variables(&["MOONCAKE_CONFIG_PATH", "SGLANG_HICACHE_MOONCAKE_CONFIG_PATH"]),
+    PROTOCOL = Setting::new(
+        "protocol",
+        Mooncake,
+        Kind::Protocol,
+        "Gives `transport`: `tcp` is `local`, and `rdma` is `auto` with a warning if there is no RDMA",
+    )
+    .variables(&["MOONCAKE_PROTOCOL"]),
+    TENANT = Setting::new("tenant", Mooncake, Kind::Text, "Tenants see only their own keys")
+        .variables(&["MOONCAKE_TENANT_ID"])
+        .keys(&["tenant_id"])
+        .default("default"),
+    LOCAL_BUFFER_SIZE = Setting::new("local_buffer_size", Mooncake, Kind::Size, "Checked, and not needed")
+        .variables(&["MOONCAKE_LOCAL_BUFFER_SIZE"]),
+    METADATA_SERVER = Setting::new(
+        "metadata_server",
+        Mooncake,
+        Kind::Metadata,
+        "Where engines find each other's names. A store needs none",
+    )
+    .variables(&["MOONCAKE_TE_META_DATA_SERVER"])
+    .default("P2PHANDSHAKE"),
+    METADATA_BACKEND = Setting::new(
+        "metadata_backend",
+        Mooncake,
+        Kind::OneOf(&["etcd", "redis", "http"]),
+        "`etcd`, `redis` or `http`, for a server with no scheme",
+    )
+    .default("etcd"),
+    METADATA_CLUSTER_ID =
+        Setting::new("metadata_cluster_id", Mooncake, Kind::Text, "Keeps clusters apart on that server")
+            .variables(&["MC_METADATA_CLUSTER_ID"]),
+    LEGACY_PORTS = Setting::new(
+        "legacy_ports",
+        Mooncake,
+        Kind::Presence,
+        "With such a server, listen on the port in the name"
+    )
+    .variables(&["MC_LEGACY_RPC_PORT_BINDING"]),
+    PREFILL_URL =
+        Setting::new("prefill_url", Mooncake, Kind::Peer, "The pipe form's prefill end, as `host:port`"),
+    DECODE_URL = Setting::new(
+        "decode_url",
+        Mooncake,
+        Kind::Peer,
+        "Its decode end, at least 50 ports away on one host"
+    ),
+];
+
+/// Keys that vLLM, SGLang, LMCache or Mooncake act on themselves.
+pub(crate) const FOREIGN_KEYS: &[&str] = &[
+    "check_server",
+    "client_http_port",
+    "client_server_address",
+    "device_name_per_gpu",
+    "egm_numa_nodes",
+    "enable_client_http_server",
+    "enable_egm_store_pool",
+    "enable_group_semantics",
+    "enable_offload",
+    "enable_ssd_offload",
+    "extra_backend_tag",
+    "hbm_segment_size",
+    "mode",
+    "mooncake_prefer_local_alloc",
+    "ssd_offload_path",
+    "standalone_storage",
+    "storage_root_dir",
+    "transfer_timeout",
+];
+
+/// The same for variables, with those that only the `mooncake` package reads.
+pub(crate) const FOREIGN_VARIABLES: &[&str] = &[
+    "MC_MAX_PRC_PORT",
+    "MC_MAX_RPC_PORT",
+    "MC_MIN_PRC_PORT",
+    "MC_MIN_RPC_PORT",
+    "MC_REDIS_DB_INDEX",
+    "MC_REDIS_PASSWORD",
+    "MC_REDIS_USERNAME",
+    "MC_STORE_CLIENT_MAX_PORT",
+    "MC_STORE_CLIENT_MIN_PORT",
+    "MC_TE_DEVICE",
+    "MC_TE_PROTOCOL",
+    "MC_TRANSFER_TIMEOUT",
+    "MOONCAKE_CHECK_SERVER",
+    "MOONCAKE_CLIENT",
+    "MOONCAKE_CLIENT_HTTP_PORT",
+    "MOONCAKE_EGM_NUMA_NODES",
+    "MOONCAKE_ENABLE_CLIENT_HTTP_SERVER",
+    "MOONCAKE_ENABLE_EGM_STORE_POOL",
+    "MOONCAKE_ENABLE_SSD_OFFLOAD",
+    "MOONCAKE_HBM_SEGMENT_SIZE",
+    "MOONCAKE_OFFLOAD_ENABLED",
+    "MOONCAKE_PREFERRED_SEGMENT",
+    "MOONCAKE_REQUESTER_LOCAL_HOSTNAME",
+    "MOONCAKE_STANDALONE_STORAGE",
+];

@@ -1,0 +1,137 @@
+//! Whether several files describe one cluster.
+
+use kvferry_auto::Transport;
+use kvferry_config::settings::{
+    CLUSTER_ID, DECODE_URL, HOST, MASTER, METADATA_CLUSTER_ID, METADATA_SERVER, PREFILL_URL, TENANT, TOKEN,
+    TRANSPORT,
+};
+use kvferry_config::{Scheme, Server, Setting};
+
+use super::finding::{Check, Finding, Level};
+use super::subject::{Subject, is_relative, is_same_host};
+
+type Rule = fn(&Subject, &Subject) -> Vec<Finding>;
+
+pub(super) fn examine(subjects: &[Subject]) -> Vec<Finding> {
+    let rules: [Rule; 6] = [pipes, masters, tenants, tokens, transports, ports];
+    let mut findings = Vec::new();
+    for (index, subject) in subjects.iter().enumerate() {
+        for rule in rules {
+            // One earlier file that it disagrees with makes the point.
+            let found = subjects[..index].iter().map(|earlier| rule(earlier, subject));
+            findings.extend(found.into_iter().find(|found| !found.is_empty()).unwrap_or_default());
+        }
+    }
+    if subjects.len() > 1 && findings.iter().all(|finding| finding.level == Level::Ok) {
+        findings.push(Finding::ok(Check::Files, format!("the {} files agree", subjects.len())));
+    }
+    findings
+}
+
+fn difference(first: &Subject, second: &Subject, setting: &Setting) -> String {
+    format!("the files disagree on {}: {} and {}", setting.name, first.cite(setting), second.cite(setting))
+}
+
+fn differs(first: &Subject, second: &Subject, setting: &Setting) -> bool {
+    let text =
+        |it: &Subject| it.config.value(setting).map(ToString::to_string).or(setting.default.map(Into::into));
+    text(first) != text(second)
+}
+
+/// Servers that are written differently may be one: by a name, or from its own host.
+fn compare(first: &Server, second: &Server) -> Option<Level> {
+    let pairs =
+        || first.members.iter().flat_map(|ours| second.members.iter().map(move |theirs| (ours, theirs)));
+    let on_one_port = || pairs().filter(|(ours, theirs)| ours.port == theirs.port);
+    // An HTTP server's path has a default.
+    let is_other_cluster = first.scheme == Some(Scheme::Etcd) && first.path != second.path;
+    if first.scheme != second.scheme
+        || (is_other_cluster && !first.path.is_empty() && !second.path.is_empty())
+    {
+        return Some(Level::Fault);
+    }
+    if on_one_port().any(|(ours, theirs)| is_same_host(ours, theirs)) {
+        return is_other_cluster.then_some(Level::Warning);
+    }
+    let may_be_one = on_one_port().any(|(a, b)| [a, b].iter().any(|it| it.ip().is_none() || is_relative(it)));
+    Some(Level::fault_if(!may_be_one))
+}
+
+fn pipes(first: &Subject, second: &Subject) -> Vec<Finding> {
+    if !first.is_pipe() || !second.is_pipe() {
+        return Vec::new();
+    }
+    let remedy = "both ends must use the same file: keep the right value, and copy that file to both hosts";
+    let found =
+        |level, setting| Finding::new(level, Check::Files, difference(first, second, setting), remedy);
+    let unequal =
+        [&PREFILL_URL, &DECODE_URL, &METADATA_CLUSTER_ID].into_iter().filter(|it| differs(first, second, it));
+    let metadata = match (first.metadata_server(), second.metadata_server()) {
+        (Some(ours), Some(theirs)) => compare(&ours, &theirs),
+        (ours, theirs) => ours.or(theirs).map(|_| Level::Fault),
+    };
+    let metadata = metadata.map(|level| found(level, &METADATA_SERVER));
+    unequal.map(|setting| found(Level::Fault, setting)).chain(metadata).collect()
+}
+
+fn masters(first: &Subject, second: &Subject) -> Vec<Finding> {
+    let Some((ours, theirs)) = first.config.server(&MASTER).zip(second.config.server(&MASTER)) else {
+        return Vec::new();
+    };
+    let remedy = "write the one master's address in both, or they are two stores that share nothing";
+    if let Some(level) = compare(ours, theirs) {
+        return vec![Finding::new(level, Check::Files, difference(first, second, &MASTER), remedy)];
+    }
+    let hosts = [first.node(), second.node()];
+    let are_two_hosts = !hosts.iter().any(is_relative) && !is_same_host(&hosts[0], &hosts[1]);
+    if are_two_hosts && ours.members.iter().all(is_relative) {
+        let hosts = format!("{} and {}", first.cite(&HOST), second.cite(&HOST));
+        let message = format!("{hosts} each look for the master on themselves, as {ours}");
+        return vec![Finding::fault(Check::Files, message, remedy)];
+    }
+    let is_split = ours.scheme.is_some() && ours.path.is_empty() && differs(first, second, &CLUSTER_ID);
+    let remedy = "give both the same MC_STORE_CLUSTER_ID";
+    is_split
+        .then(|| Finding::fault(Check::Files, difference(first, second, &CLUSTER_ID), remedy))
+        .into_iter()
+        .collect()
+}
+
+fn tenants(first: &Subject, second: &Subject) -> Vec<Finding> {
+    let remedy = "if they are to share a cache, give both the same tenant_id";
+    let found = || Finding::warning(Check::Files, difference(first, second, &TENANT), remedy);
+    differs(first, second, &TENANT).then(found).into_iter().collect()
+}
+
+fn tokens(first: &Subject, second: &Subject) -> Vec<Finding> {
+    let (ours, theirs) = (first.config.value(&TOKEN), second.config.value(&TOKEN));
+    // A file without one may get it from its environment.
+    let level = Level::fault_if(ours.is_some() && theirs.is_some());
+    let found =
+        || Finding::new(level, Check::Files, difference(first, second, &TOKEN), "give both the same token");
+    (ours != theirs).then(found).into_iter().collect()
+}
+
+fn transports(first: &Subject, second: &Subject) -> Vec<Finding> {
+    let both = [first.choice().transport, second.choice().transport];
+    if !both.iter().any(|it| matches!(it, Transport::Tcp | Transport::Local)) {
+        return Vec::new();
+    }
+    if both.contains(&Transport::Rdma) {
+        let remedy = "one requires RDMA and the other never uses it: set the transport to auto in both";
+        return vec![Finding::fault(Check::Files, difference(first, second, &TRANSPORT), remedy)];
+    }
+    let places = format!("{} and {}", first.place(&TRANSPORT), second.place(&TRANSPORT));
+    let note = || Finding::ok(Check::Files, format!("{places} differ, which is harmless: the two use TCP"));
+    both.contains(&Transport::PreferRdma).then(note).into_iter().collect()
+}
+
+fn ports(first: &Subject, second: &Subject) -> Vec<Finding> {
+    let (ours, theirs) = (first.node(), second.node());
+    if ours.port == 0 || ours != theirs || is_relative(&ours) {
+        return Vec::new();
+    }
+    let (first, second) = (first.place(first.port_setting()), second.place(second.port_setting()));
+    let remedy = "leave the port out, and each takes a free one";
+    vec![Finding::fault(Check::Ports, format!("{first} and {second} both put a node at {ours}"), remedy)]
+}

@@ -1,0 +1,169 @@
+//! The metadata server, which engines need and a store does not.
+
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::TcpStream;
+use std::time::Duration;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use kvferry_admin::digest;
+use kvferry_config::settings::{METADATA_CLUSTER_ID, METADATA_SERVER};
+use kvferry_config::{Scheme, Server};
+use kvferry_link::{Address, HOW_TO_SET, Token};
+use serde_json::{Value, json};
+use ureq::http::Response;
+use ureq::{Agent, Body};
+
+use super::addresses::{look_up, route};
+use super::finding::{Check, Finding, Level};
+use super::rounds::Rounds;
+use super::subject::Subject;
+
+const REPLY_BYTES: u64 = 64 << 10;
+
+pub(super) fn examine(rounds: &mut Rounds, subject: &Subject) {
+    let Some(server) = subject.metadata_server() else { return };
+    let (place, is_needed) = (subject.place(&METADATA_SERVER), subject.is_pipe());
+    for member in server.members.clone() {
+        // The other members of an etcd stand in for this one.
+        let level = Level::fault_if(is_needed && server.members.len() == 1);
+        let (server, place) = (Server { members: vec![member.clone()], ..server.clone() }, place.clone());
+        let name = format!("metadata server {server}");
+        rounds.start(
+            Check::Metadata,
+            format!("{name}{}", if is_needed { "" } else { " of a store" }),
+            move |notes| {
+                let answer = route(&member, &place, level).and_then(|_| {
+                    get(&server, &member, "kvferry/doctor", notes.time(0.5)).map_err(|cause| {
+                        let start = how_to_start(&server, member.port);
+                        let remedy = match is_needed {
+                            true => format!("{start}, or correct {place}"),
+                            false => {
+                                format!("a store works without it: set {place} to P2PHANDSHAKE, or {start}")
+                            }
+                        };
+                        Finding::new(level, Check::Metadata, format!("{name}: {cause}"), remedy)
+                    })
+                });
+                notes.add(answer.map_or_else(
+                    |finding| finding,
+                    |_| Finding::ok(Check::Metadata, format!("{name} answers")),
+                ));
+            },
+        );
+    }
+    if is_needed && server.members.len() > 1 {
+        rounds.start(Check::Metadata, format!("metadata server {server}"), move |notes| {
+            let patience = notes.time(0.9) / server.members.len() as u32;
+            if server.members.iter().all(|member| get(&server, member, "kvferry/doctor", patience).is_err()) {
+                let message = format!("no member of metadata server {server} answers");
+                notes.add(Finding::fault(
+                    Check::Metadata,
+                    message,
+                    format!("start them, or correct {place}"),
+                ));
+            }
+        });
+    }
+}
+
+fn how_to_start(server: &Server, port: u16) -> String {
+    match server.scheme {
+        Some(Scheme::Etcd) => "run etcd 3.4 or later there, without TLS or users".into(),
+        Some(Scheme::Redis) => "run Redis there".into(),
+        _ => format!("run `mooncake_http_metadata_server --port {port}` on that host"),
+    }
+}
+
+/// Where the engine of that name has told the server that it listens.
+pub(super) fn engine_named(
+    subject: &Subject,
+    server: &Server,
+    name: &Address,
+    patience: Duration,
+) -> Option<Address> {
+    let cluster = subject.config.text(&METADATA_CLUSTER_ID).map(|id| format!("{}/", id.trim_matches('/')));
+    let key = format!("mooncake/{}rpc_meta/{name}", cluster.unwrap_or_default());
+    let patience = patience / server.members.len() as u32;
+    let record = server.members.iter().find_map(|member| get(server, member, &key, patience).ok())??;
+    let record: Value = serde_json::from_slice(&record).ok()?;
+    Address::parse_peer(record["ip_or_host_name"].as_str()?, record["rpc_port"].as_u64()?.try_into().ok()?)
+        .ok()
+}
+
+/// Redis and HTTPS are only seen to answer, and never give a value.
+fn get(server: &Server, member: &Address, key: &str, patience: Duration) -> Result<Option<Vec<u8>>, String> {
+    // The server is inside the cluster, so the environment's proxy is not the way to it.
+    let config = ureq::config::Config::builder().proxy(None).max_redirects(0).http_status_as_error(false);
+    let agent = config.timeout_global(Some(patience)).build().new_agent();
+    match server.scheme {
+        Some(Scheme::Https) => connect(member, patience).map(|_| None),
+        Some(Scheme::Redis) => ping_redis(member, patience).map(|()| None),
+        Some(Scheme::Http) => get_from_http(&agent, member, &server.path, key),
+        _ => get_from_etcd(&agent, member, key),
+    }
+}
+
+fn get_from_http(agent: &Agent, member: &Address, path: &str, key: &str) -> Result<Option<Vec<u8>>, String> {
+    let escaped: String = key.bytes().map(|byte| format!("%{byte:02X}")).collect();
+    let target = format!("/{}?key={escaped}", if path.is_empty() { "metadata" } else { path });
+    let request = || agent.get(format!("http://{member}{target}"));
+    let mut response = request().call().map_err(explain)?;
+    let challenge = response.headers().get("WWW-Authenticate").and_then(|it| it.to_str().ok());
+    if let Some(challenge) = challenge.filter(|challenge| digest::is_ours(challenge))
+        && let Ok(Some(token)) = Token::from_env()
+    {
+        let proof = digest::answer(token.secret(), "GET", &target, challenge);
+        response = request().header("Authorization", proof).call().map_err(explain)?;
+    }
+    match response.status().as_u16() {
+        401 => Err(format!("it refuses this process, so {HOW_TO_SET}")),
+        404 => Ok(None),
+        _ => body(response).map(Some),
+    }
+}
+
+fn get_from_etcd(agent: &Agent, member: &Address, key: &str) -> Result<Option<Vec<u8>>, String> {
+    let request = json!({"key": BASE64_STANDARD.encode(key)}).to_string();
+    let reply = body(agent.post(format!("http://{member}/v3/kv/range")).send(request).map_err(explain)?)?;
+    let reply = serde_json::from_slice::<Value>(&reply).ok().filter(|reply| reply["header"].is_object());
+    let reply = reply.ok_or("what answers there is not etcd")?;
+    Ok(reply["kvs"][0]["value"].as_str().and_then(|value| BASE64_STANDARD.decode(value).ok()))
+}
+
+fn body(mut response: Response<Body>) -> Result<Vec<u8>, String> {
+    match response.status().as_u16() {
+        200 => response.body_mut().with_config().limit(REPLY_BYTES).read_to_vec().map_err(explain),
+        status => Err(format!("it answered with status {status}")),
+    }
+}
+
+fn explain(error: ureq::Error) -> String {
+    match error {
+        ureq::Error::Timeout(_) => "no answer came in time".into(),
+        ureq::Error::Io(cause) => cause.to_string(),
+        other => other.to_string(),
+    }
+}
+
+fn connect(member: &Address, patience: Duration) -> Result<TcpStream, String> {
+    let (found, mut why) = (look_up(member)?, String::from("it has no address"));
+    for address in &found {
+        match TcpStream::connect_timeout(address, patience / found.len() as u32) {
+            Ok(stream) => return Ok(stream),
+            Err(cause) => why = cause.to_string(),
+        }
+    }
+    Err(why)
+}
+
+fn ping_redis(member: &Address, patience: Duration) -> Result<(), String> {
+    let (mut stream, mut line) = (connect(member, patience / 2)?, String::new());
+    let mut ask = || -> io::Result<usize> {
+        stream.set_read_timeout(Some(patience / 2))?;
+        stream.write_all(b"PING\r\n")?;
+        BufReader::new((&stream).take(REPLY_BYTES)).read_line(&mut line)
+    };
+    ask().map_err(|cause| format!("no answer to PING: {cause}"))?;
+    let is_redis = line.starts_with("+PONG") || line.starts_with("-NOAUTH");
+    if is_redis { Ok(()) } else { Err("what answers there is not Redis".into()) }
+}

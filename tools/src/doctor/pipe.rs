@@ -1,0 +1,79 @@
+//! The two engines of a prefill/decode pipe.
+
+use std::sync::Arc;
+
+use kvferry_auto::Host;
+use kvferry_config::Setting;
+use kvferry_config::settings::LEGACY_PORTS;
+use kvferry_link::Address;
+use kvferry_shard::block_on;
+use kvferry_wire::{Result, Role};
+
+use super::addresses::{port, route};
+use super::finding::{Check, Finding, Level, cause};
+use super::metadata::engine_named;
+use super::rounds::{Notes, Rounds};
+use super::subject::{Subject, is_local};
+use super::visit::{Visit, no_rail};
+
+pub(super) fn examine(rounds: &mut Rounds, subject: &Arc<Subject>, host: &Arc<Host>) {
+    for (end, address) in subject.ends() {
+        let (subject, host, address) = (subject.clone(), host.clone(), address.clone());
+        rounds.start(Check::Engines, format!("{} {address}", end.name), move |notes| {
+            // With a metadata server, the port is only a part of the engine's name.
+            let listens_there = subject.metadata_server().is_none() || subject.config.is_on(&LEGACY_PORTS);
+            notes.add(match route(&address, &subject.place(end), Level::Fault) {
+                Err(finding) => finding,
+                Ok(ours) if ours.is_loopback() || address.ip().is_some_and(is_local) => port(
+                    notes,
+                    &host,
+                    &subject,
+                    (end, &address),
+                    Role::Engine,
+                    Level::fault_if(listens_there),
+                ),
+                Ok(_) => far_end(notes, &host, &subject, end, &address).unwrap_or_else(|error| {
+                    Finding::of_error(Level::Fault, Check::Engines, error, "correct that setting")
+                }),
+            });
+        });
+    }
+}
+
+fn far_end(notes: &Notes, host: &Host, subject: &Subject, end: &Setting, name: &Address) -> Result<Finding> {
+    let (engine, remedy) =
+        (format!("the engine {}", subject.cite(end)), "start it, and run this again to prove the path");
+    let address = match subject.metadata_server() {
+        None => name.clone(),
+        Some(server) => match engine_named(subject, &server, name, notes.time(0.5)) {
+            Some(address) => address,
+            None => {
+                return Ok(Finding::warning(
+                    Check::Engines,
+                    format!("{engine} is not found at {server}"),
+                    remedy,
+                ));
+            }
+        },
+    };
+    let visit = Visit::new(&host.network(&subject.choice())?, Role::Engine);
+    block_on(async {
+        let peer = match visit.ping(&address, notes.time(0.5)).await {
+            Ok(peer) => peer,
+            Err(error) if visit.was_refused(&address) => {
+                return Finding::warning(
+                    Check::Engines,
+                    format!("{engine} is not running: {}", cause(error)),
+                    remedy,
+                );
+            }
+            Err(error) => {
+                return Finding::of_error(Level::Fault, Check::Engines, error.during(&engine), remedy);
+            }
+        };
+        let path = visit.path(&peer, notes.time(1.0)).await;
+        path.map_or_else(no_rail, |path| {
+            path.finding(Check::Engines, format!("{engine} answers at {address}"))
+        })
+    })
+}

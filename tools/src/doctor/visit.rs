@@ -1,0 +1,96 @@
+//! Asking nodes and engines whether they answer, and what would carry the bytes.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use kvferry_link::{Address, Direct, Network, Peer, Peers, Scope, Terms};
+use kvferry_shard::block_on;
+use kvferry_wire::{Done, Ping, Result, Role};
+
+use super::finding::{Check, Finding};
+
+pub(super) struct Visit {
+    pub(super) scope: Scope,
+    peers: Arc<Peers>,
+    direct: Option<Arc<dyn Direct>>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Path {
+    WithinHost,
+    Rdma,
+    Tcp,
+    /// Though this host has RDMA.
+    FallbackToTcp,
+}
+
+impl Visit {
+    pub(super) fn new(network: &Network, role: Role) -> Self {
+        let scope = Scope::new("doctor", network.shards.clone());
+        Self { peers: Peers::new(network.clone(), role, &scope), direct: network.attach(&scope), scope }
+    }
+
+    /// A refusal ends it at once, and silence after `patience`.
+    pub(super) async fn ping(&self, address: &Address, patience: Duration) -> Result<Arc<Peer>> {
+        let (peer, call) = (self.peers.get(address), self.scope.call(patience.mul_f64(1.2))?);
+        peer.ask::<Done>(&call, Terms { patience: Some(patience), ..Terms::default() }, Ping {}).await?;
+        Ok(peer)
+    }
+
+    /// Whether the last ping reached that host, and found nothing listening.
+    pub(super) fn was_refused(&self, address: &Address) -> bool {
+        self.peers.get(address).refuses()
+    }
+
+    pub(super) fn answers(&self, address: &Address, patience: Duration) -> bool {
+        block_on(self.ping(address, patience)).is_ok_and(|answer| answer.is_ok())
+    }
+
+    /// Makes and proves RDMA rails. It fails where a transfer would, as with a wrong GID.
+    pub(super) async fn path(&self, peer: &Arc<Peer>, limit: Duration) -> Result<Path> {
+        Ok(match &self.direct {
+            _ if peer.is_near() => Path::WithinHost,
+            None => Path::Tcp,
+            Some(direct) => match direct.route(&self.scope.call(limit)?, peer, false).await? {
+                Some(_) => Path::Rdma,
+                None => Path::FallbackToTcp,
+            },
+        })
+    }
+}
+
+impl Drop for Visit {
+    fn drop(&mut self) {
+        self.scope.close();
+        self.direct.iter().for_each(|direct| direct.close());
+    }
+}
+
+impl Path {
+    /// `success` is what has worked over it.
+    pub(super) fn finding(self, check: Check, success: String) -> Finding {
+        let remedy = "the log line above has the cause; run `kvferry doctor` on that host too, \
+                      unless it is meant to use TCP";
+        match self {
+            Self::WithinHost => Finding::ok(check, format!("{success} within this host")),
+            Self::Rdma => Finding::ok(check, format!("{success} over RDMA")),
+            Self::Tcp => Finding::ok(check, format!("{success} over TCP")),
+            Self::FallbackToTcp => {
+                Finding::warning(check, format!("{success}, but over TCP: no RDMA rail came up"), remedy)
+            }
+        }
+    }
+}
+
+/// For an error of [`Visit::path`], which lists the GIDs that work if there are any.
+pub(super) fn no_rail(error: impl std::fmt::Display) -> Finding {
+    let text = error.to_string();
+    match text.split_once(". Unset") {
+        Some((cause, remedy)) => Finding::fault(Check::Rdma, cause, format!("unset{remedy}")),
+        None => Finding::fault(
+            Check::Rdma,
+            text,
+            "run `kvferry doctor` on that host too, or set the transport to auto",
+        ),
+    }
+}
