@@ -8,7 +8,7 @@ SOURCES := Cargo.toml Cargo.lock pyproject.toml $(shell find core transports mas
 CARGO := PYO3_PYTHON=$(abspath $(BIN))/python cargo
 
 .PHONY: demo test test-rdma test-gpu test-engines bench bench-master bench-rdma bench-ttft bench-hits \
-	bench-recovery soak simulate simulate-bugs fuzz engines lint wire install clean
+	bench-disk bench-recovery soak simulate simulate-bugs fuzz engines lint wire install clean
 
 demo: install
 	$(BIN)/kvferry demo
@@ -62,6 +62,10 @@ bench-recovery: install
 
 soak: install
 	$(RELIABILITY) soak $(ARGS)
+
+# Needs fio, and 12 GiB free in target/ or in ARGS=DIRECTORY.
+bench-disk: install
+	$(BIN)/python bench/disk_tier.py $(or $(ARGS),target)
 
 # Needs 2 cores, 4 GB of memory and a hard `ulimit -n` of 11,000.
 bench-master:

@@ -30,7 +30,11 @@ pub struct Totals {
     pub duplicates: Amount,
     /// For lack of room.
     pub refused: Amount,
+    /// Out of the store, from memory or from a disk.
     pub evicted: Amount,
+    /// From memory to a disk.
+    pub spilled: Amount,
+    pub promoted: Amount,
     /// Also those that an upsert replaced.
     pub removed: Amount,
     /// With the last node that had them.
@@ -64,6 +68,8 @@ pub struct NodeOverview {
     pub state: String,
     pub capacity_bytes: u64,
     pub used_bytes: u64,
+    /// Of the values that are only there.
+    pub disk_bytes: u64,
     pub sent_bytes_per_second: u64,
     pub received_bytes_per_second: u64,
 }

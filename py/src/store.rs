@@ -1,10 +1,12 @@
 //! The three parts of a store. `kvferry.Store` puts them together.
 
+use std::path::PathBuf;
+
 use kvferry_client::{ClientConfig, Fetched, PutOptions, Wanted};
 use kvferry_link::{Address, MasterAddress};
 use kvferry_master::Policy;
 use kvferry_memory::RemoteAccess;
-use kvferry_node::NodeConfig;
+use kvferry_node::{DiskConfig, NodeConfig, Storage};
 use kvferry_wire::{Error, Intent, Keys, Pin, Result, limits};
 use parking_lot::Mutex;
 use pyo3::exceptions::PyTypeError;
@@ -52,6 +54,7 @@ pub(crate) struct Node(kvferry_node::Node);
 #[pymethods]
 impl Node {
     #[new]
+    #[pyo3(signature = (master, address, lent, wait, wish, disk=None))]
     fn new(
         py: Python<'_>,
         master: &str,
@@ -59,6 +62,7 @@ impl Node {
         lent: &Bound<'_, PyAny>,
         wait: f64,
         wish: Wish,
+        disk: Option<(PathBuf, Option<Bound<'_, PyAny>>)>,
     ) -> PyResult<Self> {
         // Only the `mooncake` package lends its caller's memory, by a pointer that no object owns.
         let regions = lent.cast::<Memory>().ok().map(|memory| memory.get().regions(RemoteAccess::ReadWrite));
@@ -72,7 +76,14 @@ impl Node {
             connect_timeout: duration(wait)?,
         };
         let network = network(py, wish)?;
-        py.detach(|| kvferry_node::Node::start_on(&network, config, region)).map(Self).or_raise()
+        let storage = match (region, disk) {
+            (Some(region), _) => Storage::Borrowed(region),
+            (None, Some((folder, size))) => {
+                Storage::WithDisk(DiskConfig { folder, bytes: size.as_ref().map(unsigned).transpose()? })
+            }
+            (None, None) => Storage::Memory,
+        };
+        py.detach(|| kvferry_node::Node::start_on(&network, config, storage)).map(Self).or_raise()
     }
 
     #[getter]

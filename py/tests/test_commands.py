@@ -50,7 +50,7 @@ def test_help_has_an_example_and_version_is_the_packages(name):
         ("kvferry demo --tokens 0", "--tokens"),
         ("kvferry node --lend 1MiB", "--master"),
         ("kvferry node --master {refusing} --lend plenty", "not a size"),
-        ("kvferry node --master etcd://{refusing} --lend 1MiB", "URL"),
+        ("kvferry node --master redis://{refusing} --lend 1MiB", "URL"),
         ("kvferry node --master {refusing} --lend 1MiB --connect-timeout 100ms", "{refusing}"),
         ("kvferry-master --port 65536", "--port"),
         ("kvferry-master --lease soon", "--lease"),
@@ -132,7 +132,7 @@ def test_a_node_waits_for_its_master(processes):
 )
 def test_mooncake_master_reads_each_spelling_and_warns_of_other_flags(processes, flags):
     master = mooncake_master(processes, "--enable_ha", *flags.split(), "--rpc_port=0", "--max_threads", "4")
-    master.expect(r"ignoring .*enable_ha.*max_threads")
+    master.expect(r"(?s)ignoring .*max_threads.*no standby")
     with kvferry.Store(master.address, lend=MIB, address=LOOPBACK) as store:
         store.put("key", b"value")
         assert store.exists("key", lease=True)

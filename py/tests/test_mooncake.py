@@ -27,7 +27,7 @@ def test_setup_takes_a_dict_of_strings(unset, master, spelling):
 
 
 def test_setup_ignores_the_metadata_server(unset, master, refusing):
-    assert unset.setup(LOOPBACK, f"etcd://{refusing}", MIB, 0, "tcp", "", master.address) == 0
+    assert unset.setup(LOOPBACK, f"redis://{refusing}", MIB, 0, "tcp", "", master.address) == 0
     assert unset.put("key", b"value") == 0
 
 

@@ -48,13 +48,17 @@ def test_flags_from_files_and_variables(processes, tmp_path, spare_port, source)
         settings |= {"FLAGS_rpc_port": str(spare_port), "FLAGS_enable_ha": "1"}
         flags = "--fromenv=rpc_port --tryfromenv=enable_ha,port"
     else:
-        config = {"rpc_port": spare_port, "enable_ha": False, "rpc_address": "overridden on the command line"}
+        config = {
+            "rpc_port": spare_port,
+            "enable_cxl": False,
+            "rpc_address": "overridden on the command line",
+        }
         as_yaml = "".join(f"{name}: {value}\n" for name, value in config.items())
         path.write_text(json.dumps(config, indent="\t") if source == "json" else as_yaml)
         flags = f"--config_path={path}"
     master = start_master(processes, f"--metrics_port=0 {flags}", **settings)
     assert master.address == f"{LOOPBACK}:{spare_port}"
-    assert master.log.count("enable_ha") == master.log.count("MC_SLICE_SIZE") == 1
+    assert master.log.count("enable_cxl") == master.log.count("MC_SLICE_SIZE") == 1
 
 
 def test_a_flagfile_that_includes_itself(tmp_path):
@@ -96,7 +100,7 @@ def test_values_outlive_a_dummy_store(processes, master, unset):
     client = processes.mooncake_client(
         master.address, "-tenant_id", "team", "--threads=4", "--enable_offload"
     )
-    client.expect(r"ignoring .*threads.*enable_offload")
+    client.expect(r"(?s)ignoring .*threads.*memory alone: the disk .* needs a directory")
     python, allocator = processes.python(), MooncakeHostMemAllocator()
     python("from mooncake.store import MooncakeDistributedStore; store = MooncakeDistributedStore()")
     assert python("store.setup_dummy(MIB, MIB, at), store.put('key', noise(MIB))", at=client.address) == (

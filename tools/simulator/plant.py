@@ -52,7 +52,7 @@ BUGS = [
     Bug(
         "a new master forgets what it has removed",
         "master/src/directory/membership.rs",
-        {"self.recovery.was_removed(key)": "false"},
+        {"self.was_removed(slot, key)": "false"},
         "came back",
     ),
     Bug(

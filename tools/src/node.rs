@@ -1,6 +1,7 @@
 //! `kvferry node`.
 
 use std::num::NonZero;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use kvferry_admin::AdminPort;
@@ -8,7 +9,7 @@ use kvferry_auto::{Choice, Host};
 use kvferry_config::Sources;
 use kvferry_link::{Address, MasterAddress, PortRange};
 use kvferry_memory::ByteSize;
-use kvferry_node::{Node, NodeConfig};
+use kvferry_node::{DiskConfig, Node, NodeConfig, Storage};
 use kvferry_shard::{ShardConfig, Stop, Termination, raise_descriptor_limit};
 
 /// One core moves about 20 Gb/s over TCP.
@@ -22,6 +23,12 @@ pub(crate) struct Arguments {
     /// How much memory to lend, such as 64GiB; it is committed as it fills
     #[arg(long)]
     lend: ByteSize,
+    /// A directory for the values that are evicted from memory; they outlast a restart
+    #[arg(long)]
+    disk: Option<PathBuf>,
+    /// The most that it may hold [default: half of what is free there]
+    #[arg(long, requires = "disk")]
+    disk_size: Option<ByteSize>,
     /// Where clients find this node [default: this host's address on its route to the master]
     #[arg(long)]
     host: Option<String>,
@@ -70,7 +77,9 @@ pub(crate) fn run(arguments: Arguments) -> anyhow::Result<()> {
     let mut network = Host::start(&shards)?.network(&arguments.choice)?;
     network.listening.bind = arguments.bind.or(network.listening.bind);
     network.listening.ports = arguments.ports.or(network.listening.ports);
-    let node = Node::start(&network, config)?;
+    let disk =
+        arguments.disk.map(|folder| DiskConfig { folder, bytes: arguments.disk_size.map(|size| size.0) });
+    let node = Node::start_on(&network, config, disk.map_or(Storage::Memory, Storage::WithDisk))?;
     let serve = |port| AdminPort::start((node.bound().ip(), port).into(), None, network.meters.clone());
     let pages = arguments.admin_port.map(serve).transpose()?;
     pages.iter().for_each(|pages| tracing::info!("pages at http://{}", Address::from(pages.address())));

@@ -49,7 +49,8 @@ fn print(out: &mut impl Write, master: &MasterAddress, overview: &Overview) -> i
     if nodes.is_empty() {
         writeln!(out, "No node lends memory yet; start `kvferry node`.")?;
     } else {
-        let heading = ["node", "state", "version", "used", "lent", "read", "written"].map(String::from);
+        let heading =
+            ["node", "state", "version", "used", "lent", "on disk", "read", "written"].map(String::from);
         table(out, &std::iter::once(heading).chain(nodes.iter().map(row)).collect::<Vec<_>>())?;
     }
     if !faults.is_empty() {
@@ -61,12 +62,13 @@ fn print(out: &mut impl Write, master: &MasterAddress, overview: &Overview) -> i
     })
 }
 
-fn row(node: &NodeOverview) -> [String; 7] {
+fn row(node: &NodeOverview) -> [String; 8] {
     let [address, state, version] = [&node.address, &node.state, &node.version].map(|text| printable(text));
-    let [used, lent] = [node.used_bytes, node.capacity_bytes].map(|bytes| ByteSize(bytes).to_string());
+    let [used, lent, on_disk] =
+        [node.used_bytes, node.capacity_bytes, node.disk_bytes].map(|bytes| ByteSize(bytes).to_string());
     let [read, written] = [node.sent_bytes_per_second, node.received_bytes_per_second]
         .map(|bytes| format!("{:.1} MB/s", bytes as f64 / 1e6));
-    [address, state, version, used, lent, read, written]
+    [address, state, version, used, lent, on_disk, read, written]
 }
 
 fn table<const N: usize>(out: &mut impl Write, rows: &[[String; N]]) -> io::Result<()> {

@@ -18,27 +18,8 @@ impl StandIn {
     pub fn join(master: SocketAddr, number: u64, capacity: u64) -> Result<Self> {
         let (mut line, id) = (Line::open(master)?, NodeId::random());
         let node = NodeInfo { id, address: format!("node-{number}.invalid:50052"), beside_master: false };
-        let (last_epoch, expelled, current_epoch, removal_epoch, runs_errands) = Default::default();
-        let Joined { epoch, .. } = line.ask(Join {
-            node,
-            capacity,
-            last_epoch,
-            expelled,
-            current_epoch,
-            removal_epoch,
-            runs_errands,
-            version: String::new(),
-        })?;
-        let mut poll = Poll {
-            node: id,
-            epoch,
-            capacity,
-            obeyed: 0,
-            news: 0,
-            errand: 0,
-            sent_bytes: 0,
-            received_bytes: 0,
-        };
+        let Joined { epoch, .. } = line.ask(Join::new(node, capacity))?;
+        let mut poll = Poll::new(id, epoch, capacity);
         line.ask::<Orders>(poll.clone())?;
         let is_alive = Arc::new(AtomicBool::new(true));
         let stand_in = Self(is_alive.clone());

@@ -6,22 +6,22 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use kvferry_auto::{Choice, Transport};
-use kvferry_client::{Client, ClientConfig, Fetched, PutOptions};
+use kvferry_client::{Client, ClientConfig, PutOptions, Wanted};
 use kvferry_master::{Eviction, Master, Policy};
 use kvferry_memory::{Buffers, Mapping};
-use kvferry_node::{Node, NodeConfig};
-use kvferry_wire::{ErrorKind, Intent, Range};
+use kvferry_node::{DiskConfig, Node, NodeConfig, Storage};
+use kvferry_wire::{ErrorKind, Intent, Range, limits};
 
 use super::Cache;
 use super::policy::keys;
 
-const BLOCK_BYTES: usize = 512;
-/// As many as a fetch returns at once.
-const FETCHED_BLOCKS: usize = 256;
+pub(super) const BLOCK_BYTES: usize = 4096;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub(super) struct Cluster {
     client: Client,
+    /// Room for the largest request. Its pages are only committed as they are used.
+    memory: Arc<Mapping>,
     _node: Node,
     _master: Master,
 }
@@ -33,7 +33,7 @@ fn value(block: u32) -> Vec<u8> {
 }
 
 impl Cluster {
-    pub(super) fn start(blocks: u32, eviction: Eviction) -> Result<Self> {
+    pub(super) fn start(blocks: u32, eviction: Eviction, disk: Option<DiskConfig>) -> Result<Self> {
         let network = crate::network(&Choice { transport: Transport::Local, devices: Vec::new() })?;
         let here = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
         let master = Master::start(&network, here, Policy { eviction, ..Policy::default() })?;
@@ -44,30 +44,38 @@ impl Cluster {
             capacity_bytes,
             connect_timeout,
         };
-        let node = Node::start(&network, config)?;
+        let node = Node::start_on(&network, config, disk.map_or(Storage::Memory, Storage::WithDisk))?;
         let config = ClientConfig { master: master.address().into(), tenant: String::new(), connect_timeout };
-        Ok(Self { client: Client::connect(&network, config)?, _node: node, _master: master })
+        let memory = Arc::new(Mapping::new(limits::BATCH_KEYS * BLOCK_BYTES as u64)?);
+        Ok(Self { client: Client::connect(&network, config)?, memory, _node: node, _master: master })
+    }
+
+    fn values(&mut self) -> impl Iterator<Item = &mut [u8]> {
+        Arc::get_mut(&mut self.memory).expect("no call is under way").as_mut_slice().chunks_mut(BLOCK_BYTES)
+    }
+
+    fn range(blocks: &[u32]) -> impl ExactSizeIterator<Item = Range> + Clone {
+        [Range { address: 0, length: (blocks.len() * BLOCK_BYTES) as u64 }].into_iter()
     }
 
     /// Gives how many leading ones it got.
-    fn load(&self, blocks: &[u32]) -> Result<usize> {
-        let mut hits = 0;
-        for some in blocks.chunks(FETCHED_BLOCKS) {
-            for (block, fetched) in some.iter().zip(self.client.fetch(keys(some), Intent::Use).wait()?) {
-                let Some(Fetched::Value(bytes)) = fetched? else { return Ok(hits) };
-                ensure!(bytes == value(*block), "block {block} came back with wrong bytes");
-                hits += 1;
-            }
-        }
+    fn load(&mut self, blocks: &[u32]) -> Result<usize> {
+        let (wanted, buffers) =
+            (Wanted::Whole { capacity: BLOCK_BYTES as u64 }, Buffers::of(&self.memory, Self::range(blocks))?);
+        let got =
+            self.client.get(keys(blocks), vec![wanted; blocks.len()], buffers, Intent::Use, None).wait()?;
+        let hits =
+            got.into_iter().collect::<Result<Vec<_>, _>>()?.iter().take_while(|got| got.is_some()).count();
+        ensure!(
+            blocks[..hits].iter().zip(self.values()).all(|(block, got)| *got == value(*block)),
+            "a block has wrong bytes"
+        );
         Ok(hits)
     }
 
-    fn store(&self, blocks: &[u32]) -> Result<()> {
-        let bytes: Vec<_> = blocks.iter().flat_map(|block| value(*block)).collect();
-        let mut memory = Mapping::new(bytes.len() as u64)?;
-        memory.as_mut_slice()[..bytes.len()].copy_from_slice(&bytes);
-        let buffers =
-            Buffers::of(&Arc::new(memory), [Range { address: 0, length: bytes.len() as u64 }].into_iter())?;
+    fn store(&mut self, blocks: &[u32]) -> Result<()> {
+        blocks.iter().zip(self.values()).for_each(|(block, into)| into.copy_from_slice(&value(*block)));
+        let buffers = Buffers::of(&self.memory, Self::range(blocks))?;
         let put = self.client.put(
             keys(blocks),
             vec![BLOCK_BYTES as u64; blocks.len()],

@@ -16,6 +16,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use kvferry_master::Eviction;
+use kvferry_node::DiskConfig;
 use serde::Serialize;
 
 use self::trace::Trace;
@@ -41,6 +42,12 @@ pub(crate) struct Arguments {
     /// Run a real master, node and client on this host, and compare every byte, instead of the policy alone
     #[arg(long)]
     cluster: bool,
+    /// With --cluster: give the node a disk tier, in a temporary directory within this one
+    #[arg(long, requires = "cluster")]
+    disk: Option<PathBuf>,
+    /// The size of that tier, as a multiple of the memory. LRU and the clairvoyant cache get both together
+    #[arg(long, requires = "disk", default_value_t = 10)]
+    disk_times: u8,
     /// Write a plot to this SVG file
     #[arg(long)]
     plot: Option<PathBuf>,
@@ -95,12 +102,19 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
 }
 
 fn measure(arguments: &Arguments, trace: &Trace, blocks: u32) -> Result<Row> {
+    let folder = arguments.disk.as_ref().map(tempfile::tempdir_in).transpose().context("--disk")?;
+    let on_disk = folder.as_ref().map_or(0, |_| blocks.saturating_mul(arguments.disk_times.into()));
+    let bytes = Some(u64::from(on_disk) * cluster::BLOCK_BYTES as u64);
+    let (disk, room) = (
+        folder.as_ref().map(|it| DiskConfig { folder: it.path().into(), bytes }),
+        blocks.saturating_add(on_disk),
+    );
     let kvferry = match arguments.cluster {
-        true => hit_rate(trace, cluster::Cluster::start(blocks, arguments.eviction)?)?,
+        true => hit_rate(trace, cluster::Cluster::start(blocks, arguments.eviction, disk)?)?,
         false => hit_rate(trace, policy::PolicyAlone::new(blocks, arguments.eviction)?)?,
     };
     let (lru, clairvoyant) =
-        (hit_rate(trace, bounds::lru(trace, blocks))?, hit_rate(trace, bounds::clairvoyant(trace, blocks))?);
+        (hit_rate(trace, bounds::lru(trace, room))?, hit_rate(trace, bounds::clairvoyant(trace, room))?);
     if !arguments.json {
         let [ours, plain, best] = [kvferry, lru, clairvoyant].map(|rate| format!("{:.1}%", 100.0 * rate));
         let ratio = if lru > 0.0 { format!("{:.2}x", kvferry / lru) } else { "-".into() };

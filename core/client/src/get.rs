@@ -182,19 +182,26 @@ impl<'a> Get<'a> {
 
     /// Asks one holder for each key. Gives the searches that go on.
     async fn read(&mut self, mut searches: Vec<Search>) -> Result<Vec<Search>> {
-        let mut transfer = Transfer::default();
+        let (mut transfer, mut asked) = (Transfer::default(), Vec::with_capacity(searches.len()));
         for Search { key, location: Location { value, holders }, tried, .. } in &mut searches {
             let healthy = holders.iter().position(|node| !self.session.health.is_sick(node.id));
             let node = holders.remove(healthy.unwrap_or(0));
             tried.push(node.id);
             let spans = self.wanted[*key].spans(value.size, self.starts[*key]);
             transfer.add(*key, *value, &node, !holders.is_empty(), spans);
+            asked.push(node);
         }
         let outcomes = transfer.run(self.session, self.call, &self.batch, &self.payload).await?;
         let is_over = self.call.check().is_err();
-        let go_on = |(search, outcome): (Search, Result<Status>)| {
+        let go_on = |((mut search, outcome), node): ((Search, Result<Status>), _)| {
             let result = match outcome {
                 Ok(Status::Ok) => self.wanted[search.key].bytes_of(search.location.size()).map(Some),
+                // It is on the node's disk, which loads only so much for one request.
+                Ok(Status::Busy) => {
+                    search.tried.pop();
+                    search.location.holders.insert(0, node);
+                    return Some(search);
+                }
                 Ok(_) => return Some(search),
                 Err(error) if is_over || !is_the_nodes_fault(error.kind()) => Err(error),
                 Err(error) => return Some(Search { failure: Some(error), ..search }),
@@ -202,7 +209,7 @@ impl<'a> Get<'a> {
             self.batch.settle(search.key, result);
             None
         };
-        Ok(searches.into_iter().zip(outcomes).filter_map(go_on).collect())
+        Ok(searches.into_iter().zip(outcomes).zip(asked).filter_map(go_on).collect())
     }
 
     /// No holder gave these keys. They may have been moved or replaced since the lookup, or lost.

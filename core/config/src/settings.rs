@@ -22,6 +22,13 @@ table![
         .flag("lend")
         .variables(&["KVFERRY_LEND", "MOONCAKE_GLOBAL_SEGMENT_SIZE"])
         .keys(&["global_segment_size"]),
+    DISK = Setting::new("disk", Node, Kind::Text, "A directory for the values that are evicted from memory")
+        .flag("disk")
+        .variables(&["KVFERRY_DISK"]),
+    DISK_SIZE = Setting::new("disk_size", Node, Kind::Size, "The most that it may hold")
+        .flag("disk-size")
+        .variables(&["KVFERRY_DISK_SIZE"])
+        .otherwise("half of what is free there"),
     HOST = Setting::new("host", Node, Kind::Address, "Where clients find the node, as `host` or `host:port`")
         .flag("host")
         .variables(&["KVFERRY_HOST", "MOONCAKE_LOCAL_HOSTNAME"])
@@ -88,6 +95,10 @@ table![
         .flag("node-ttl")
         .variables(&["KVFERRY_NODE_TTL"])
         .default("10s"),
+    EVICTION = Setting::new("eviction", Master, Kind::OneOf(&["adaptive", "lru"]), "`adaptive` or `lru`")
+        .flag("eviction")
+        .variables(&["KVFERRY_EVICTION"])
+        .default("adaptive"),
     ETCD = Setting::new("etcd", Master, Kind::Etcd, "Take turns with the other masters that name this etcd")
         .flag("etcd")
         .variables(&["KVFERRY_ETCD"]),
@@ -282,6 +293,8 @@ pub(crate) const FOREIGN_VARIABLES: &[&str] = &[
     "MOONCAKE_ENABLE_SSD_OFFLOAD",
     "MOONCAKE_HBM_SEGMENT_SIZE",
     "MOONCAKE_OFFLOAD_ENABLED",
+    "MOONCAKE_OFFLOAD_FILE_STORAGE_PATH",
+    "MOONCAKE_OFFLOAD_TOTAL_SIZE_LIMIT_BYTES",
     "MOONCAKE_PREFERRED_SEGMENT",
     "MOONCAKE_REQUESTER_LOCAL_HOSTNAME",
     "MOONCAKE_STANDALONE_STORAGE",

@@ -226,6 +226,13 @@ impl Allocation {
         }
     }
 
+    /// Undoes [`linger`](Self::linger).
+    pub fn stay(&self) {
+        if self.lingers.swap(false, Relaxed) {
+            self.pool.lingering_bytes.fetch_sub(footprint(self.size), Relaxed);
+        }
+    }
+
     pub fn size(&self) -> u64 {
         self.size
     }

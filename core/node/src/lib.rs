@@ -3,15 +3,18 @@
 //! Clients write and read its values directly, naming each by key and version. The node seals a value
 //! only when all of it has arrived, and checks every read, so a stale location costs a retry and never a
 //! wrong byte. It asks the master for orders to drop values, and that request is also its heartbeat. A new
-//! master gets the node's inventory. The orders may also have it fetch values from other nodes.
+//! master gets the node's inventory. The orders may also have it fetch values from other nodes, or move them to
+//! and from its disk.
 
 mod announce;
+mod disk;
 mod errands;
 mod mapped;
 mod membership;
 mod offers;
 mod service;
 mod table;
+mod tier;
 mod traffic;
 
 use std::net::SocketAddr;
@@ -19,16 +22,18 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
+pub use disk::{DiskConfig, format as disk_format};
 use futures_channel::mpsc;
 use kvferry_link::{
     Address, Call, Direct, MasterAddress, Masters, Network, Operation, Peers, Scope, Server, Terms,
 };
 use kvferry_memory::{ByteSize, Pool, Region, RemoteAccess};
-use kvferry_shard::{block_on, is_simulated};
+use kvferry_shard::{Driver, block_on, is_simulated};
 use kvferry_trial::WithTrials;
 use kvferry_wire::{Done, Drain, Draining, Error, ErrorKind, Leave, Range, Result, Role};
 use parking_lot::Mutex;
 
+use crate::disk::Disk;
 use crate::errands::Courier;
 use crate::membership::Membership;
 use crate::service::Holdings;
@@ -49,6 +54,14 @@ pub struct NodeConfig {
     pub connect_timeout: Duration,
 }
 
+pub enum Storage {
+    Memory,
+    /// The program's own, which is the program's again once the node is closed.
+    Borrowed(Region),
+    /// Memory, and a disk for what is evicted from that.
+    WithDisk(DiskConfig),
+}
+
 /// A running node. Dropping it leaves the store, with its values.
 pub struct Node {
     address: Address,
@@ -63,13 +76,12 @@ pub struct Node {
 impl Node {
     /// Returns once the master will place values here.
     pub fn start(network: &Network, config: NodeConfig) -> Result<Self> {
-        Self::start_on(network, config, None)
+        Self::start_on(network, config, Storage::Memory)
     }
 
-    /// Lends the program's own `memory`, if there is any. That is the program's again once the node is closed.
-    pub fn start_on(network: &Network, config: NodeConfig, memory: Option<Region>) -> Result<Self> {
+    pub fn start_on(network: &Network, config: NodeConfig, storage: Storage) -> Result<Self> {
         let scope = Scope::new("node", network.shards.clone());
-        let holdings = Self::lend(network, &config, memory, &scope)?;
+        let holdings = Self::lend(network, &config, storage, &scope)?;
         let direct = holdings.direct.clone();
         block_on(Self::join(network, config, scope.clone(), holdings))?.inspect_err(|_| {
             scope.close();
@@ -80,24 +92,30 @@ impl Node {
     /// As [`start`](Self::start), on a simulated shard.
     pub async fn start_simulated(network: &Network, config: NodeConfig) -> Result<Self> {
         let scope = Scope::new("node", network.shards.clone());
-        let holdings = Self::lend(network, &config, None, &scope)?;
+        let holdings = Self::lend(network, &config, Storage::Memory, &scope)?;
         Self::join(network, config, scope.clone(), holdings).await.inspect_err(|_| scope.close())
     }
 
     fn lend(
         network: &Network,
         config: &NodeConfig,
-        memory: Option<Region>,
+        storage: Storage,
         scope: &Scope,
     ) -> Result<Arc<Holdings>> {
-        let direct = network.attach(scope);
-        let pool = match memory {
-            Some(memory) => Pool::on(memory, pinner(direct.clone()))?,
-            None => {
-                Pool::new(config.capacity_bytes, network.neighbourhood.is_some(), pinner(direct.clone()))?
+        let disk = match &storage {
+            Storage::WithDisk(disk) => {
+                let wants_rings = network.shards.driver() == Driver::IoUring;
+                Some(Disk::open(disk, disk::transit_bytes(config.capacity_bytes), wants_rings)?)
             }
+            _ => None,
         };
-        Ok(Arc::new(Holdings::new(pool, direct, Traffic::new(&network.meters))))
+        let direct = network.attach(scope);
+        let bytes = config.capacity_bytes.saturating_add(disk.as_ref().map_or(0, |disk| disk.transit_bytes));
+        let pool = match storage {
+            Storage::Borrowed(memory) => Pool::on(memory, pinner(direct.clone()))?,
+            _ => Pool::new(bytes, network.neighbourhood.is_some(), pinner(direct.clone()))?,
+        };
+        Ok(Arc::new(Holdings::new(pool, direct, Traffic::new(&network.meters), disk)))
     }
 
     async fn join(
@@ -115,11 +133,12 @@ impl Node {
         let server = Server::start(network, place.bind, service)?;
         let address = Address { host: place.host, port: server.announced_port(place.bind.port()) };
 
-        let (assign, assignments) = mpsc::unbounded();
+        let ((assign, assignments), (promote, promotions)) = (mpsc::unbounded(), mpsc::unbounded());
         let mut membership = Membership::new(
             holdings.clone(),
             masters.clone(),
             assign,
+            promote,
             address.to_string(),
             place.beside_master,
         );
@@ -132,6 +151,12 @@ impl Node {
             call: call.clone(),
         };
         scope.spawn(0, move || courier.run(assignments));
+        if holdings.disk.is_some() {
+            let (promoter, reporter, masters, call) =
+                (holdings.clone(), holdings.clone(), masters.clone(), call.clone());
+            scope.spawn(0, move || promoter.promote_all(promotions));
+            scope.spawn(0, move || reporter.report_losses(masters, call));
+        }
         if !place.beside_master {
             let (node, masters, call) = (holdings.table.lock().id(), masters.clone(), call.clone());
             scope.spawn(0, async move || announce::have_checked(node, &masters, &call).await);
@@ -214,6 +239,7 @@ impl Node {
         self.server.close();
         self.scope.close();
         holdings.iter().flat_map(|holdings| &holdings.direct).for_each(|direct| direct.close());
+        holdings.iter().flat_map(|holdings| &holdings.disk).for_each(Disk::close);
         self.masters.disconnect();
         self.nodes.disconnect();
     }

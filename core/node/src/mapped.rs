@@ -26,7 +26,7 @@ impl Holdings {
             hold(request, &objects, admissions.iter().map(status).collect(), connection).await?;
             self.seal(request, admissions)?
         } else {
-            let (objects, statuses) = self.find(request)?;
+            let (objects, statuses) = self.find_or_load(request, connection).await?;
             hold(request, &objects, statuses.clone(), connection).await?;
             statuses
         };

@@ -11,21 +11,26 @@ use kvferry_link::{Backoff, Call, Masters, Terms};
 use kvferry_metrics::Direction;
 use kvferry_shard::{now, sleep};
 use kvferry_wire::{
-    Done, ErrorKind, Join, Joined, Message, NodeId, NodeInfo, Orders, Poll, Result, Version, limits,
+    Done, ErrorKind, Inventory, Join, Joined, Message, Move, NodeId, NodeInfo, Orders, Poll, Result, Version,
+    limits,
 };
 
+use crate::disk::Disk;
 use crate::errands::Assignment;
 use crate::service::Holdings;
 use crate::table::Table;
 
 /// Values handled under one hold of the table's lock, and sent to the master in one message.
 const SLICE: usize = 2048;
+/// For a disk to erase what was removed, if the TTL allows.
+const ERASE_PATIENCE: Duration = Duration::from_secs(3);
 const POLL_PATIENCE: Duration = Duration::from_secs(1);
 
 pub(crate) struct Membership {
     holdings: Arc<Holdings>,
     masters: Arc<Masters>,
     courier: UnboundedSender<Assignment>,
+    promoter: UnboundedSender<Vec<Version>>,
     address: String,
     beside_master: bool,
     /// The master that last took this node in. Zero if none has since the node was empty.
@@ -49,6 +54,7 @@ impl Membership {
         holdings: Arc<Holdings>,
         masters: Arc<Masters>,
         courier: UnboundedSender<Assignment>,
+        promoter: UnboundedSender<Vec<Version>>,
         address: String,
         beside_master: bool,
     ) -> Self {
@@ -56,6 +62,7 @@ impl Membership {
             holdings,
             masters,
             courier,
+            promoter,
             address,
             beside_master,
             epoch: 0,
@@ -105,38 +112,67 @@ impl Membership {
         if self.was_paused {
             self.start_afresh("it was paused for longer than its TTL").await;
         }
-        match self.join(call).await {
-            Err(error) if error.kind() == ErrorKind::NotFound => {
-                self.start_afresh("it was out of touch while keys may have been removed").await;
-                self.join(call).await?;
+        let holdings = self.holdings.clone();
+        // Its memory and its disk would have to be judged from different times.
+        if self.epoch != 0 && holdings.disk.as_ref().is_some_and(|disk| disk.inherited().is_some()) {
+            self.start_afresh("it lost its master before its disk had caught up").await;
+        }
+        let mut listed_in = holdings.listed_in.lock().await;
+        while let Err(error) = self.join(call).await {
+            let why = "it was out of touch while keys may have been removed";
+            match holdings.disk.as_ref().filter(|disk| disk.inherited().is_some()) {
+                _ if error.kind() != ErrorKind::NotFound => return Err(error),
+                _ if self.epoch != 0 => self.start_afresh(why).await,
+                Some(disk) => disk.give_up(why),
+                None => return Err(error),
             }
-            outcome => outcome?,
         }
-        let mut after = None;
-        loop {
-            let inventory = self.holdings.table.lock().inventory(after, SLICE);
-            let Some(last) = inventory.values.last() else { break };
-            after = Some(last.version);
-            self.ask::<Done>(call, inventory).await?;
+        *listed_in = self.epoch;
+        self.list(call, |after| holdings.table.lock().inventory(after, SLICE)).await?;
+        if let Some(disk) = &holdings.disk {
+            let node = holdings.table.lock().id();
+            self.list(call, |after| disk.inventory(node, after)).await?;
         }
+        drop(listed_in);
         self.poll(call).await?;
         self.is_member = true;
         Ok(())
     }
 
+    async fn list(&mut self, call: &Call, next: impl Fn(Option<Version>) -> Inventory) -> Result<()> {
+        let mut after = None;
+        loop {
+            let inventory = next(after);
+            let Some(last) = inventory.values.last() else { return Ok(()) };
+            after = Some(last.version);
+            self.ask::<Done>(call, inventory).await?;
+        }
+    }
+
+    fn disk_name(&self) -> NodeId {
+        self.holdings.disk.as_ref().map_or(NodeId::NONE, Disk::name)
+    }
+
     async fn join(&mut self, call: &Call) -> Result<()> {
         let id = self.holdings.table.lock().id();
+        let inherited = self.holdings.disk.as_ref().and_then(Disk::inherited);
         let request = Join {
             node: NodeInfo { id, address: self.address.clone(), beside_master: self.beside_master },
-            capacity: self.holdings.pool.capacity_bytes(),
+            capacity: self.holdings.capacity_bytes(),
             last_epoch: self.epoch,
             expelled: self.expelled.iter().copied().collect(),
-            current_epoch: self.current_epoch,
+            current_epoch: inherited.map_or(self.current_epoch, |stamp| stamp.epoch),
             removal_epoch: self.removal_epoch,
             runs_errands: true,
             version: env!("CARGO_PKG_VERSION").into(),
+            disk: self.disk_name(),
+            inherited_disk: inherited.map_or(NodeId::NONE, |stamp| stamp.disk),
         };
-        let Joined { epoch, floor, ttl_ms } = self.ask(call, request).await?;
+        let Joined { epoch, floor, ttl_ms, knows_disks } = self.ask(call, request).await?;
+        if let Some(disk) = self.holdings.disk.as_ref().filter(|_| !knows_disks) {
+            tracing::warn!("node {} cannot use its disk until the master is upgraded", self.address);
+            disk.give_up("that master could not say what has been removed");
+        }
         if self.epoch == 0 {
             self.current_epoch = epoch;
         }
@@ -159,18 +195,17 @@ impl Membership {
             errand: self.errand,
             sent_bytes: self.holdings.traffic.bytes(Direction::Sent),
             received_bytes: self.holdings.traffic.bytes(Direction::Received),
+            disk: self.disk_name(),
         };
         let orders: Orders = self.ask(call, request).await?;
-        for drops in orders.drops.chunks(SLICE) {
-            let mut table = self.holdings.table.lock();
-            drops.iter().for_each(|version| table.drop_version(*version));
-        }
+        self.obey(&orders).await;
         self.holdings.table.lock().raise_floor(Version { epoch: self.epoch, sequence: orders.floor });
         (self.obeyed, self.news) = (orders.position, orders.news);
         self.removal_epoch = self.removal_epoch.max(orders.removal_epoch);
         if orders.is_current {
             // This master's clock may be behind that of an earlier one.
             self.current_epoch = self.epoch.max(self.removal_epoch).max(self.current_epoch);
+            self.holdings.disk.iter().for_each(|disk| disk.note_caught_up(self.current_epoch));
         }
         if let Some(errand) = orders.errand {
             self.errand = errand.number;
@@ -186,6 +221,37 @@ impl Membership {
         }
         self.expelled.drain(..self.expelled.len().saturating_sub(limits::EXPULSIONS as usize));
         Ok(())
+    }
+
+    async fn obey(&self, orders: &Orders) {
+        let (disk, mut promoted) = (self.holdings.disk.as_ref(), Vec::new());
+        let mut moves = orders.moves.iter().copied().chain(std::iter::repeat(Move::Drop));
+        for versions in orders.drops.chunks(SLICE) {
+            // Under this lock, so that a reader finds a value in one place or the other.
+            let mut table = self.holdings.table.lock();
+            for (&version, what) in versions.iter().zip(&mut moves) {
+                match (what, disk) {
+                    (Move::Spill, Some(disk)) => {
+                        table.spill(version).into_iter().for_each(|it| disk.spill(version, it))
+                    }
+                    (Move::Promote, Some(_)) => {
+                        table.begin_promotion(version);
+                        promoted.push(version);
+                    }
+                    _ => {
+                        table.drop_version(version);
+                        disk.iter().for_each(|disk| disk.drop_version(version));
+                    }
+                }
+            }
+        }
+        if !promoted.is_empty() {
+            // The promoter only stops together with this task.
+            let _ = self.promoter.unbounded_send(promoted);
+        }
+        if let Some(disk) = disk {
+            disk.settle(ERASE_PATIENCE.min(self.ttl / 3)).await;
+        }
     }
 
     /// Every answer shows that the node is a member for a TTL from when it asked.
@@ -213,9 +279,10 @@ impl Membership {
     }
 
     async fn start_afresh(&mut self, reason: &str) {
-        tracing::warn!("node {} drops its values and joins again: {reason}", self.address);
+        tracing::warn!("node {} drops the values in its memory and joins again: {reason}", self.address);
         let empty = Table::new(NodeId::random(), self.holdings.pool.clone());
         let mut old = std::mem::replace(&mut *self.holdings.table.lock(), empty);
+        self.holdings.disk.iter().for_each(Disk::rename);
         while old.drop_some(SLICE) {
             yield_now().await;
         }

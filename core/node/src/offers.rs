@@ -35,7 +35,10 @@ impl Holdings {
         offer: &Offer,
     ) -> Result<Option<Vec<Status>>> {
         if !request.write {
-            let (objects, statuses) = self.find(request)?;
+            let (mut objects, mut statuses) = self.find(request)?;
+            if let Some(disk) = self.disk_for(&statuses) {
+                Box::pin(self.load(disk, request, &mut objects, &mut statuses)).await;
+            }
             let (sources, bytes) = select_parts(request, &objects).await;
             return Ok(direct.redeem(offer, &bytes, Local::From(&sources)).await.then_some(statuses));
         }

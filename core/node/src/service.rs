@@ -7,10 +7,12 @@ use std::time::{Duration, Instant};
 
 use kvferry_link::{Connection, Direct, Service, serve_other};
 use kvferry_memory::Pool;
-use kvferry_shard::{has_small_calls, note_call, now, timeout};
+use kvferry_shard::{has_small_calls, note_call, now};
 use kvferry_wire::{Access, Error, ErrorKind, Message, NodeId, Part, Result, Role, Served, Status};
 use parking_lot::{Mutex, MutexGuard};
 
+use crate::disk::Disk;
+use crate::offers::with_progress;
 use crate::table::{Admission, Object, Table, Wish};
 use crate::traffic::Traffic;
 
@@ -33,21 +35,41 @@ pub(crate) struct Holdings {
     /// It is about to tell the master so, and removals will then no longer wait for it.
     pub(crate) has_left: AtomicBool,
     pub(crate) traffic: Traffic,
+    pub(crate) disk: Option<Disk>,
+    /// The epoch of the last master that the node has joined. It is locked while the node lists its values.
+    pub(crate) listed_in: async_lock::Mutex<u64>,
 }
 
 impl Holdings {
-    pub(crate) fn new(pool: Arc<Pool>, direct: Option<Arc<dyn Direct>>, traffic: Traffic) -> Self {
+    pub(crate) fn new(
+        pool: Arc<Pool>,
+        direct: Option<Arc<dyn Direct>>,
+        traffic: Traffic,
+        disk: Option<Disk>,
+    ) -> Self {
         let table = Mutex::new(Table::new(NodeId::random(), pool.clone()));
-        let (is_short, has_left) = Default::default();
-        Self { pool, direct, table, serving_until: Mutex::new(now()), is_short, has_left, traffic }
+        let (is_short, has_left, listed_in) = Default::default();
+        Self {
+            pool,
+            direct,
+            table,
+            serving_until: Mutex::new(now()),
+            is_short,
+            has_left,
+            traffic,
+            disk,
+            listed_in,
+        }
     }
 
     /// What the master may fill. A stalled client keeps dropped values in the pool, and others must then make
     /// way in their place.
     pub(crate) fn capacity_bytes(&self) -> u64 {
-        let lingering = self.pool.lingering_bytes();
+        let (transit, backlog) =
+            self.disk.as_ref().map_or((0, 0), |disk| (disk.transit_bytes, disk.backlog_bytes()));
+        let lingering = self.pool.lingering_bytes().saturating_sub(backlog);
         let is_short = self.is_short.fetch_and(lingering > 0, Relaxed);
-        self.pool.capacity_bytes() - if is_short { lingering } else { 0 }
+        self.pool.capacity_bytes().saturating_sub(transit + if is_short { lingering } else { 0 })
     }
 
     fn table_for(&self, request: &Access) -> Result<MutexGuard<'_, Table>> {
@@ -75,8 +97,21 @@ impl Holdings {
         Ok((objects, statuses))
     }
 
+    pub(crate) async fn find_or_load(
+        &self,
+        request: &Access,
+        connection: &mut Connection,
+    ) -> Result<(Objects, Vec<Status>)> {
+        let (mut objects, mut statuses) = self.find(request)?;
+        if let Some(disk) = self.disk_for(&statuses) {
+            Box::pin(with_progress(connection, self.load(disk, request, &mut objects, &mut statuses)))
+                .await?;
+        }
+        Ok((objects, statuses))
+    }
+
     async fn read(&self, request: &Access, connection: &mut Connection) -> Result<()> {
-        let (objects, statuses) = self.find(request)?;
+        let (objects, statuses) = self.find_or_load(request, connection).await?;
         let mut sources = Vec::with_capacity(request.parts.len());
         for part in &request.parts {
             if let Some(object) = &objects[part.value as usize] {
@@ -110,7 +145,7 @@ impl Holdings {
         let is_waiting = |admission: &Admission| matches!(admission, Admission::Skip(Status::NoSpace));
         let mut admissions: Vec<_> =
             request.values.iter().map(|_| Admission::Skip(Status::NoSpace)).collect();
-        let (give_up, wish) = (now() + ROOM_TIMEOUT, Wish { pin: request.pin, replicas: request.replicas });
+        let (since, wish) = (now(), Wish { pin: request.pin, replicas: request.replicas });
         loop {
             let release = self.pool.next_release();
             {
@@ -122,11 +157,13 @@ impl Holdings {
             if !admissions.iter().any(is_waiting) {
                 return Ok(admissions);
             }
-            if now() >= give_up {
+            if now() >= since + ROOM_TIMEOUT {
                 self.is_short.store(true, Relaxed);
                 return Ok(admissions);
             }
-            timeout(give_up - now(), release).await;
+            let waiting =
+                request.values.iter().zip(&admissions).filter(|(_, admission)| is_waiting(admission));
+            self.wait_for_room(waiting.map(|(value, _)| value.size).sum(), since, release).await;
         }
     }
 

@@ -15,10 +15,19 @@ pub(crate) struct Wish {
     pub(crate) replicas: u8,
 }
 
+impl Wish {
+    pub(crate) fn list(self, inventory: &mut Inventory, key: &[u8], value: Value) {
+        inventory.keys.push(&[], key);
+        inventory.values.push(value);
+        inventory.pins.push(self.pin);
+        inventory.replicas.push(self.replicas);
+    }
+}
+
 /// Transfers share it with the table, so its memory is reused only when the last of them has stopped.
 pub(crate) struct Object {
-    key: Box<[u8]>,
-    wish: Wish,
+    pub(crate) key: Box<[u8]>,
+    pub(crate) wish: Wish,
     pub(crate) memory: Allocation,
 }
 
@@ -68,12 +77,14 @@ pub(crate) struct Table {
     revoked: BTreeSet<Version>,
     /// What the node is to fetch from others. Such a version has no claim, so the floor says nothing about it.
     expected: BTreeSet<Version>,
+    /// What it is to load from its disk and keep.
+    promoting: BTreeSet<Version>,
 }
 
 impl Table {
     pub(crate) fn new(id: NodeId, pool: Arc<Pool>) -> Self {
-        let (sealed, arriving, floor, revoked, expected) = Default::default();
-        Self { id, pool, sealed, arriving, floor, revoked, expected }
+        let (sealed, arriving, floor, revoked, expected, promoting) = Default::default();
+        Self { id, pool, sealed, arriving, floor, revoked, expected, promoting }
     }
 
     pub(crate) fn id(&self) -> NodeId {
@@ -146,7 +157,34 @@ impl Table {
         is_expected
     }
 
+    pub(crate) fn has(&self, version: Version) -> bool {
+        self.sealed.contains_key(&version)
+    }
+
+    /// Takes a value out, for the disk.
+    pub(crate) fn spill(&mut self, version: Version) -> Option<Arc<Object>> {
+        self.promoting.remove(&version);
+        self.sealed.remove(&version).map(|listed| listed.0.clone())
+    }
+
+    pub(crate) fn begin_promotion(&mut self, version: Version) {
+        self.promoting.insert(version);
+    }
+
+    pub(crate) fn is_promoting(&self, version: Version) -> bool {
+        self.promoting.contains(&version)
+    }
+
+    /// Seals a value from the disk, unless it has been dropped or spilled again meanwhile.
+    pub(crate) fn promote(&mut self, version: Version, object: Arc<Object>) {
+        if self.promoting.remove(&version) && !self.has(version) {
+            object.memory.stay();
+            self.sealed.insert(version, Listed(object));
+        }
+    }
+
     pub(crate) fn drop_version(&mut self, version: Version) {
+        self.promoting.remove(&version);
         self.expected.remove(&version);
         self.sealed.remove(&version);
         self.arriving.remove(&version);
@@ -158,7 +196,7 @@ impl Table {
     /// Every claim below `floor` has ended. With a new epoch, so has every claim of the old master.
     pub(crate) fn raise_floor(&mut self, floor: Version) {
         if floor.epoch != self.floor.epoch {
-            (self.arriving, self.revoked, self.expected) = Default::default();
+            (self.arriving, self.revoked, self.expected, self.promoting) = Default::default();
         } else if floor > self.floor {
             self.arriving = self.arriving.split_off(&floor);
             self.revoked = self.revoked.split_off(&floor);
@@ -171,13 +209,10 @@ impl Table {
     /// The next `most` sealed values.
     pub(crate) fn inventory(&self, after: Option<Version>, most: usize) -> Inventory {
         let (keys, values, pins, replicas) = Default::default();
-        let mut inventory = Inventory { node: self.id, keys, values, pins, replicas };
+        let mut inventory = Inventory { node: self.id, keys, values, pins, replicas, on_disk: false };
         let start = after.map_or(Bound::Unbounded, Bound::Excluded);
         for (&version, Listed(object)) in self.sealed.range((start, Bound::Unbounded)).take(most) {
-            inventory.keys.push(&[], &object.key);
-            inventory.values.push(Value { version, size: object.memory.size() });
-            inventory.pins.push(object.wish.pin);
-            inventory.replicas.push(object.wish.replicas);
+            object.wish.list(&mut inventory, &object.key, Value { version, size: object.memory.size() });
         }
         inventory
     }

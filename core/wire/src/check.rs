@@ -130,7 +130,13 @@ fn check_lists(message: &Message) -> Result<()> {
             }
             check_values(&inventory.keys, &inventory.values)
         }
-        Message::Orders(orders) => orders.errand.iter().try_for_each(check_errand),
+        Message::Orders(orders) => {
+            if !orders.moves.is_empty() {
+                same_length(("drops", orders.drops.len()), ("moves", orders.moves.len()))?;
+            }
+            orders.errand.iter().try_for_each(check_errand)
+        }
+        Message::Lost(lost) => same_length(("keys", lost.keys.len()), ("versions", lost.versions.len())),
         Message::Ports(ports) => {
             within(ports.ends.len() as u64, limits::RDMA_PORTS * limits::PORT_GIDS, "GIDs")?;
             ports.ends.iter().try_for_each(check_end)

@@ -61,6 +61,7 @@ fixed!(ErrorKind => u16, |value| value as u16, |read| ErrorKind::from_code(read)
 enumeration!(Status { Ok, Missing, Exists, Busy, NoSpace, Revoked, Leased });
 enumeration!(Pin { None, Soft, Hard });
 enumeration!(Intent { Probe, Use, Lease });
+enumeration!(Move { Drop, Spill, Promote });
 enumeration!(GidKind { InfiniBand, RoceV1, RoceV2 });
 fixed!(Version => fb::Version,
     |version| fb::Version::new(version.epoch, version.sequence),
@@ -122,7 +123,7 @@ macro_rules! inline_lists {
 }
 
 scalars!(bool, u8, u16, u32, u64, Incarnation, NodeId, ErrorKind, Pin, Intent, GidKind);
-inline_lists!(u8, u16, u32, u64, NodeId, Status, Pin, Version, Value, Range, Part, Placement);
+inline_lists!(u8, u16, u32, u64, NodeId, Status, Pin, Move, Version, Value, Range, Part, Placement);
 
 impl Field for String {
     type Stored<'a> = Option<WIPOffset<&'a str>>;

@@ -280,6 +280,10 @@ messages! {
         runs_errands: bool,
         /// That of its kvferry, for people.
         version: String,
+        /// What its disk goes by from now on, or zero. It is drawn like a node's id, and can be expelled like one.
+        disk: NodeId,
+        /// What that disk went by when it last caught up, with the master `current_epoch`, if the node is new.
+        inherited_disk: NodeId,
     }
 
     Joined(JoinedArgs, body_as_joined) {
@@ -287,7 +291,7 @@ messages! {
         /// No claim with a lower sequence may be written any more.
         floor: u64,
         /// A node out of touch for this long is expelled, and must stop serving.
-        ttl_ms: u64,
+        ttl_ms: u64, knows_disks: bool
     }
 
     /// Some of the values that a joining node holds. Answered by [`Done`].
@@ -298,6 +302,7 @@ messages! {
         pins: Vec<Pin>,
         /// None, or how many replicas were asked for of each value.
         replicas: Vec<u8>,
+        on_disk: bool,
     }
 
     /// A node's heartbeat. Answered by [`Orders`] when there are some or a beat has passed, and refused as
@@ -315,6 +320,8 @@ messages! {
         /// Of values, for clients, since the node started.
         sent_bytes: u64,
         received_bytes: u64,
+        /// If it is another than before, the earlier one has been given up and may still have removed values.
+        disk: NodeId,
     }
 
     Orders(OrdersArgs, body_as_orders) {
@@ -332,6 +339,8 @@ messages! {
         is_current: bool,
         /// To be begun after the drops.
         errand: Option<Errand>,
+        /// None, or for each of the `drops` what is meant. Only a node with a disk gets any.
+        moves: Vec<Move>,
     }
 
     /// Ends an errand, with the values that the node now has. Answered by [`Done`].
@@ -342,6 +351,9 @@ messages! {
 
     /// `stranded` counts the values that only leaving nodes have, and that no other has room for.
     Draining(DrainingArgs, body_as_draining) { is_done: bool, stranded: u64 }
+
+    /// Values that the node's disk no longer has, or never took. Answered by [`Done`].
+    Lost(LostArgs, body_as_lost) { node: NodeId, epoch: u64, disk: NodeId, keys: Keys, versions: Vec<Version> }
 
     /// Has the master dial the address that this member announces. Answered by [`Done`] if it finds it there.
     CallBack(CallBackArgs, body_as_call_back) { node: NodeId }
@@ -425,13 +437,34 @@ impl Join {
     /// That of a node with no past, which only holds values.
     pub fn new(node: NodeInfo, capacity: u64) -> Self {
         let (last_epoch, expelled, current_epoch, removal_epoch, runs_errands, version) = Default::default();
-        Self { node, capacity, last_epoch, expelled, current_epoch, removal_epoch, runs_errands, version }
+        Self {
+            node,
+            capacity,
+            last_epoch,
+            expelled,
+            current_epoch,
+            removal_epoch,
+            runs_errands,
+            version,
+            disk: NodeId::NONE,
+            inherited_disk: NodeId::NONE,
+        }
     }
 }
 
 impl Poll {
     /// The first of a membership.
     pub fn new(node: NodeId, epoch: u64, capacity: u64) -> Self {
-        Self { node, epoch, capacity, obeyed: 0, news: 0, errand: 0, sent_bytes: 0, received_bytes: 0 }
+        Self {
+            node,
+            epoch,
+            capacity,
+            obeyed: 0,
+            news: 0,
+            errand: 0,
+            sent_bytes: 0,
+            received_bytes: 0,
+            disk: NodeId::NONE,
+        }
     }
 }

@@ -26,6 +26,8 @@ impl Incarnation {
 pub struct NodeId(pub u64);
 
 impl NodeId {
+    pub const NONE: Self = Self(0);
+
     pub fn random() -> Self {
         Self(Incarnation::random().0)
     }
@@ -148,4 +150,14 @@ pub struct NodeInfo {
     pub address: String,
     /// The node reaches the master over loopback, so others find it on whatever host they find the master.
     pub beside_master: bool,
+}
+
+/// What a node is told to do with a value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Move {
+    Drop,
+    /// From memory to its disk.
+    Spill,
+    /// The other way.
+    Promote,
 }

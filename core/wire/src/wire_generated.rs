@@ -284,6 +284,94 @@ impl<'a> ::flatbuffers::Verifiable for Intent {
 
 impl ::flatbuffers::SimpleToVerifyInSlice for Intent {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MIN_MOVE: u8 = 0;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MAX_MOVE: u8 = 2;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+#[allow(non_camel_case_types)]
+pub const ENUM_VALUES_MOVE: [Move; 3] = [
+  Move::Drop,
+  Move::Spill,
+  Move::Promote,
+];
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+#[repr(transparent)]
+pub struct Move(pub u8);
+#[allow(non_upper_case_globals)]
+impl Move {
+  pub const Drop: Self = Self(0);
+  pub const Spill: Self = Self(1);
+  pub const Promote: Self = Self(2);
+
+  pub const ENUM_MIN: u8 = 0;
+  pub const ENUM_MAX: u8 = 2;
+  pub const ENUM_VALUES: &'static [Self] = &[
+    Self::Drop,
+    Self::Spill,
+    Self::Promote,
+  ];
+  /// Returns the variant's name or "" if unknown.
+  pub fn variant_name(self) -> Option<&'static str> {
+    match self {
+      Self::Drop => Some("Drop"),
+      Self::Spill => Some("Spill"),
+      Self::Promote => Some("Promote"),
+      _ => None,
+    }
+  }
+}
+impl ::core::fmt::Debug for Move {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    if let Some(name) = self.variant_name() {
+      f.write_str(name)
+    } else {
+      f.write_fmt(format_args!("<UNKNOWN {:?}>", self.0))
+    }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for Move {
+  type Inner = Self;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    let b = unsafe { ::flatbuffers::read_scalar_at::<u8>(buf, loc) };
+    Self(b)
+  }
+}
+
+impl ::flatbuffers::Push for Move {
+    type Output = Move;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
+    }
+}
+
+impl ::flatbuffers::EndianScalar for Move {
+  type Scalar = u8;
+  #[inline]
+  fn to_little_endian(self) -> u8 {
+    self.0.to_le()
+  }
+  #[inline]
+  #[allow(clippy::wrong_self_convention)]
+  fn from_little_endian(v: u8) -> Self {
+    let b = u8::from_le(v);
+    Self(b)
+  }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Move {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    u8::run_verifier(v, pos)
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Move {}
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_GID_KIND: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MAX_GID_KIND: u8 = 2;
@@ -374,10 +462,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for GidKind {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 54;
+pub const ENUM_MAX_BODY: u8 = 55;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 55] = [
+pub const ENUM_VALUES_BODY: [Body; 56] = [
   Body::NONE,
   Body::Hello,
   Body::Failure,
@@ -433,6 +521,7 @@ pub const ENUM_VALUES_BODY: [Body; 55] = [
   Body::Trial,
   Body::Tried,
   Body::Sample,
+  Body::Lost,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -495,9 +584,10 @@ impl Body {
   pub const Trial: Self = Self(52);
   pub const Tried: Self = Self(53);
   pub const Sample: Self = Self(54);
+  pub const Lost: Self = Self(55);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 54;
+  pub const ENUM_MAX: u8 = 55;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -554,6 +644,7 @@ impl Body {
     Self::Trial,
     Self::Tried,
     Self::Sample,
+    Self::Lost,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -613,6 +704,7 @@ impl Body {
       Self::Trial => Some("Trial"),
       Self::Tried => Some("Tried"),
       Self::Sample => Some("Sample"),
+      Self::Lost => Some("Lost"),
       _ => None,
     }
   }
@@ -7178,6 +7270,8 @@ impl<'a> Join<'a> {
   pub const VT_REMOVAL_EPOCH: ::flatbuffers::VOffsetT = 14;
   pub const VT_RUNS_ERRANDS: ::flatbuffers::VOffsetT = 16;
   pub const VT_VERSION: ::flatbuffers::VOffsetT = 18;
+  pub const VT_DISK: ::flatbuffers::VOffsetT = 20;
+  pub const VT_INHERITED_DISK: ::flatbuffers::VOffsetT = 22;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -7189,6 +7283,8 @@ impl<'a> Join<'a> {
     args: &'args JoinArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Join<'bldr>> {
     let mut builder = JoinBuilder::new(_fbb);
+    builder.add_inherited_disk(args.inherited_disk);
+    builder.add_disk(args.disk);
     builder.add_removal_epoch(args.removal_epoch);
     builder.add_current_epoch(args.current_epoch);
     builder.add_last_epoch(args.last_epoch);
@@ -7257,6 +7353,20 @@ impl<'a> Join<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Join::VT_VERSION, None)}
   }
+  #[inline]
+  pub fn disk(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Join::VT_DISK, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn inherited_disk(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Join::VT_INHERITED_DISK, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Join<'_> {
@@ -7273,6 +7383,8 @@ impl ::flatbuffers::Verifiable for Join<'_> {
      .visit_field::<u64>("removal_epoch", Self::VT_REMOVAL_EPOCH, false)?
      .visit_field::<bool>("runs_errands", Self::VT_RUNS_ERRANDS, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("version", Self::VT_VERSION, false)?
+     .visit_field::<u64>("disk", Self::VT_DISK, false)?
+     .visit_field::<u64>("inherited_disk", Self::VT_INHERITED_DISK, false)?
      .finish();
     Ok(())
   }
@@ -7286,6 +7398,8 @@ pub struct JoinArgs<'a> {
     pub removal_epoch: u64,
     pub runs_errands: bool,
     pub version: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub disk: u64,
+    pub inherited_disk: u64,
 }
 impl<'a> Default for JoinArgs<'a> {
   #[inline]
@@ -7299,6 +7413,8 @@ impl<'a> Default for JoinArgs<'a> {
       removal_epoch: 0,
       runs_errands: false,
       version: None,
+      disk: 0,
+      inherited_disk: 0,
     }
   }
 }
@@ -7341,6 +7457,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> JoinBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Join::VT_VERSION, version);
   }
   #[inline]
+  pub fn add_disk(&mut self, disk: u64) {
+    self.fbb_.push_slot::<u64>(Join::VT_DISK, disk, 0);
+  }
+  #[inline]
+  pub fn add_inherited_disk(&mut self, inherited_disk: u64) {
+    self.fbb_.push_slot::<u64>(Join::VT_INHERITED_DISK, inherited_disk, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> JoinBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     JoinBuilder {
@@ -7366,6 +7490,8 @@ impl ::core::fmt::Debug for Join<'_> {
       ds.field("removal_epoch", &self.removal_epoch());
       ds.field("runs_errands", &self.runs_errands());
       ds.field("version", &self.version());
+      ds.field("disk", &self.disk());
+      ds.field("inherited_disk", &self.inherited_disk());
       ds.finish()
   }
 }
@@ -7388,6 +7514,7 @@ impl<'a> Joined<'a> {
   pub const VT_EPOCH: ::flatbuffers::VOffsetT = 4;
   pub const VT_FLOOR: ::flatbuffers::VOffsetT = 6;
   pub const VT_TTL_MS: ::flatbuffers::VOffsetT = 8;
+  pub const VT_KNOWS_DISKS: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -7402,6 +7529,7 @@ impl<'a> Joined<'a> {
     builder.add_ttl_ms(args.ttl_ms);
     builder.add_floor(args.floor);
     builder.add_epoch(args.epoch);
+    builder.add_knows_disks(args.knows_disks);
     builder.finish()
   }
 
@@ -7427,6 +7555,13 @@ impl<'a> Joined<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Joined::VT_TTL_MS, Some(0)).unwrap()}
   }
+  #[inline]
+  pub fn knows_disks(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Joined::VT_KNOWS_DISKS, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Joined<'_> {
@@ -7438,6 +7573,7 @@ impl ::flatbuffers::Verifiable for Joined<'_> {
      .visit_field::<u64>("epoch", Self::VT_EPOCH, false)?
      .visit_field::<u64>("floor", Self::VT_FLOOR, false)?
      .visit_field::<u64>("ttl_ms", Self::VT_TTL_MS, false)?
+     .visit_field::<bool>("knows_disks", Self::VT_KNOWS_DISKS, false)?
      .finish();
     Ok(())
   }
@@ -7446,6 +7582,7 @@ pub struct JoinedArgs {
     pub epoch: u64,
     pub floor: u64,
     pub ttl_ms: u64,
+    pub knows_disks: bool,
 }
 impl<'a> Default for JoinedArgs {
   #[inline]
@@ -7454,6 +7591,7 @@ impl<'a> Default for JoinedArgs {
       epoch: 0,
       floor: 0,
       ttl_ms: 0,
+      knows_disks: false,
     }
   }
 }
@@ -7476,6 +7614,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> JoinedBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u64>(Joined::VT_TTL_MS, ttl_ms, 0);
   }
   #[inline]
+  pub fn add_knows_disks(&mut self, knows_disks: bool) {
+    self.fbb_.push_slot::<bool>(Joined::VT_KNOWS_DISKS, knows_disks, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> JoinedBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     JoinedBuilder {
@@ -7496,6 +7638,7 @@ impl ::core::fmt::Debug for Joined<'_> {
       ds.field("epoch", &self.epoch());
       ds.field("floor", &self.floor());
       ds.field("ttl_ms", &self.ttl_ms());
+      ds.field("knows_disks", &self.knows_disks());
       ds.finish()
   }
 }
@@ -7520,6 +7663,7 @@ impl<'a> Inventory<'a> {
   pub const VT_VALUES: ::flatbuffers::VOffsetT = 8;
   pub const VT_PINS: ::flatbuffers::VOffsetT = 10;
   pub const VT_REPLICAS: ::flatbuffers::VOffsetT = 12;
+  pub const VT_ON_DISK: ::flatbuffers::VOffsetT = 14;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -7536,6 +7680,7 @@ impl<'a> Inventory<'a> {
     if let Some(x) = args.pins { builder.add_pins(x); }
     if let Some(x) = args.values { builder.add_values(x); }
     if let Some(x) = args.keys { builder.add_keys(x); }
+    builder.add_on_disk(args.on_disk);
     builder.finish()
   }
 
@@ -7575,6 +7720,13 @@ impl<'a> Inventory<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Inventory::VT_REPLICAS, None)}
   }
+  #[inline]
+  pub fn on_disk(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Inventory::VT_ON_DISK, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Inventory<'_> {
@@ -7588,6 +7740,7 @@ impl ::flatbuffers::Verifiable for Inventory<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Value>>>("values", Self::VT_VALUES, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Pin>>>("pins", Self::VT_PINS, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("replicas", Self::VT_REPLICAS, false)?
+     .visit_field::<bool>("on_disk", Self::VT_ON_DISK, false)?
      .finish();
     Ok(())
   }
@@ -7598,6 +7751,7 @@ pub struct InventoryArgs<'a> {
     pub values: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Value>>>,
     pub pins: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Pin>>>,
     pub replicas: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub on_disk: bool,
 }
 impl<'a> Default for InventoryArgs<'a> {
   #[inline]
@@ -7608,6 +7762,7 @@ impl<'a> Default for InventoryArgs<'a> {
       values: None,
       pins: None,
       replicas: None,
+      on_disk: false,
     }
   }
 }
@@ -7638,6 +7793,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> InventoryBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Inventory::VT_REPLICAS, replicas);
   }
   #[inline]
+  pub fn add_on_disk(&mut self, on_disk: bool) {
+    self.fbb_.push_slot::<bool>(Inventory::VT_ON_DISK, on_disk, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> InventoryBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     InventoryBuilder {
@@ -7660,6 +7819,7 @@ impl ::core::fmt::Debug for Inventory<'_> {
       ds.field("values", &self.values());
       ds.field("pins", &self.pins());
       ds.field("replicas", &self.replicas());
+      ds.field("on_disk", &self.on_disk());
       ds.finish()
   }
 }
@@ -7687,6 +7847,7 @@ impl<'a> Poll<'a> {
   pub const VT_ERRAND: ::flatbuffers::VOffsetT = 14;
   pub const VT_SENT_BYTES: ::flatbuffers::VOffsetT = 16;
   pub const VT_RECEIVED_BYTES: ::flatbuffers::VOffsetT = 18;
+  pub const VT_DISK: ::flatbuffers::VOffsetT = 20;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -7698,6 +7859,7 @@ impl<'a> Poll<'a> {
     args: &'args PollArgs
   ) -> ::flatbuffers::WIPOffset<Poll<'bldr>> {
     let mut builder = PollBuilder::new(_fbb);
+    builder.add_disk(args.disk);
     builder.add_received_bytes(args.received_bytes);
     builder.add_sent_bytes(args.sent_bytes);
     builder.add_errand(args.errand);
@@ -7766,6 +7928,13 @@ impl<'a> Poll<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Poll::VT_RECEIVED_BYTES, Some(0)).unwrap()}
   }
+  #[inline]
+  pub fn disk(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Poll::VT_DISK, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Poll<'_> {
@@ -7782,6 +7951,7 @@ impl ::flatbuffers::Verifiable for Poll<'_> {
      .visit_field::<u64>("errand", Self::VT_ERRAND, false)?
      .visit_field::<u64>("sent_bytes", Self::VT_SENT_BYTES, false)?
      .visit_field::<u64>("received_bytes", Self::VT_RECEIVED_BYTES, false)?
+     .visit_field::<u64>("disk", Self::VT_DISK, false)?
      .finish();
     Ok(())
   }
@@ -7795,6 +7965,7 @@ pub struct PollArgs {
     pub errand: u64,
     pub sent_bytes: u64,
     pub received_bytes: u64,
+    pub disk: u64,
 }
 impl<'a> Default for PollArgs {
   #[inline]
@@ -7808,6 +7979,7 @@ impl<'a> Default for PollArgs {
       errand: 0,
       sent_bytes: 0,
       received_bytes: 0,
+      disk: 0,
     }
   }
 }
@@ -7850,6 +8022,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PollBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u64>(Poll::VT_RECEIVED_BYTES, received_bytes, 0);
   }
   #[inline]
+  pub fn add_disk(&mut self, disk: u64) {
+    self.fbb_.push_slot::<u64>(Poll::VT_DISK, disk, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PollBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     PollBuilder {
@@ -7875,6 +8051,7 @@ impl ::core::fmt::Debug for Poll<'_> {
       ds.field("errand", &self.errand());
       ds.field("sent_bytes", &self.sent_bytes());
       ds.field("received_bytes", &self.received_bytes());
+      ds.field("disk", &self.disk());
       ds.finish()
   }
 }
@@ -7902,6 +8079,7 @@ impl<'a> Orders<'a> {
   pub const VT_REMOVAL_EPOCH: ::flatbuffers::VOffsetT = 14;
   pub const VT_IS_CURRENT: ::flatbuffers::VOffsetT = 16;
   pub const VT_ERRAND: ::flatbuffers::VOffsetT = 18;
+  pub const VT_MOVES: ::flatbuffers::VOffsetT = 20;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -7917,6 +8095,7 @@ impl<'a> Orders<'a> {
     builder.add_news(args.news);
     builder.add_floor(args.floor);
     builder.add_position(args.position);
+    if let Some(x) = args.moves { builder.add_moves(x); }
     if let Some(x) = args.errand { builder.add_errand(x); }
     if let Some(x) = args.expelled { builder.add_expelled(x); }
     if let Some(x) = args.drops { builder.add_drops(x); }
@@ -7981,6 +8160,13 @@ impl<'a> Orders<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Errand>>(Orders::VT_ERRAND, None)}
   }
+  #[inline]
+  pub fn moves(&self) -> Option<::flatbuffers::Vector<'a, Move>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, Move>>>(Orders::VT_MOVES, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Orders<'_> {
@@ -7997,6 +8183,7 @@ impl ::flatbuffers::Verifiable for Orders<'_> {
      .visit_field::<u64>("removal_epoch", Self::VT_REMOVAL_EPOCH, false)?
      .visit_field::<bool>("is_current", Self::VT_IS_CURRENT, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Errand>>("errand", Self::VT_ERRAND, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Move>>>("moves", Self::VT_MOVES, false)?
      .finish();
     Ok(())
   }
@@ -8010,6 +8197,7 @@ pub struct OrdersArgs<'a> {
     pub removal_epoch: u64,
     pub is_current: bool,
     pub errand: Option<::flatbuffers::WIPOffset<Errand<'a>>>,
+    pub moves: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Move>>>,
 }
 impl<'a> Default for OrdersArgs<'a> {
   #[inline]
@@ -8023,6 +8211,7 @@ impl<'a> Default for OrdersArgs<'a> {
       removal_epoch: 0,
       is_current: false,
       errand: None,
+      moves: None,
     }
   }
 }
@@ -8065,6 +8254,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> OrdersBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Errand>>(Orders::VT_ERRAND, errand);
   }
   #[inline]
+  pub fn add_moves(&mut self, moves: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , Move>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Orders::VT_MOVES, moves);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> OrdersBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     OrdersBuilder {
@@ -8090,6 +8283,7 @@ impl ::core::fmt::Debug for Orders<'_> {
       ds.field("removal_epoch", &self.removal_epoch());
       ds.field("is_current", &self.is_current());
       ds.field("errand", &self.errand());
+      ds.field("moves", &self.moves());
       ds.finish()
   }
 }
@@ -8638,6 +8832,170 @@ impl ::core::fmt::Debug for CallBack<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("CallBack");
       ds.field("node", &self.node());
+      ds.finish()
+  }
+}
+pub enum LostOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Lost<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Lost<'a> {
+  type Inner = Lost<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Lost<'a> {
+  pub const VT_NODE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_EPOCH: ::flatbuffers::VOffsetT = 6;
+  pub const VT_DISK: ::flatbuffers::VOffsetT = 8;
+  pub const VT_KEYS: ::flatbuffers::VOffsetT = 10;
+  pub const VT_VERSIONS: ::flatbuffers::VOffsetT = 12;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Lost { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args LostArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Lost<'bldr>> {
+    let mut builder = LostBuilder::new(_fbb);
+    builder.add_disk(args.disk);
+    builder.add_epoch(args.epoch);
+    builder.add_node(args.node);
+    if let Some(x) = args.versions { builder.add_versions(x); }
+    if let Some(x) = args.keys { builder.add_keys(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn node(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Lost::VT_NODE, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn epoch(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Lost::VT_EPOCH, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn disk(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Lost::VT_DISK, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn keys(&self) -> Option<Keys<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Keys>>(Lost::VT_KEYS, None)}
+  }
+  #[inline]
+  pub fn versions(&self) -> Option<::flatbuffers::Vector<'a, Version>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, Version>>>(Lost::VT_VERSIONS, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Lost<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("node", Self::VT_NODE, false)?
+     .visit_field::<u64>("epoch", Self::VT_EPOCH, false)?
+     .visit_field::<u64>("disk", Self::VT_DISK, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Keys>>("keys", Self::VT_KEYS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Version>>>("versions", Self::VT_VERSIONS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct LostArgs<'a> {
+    pub node: u64,
+    pub epoch: u64,
+    pub disk: u64,
+    pub keys: Option<::flatbuffers::WIPOffset<Keys<'a>>>,
+    pub versions: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Version>>>,
+}
+impl<'a> Default for LostArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    LostArgs {
+      node: 0,
+      epoch: 0,
+      disk: 0,
+      keys: None,
+      versions: None,
+    }
+  }
+}
+
+pub struct LostBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> LostBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_node(&mut self, node: u64) {
+    self.fbb_.push_slot::<u64>(Lost::VT_NODE, node, 0);
+  }
+  #[inline]
+  pub fn add_epoch(&mut self, epoch: u64) {
+    self.fbb_.push_slot::<u64>(Lost::VT_EPOCH, epoch, 0);
+  }
+  #[inline]
+  pub fn add_disk(&mut self, disk: u64) {
+    self.fbb_.push_slot::<u64>(Lost::VT_DISK, disk, 0);
+  }
+  #[inline]
+  pub fn add_keys(&mut self, keys: ::flatbuffers::WIPOffset<Keys<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Keys>>(Lost::VT_KEYS, keys);
+  }
+  #[inline]
+  pub fn add_versions(&mut self, versions: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , Version>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Lost::VT_VERSIONS, versions);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> LostBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    LostBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Lost<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Lost<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Lost");
+      ds.field("node", &self.node());
+      ds.field("epoch", &self.epoch());
+      ds.field("disk", &self.disk());
+      ds.field("keys", &self.keys());
+      ds.field("versions", &self.versions());
       ds.finish()
   }
 }
@@ -10296,6 +10654,21 @@ impl<'a> Header<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_lost(&self) -> Option<Lost<'a>> {
+    if self.body_type() == Body::Lost {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Lost::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Header<'_> {
@@ -10360,6 +10733,7 @@ impl ::flatbuffers::Verifiable for Header<'_> {
           Body::Trial => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Trial>>("Body::Trial", pos),
           Body::Tried => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Tried>>("Body::Tried", pos),
           Body::Sample => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Sample>>("Body::Sample", pos),
+          Body::Lost => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Lost>>("Body::Lost", pos),
           _ => Ok(()),
         }
      })?
@@ -10787,6 +11161,13 @@ impl ::core::fmt::Debug for Header<'_> {
         },
         Body::Sample => {
           if let Some(x) = self.body_as_sample() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Lost => {
+          if let Some(x) = self.body_as_lost() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

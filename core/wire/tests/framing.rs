@@ -106,6 +106,7 @@ fn frame() -> impl Strategy<Value = (Message, u64)> {
         }),
         vec(version(), 0..40).prop_map(|drops| (
             Orders {
+                moves: vec![],
                 drops,
                 position: 1,
                 floor: 2,

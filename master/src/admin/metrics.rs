@@ -12,6 +12,7 @@ const KEYS: Metric = Metric("kvferry_master_keys", "Keys in the store.", &[]);
 const NODES: Metric = Metric("kvferry_master_nodes", "Nodes, by state.", &["state"]);
 const CAPACITY: Metric = Metric("kvferry_master_node_capacity_bytes", "What each node lends.", &["node"]);
 const USED: Metric = Metric("kvferry_master_node_used_bytes", "What its values take of that.", &["node"]);
+const ON_DISK: Metric = Metric("kvferry_master_node_disk_bytes", "What it has on disk alone.", &["node"]);
 const LOOKUPS: Metric = Metric(
     "kvferry_master_lookup_keys_total",
     "Keys looked up, to check or to get them.",
@@ -46,14 +47,16 @@ fn add_state(meters: &Meters, overview: &Overview) {
         );
     }
     // A node that has restarted shares its address with its old self until that is expelled.
-    let mut by_address = BTreeMap::<_, [u64; 2]>::new();
+    let mut by_address = BTreeMap::<_, [u64; 3]>::new();
     for node in &overview.nodes {
-        let [capacity, used] = by_address.entry(printable(&node.address)).or_default();
+        let [capacity, used, on_disk] = by_address.entry(printable(&node.address)).or_default();
         (*capacity, *used) = (capacity.saturating_add(node.capacity_bytes), *used + node.used_bytes);
+        *on_disk += node.disk_bytes;
     }
-    for (address, [capacity, used]) in by_address {
+    for (address, [capacity, used, on_disk]) in by_address {
         meters.set_gauge(CAPACITY, &[&address], capacity);
         meters.set_gauge(USED, &[&address], used);
+        meters.set_gauge(ON_DISK, &[&address], on_disk);
     }
 }
 
@@ -68,6 +71,8 @@ fn add_totals(meters: &Meters, Overview { totals, .. }: &Overview) {
         ("duplicate", totals.duplicates),
         ("refused", totals.refused),
         ("evicted", totals.evicted),
+        ("spilled", totals.spilled),
+        ("promoted", totals.promoted),
         ("removed", totals.removed),
         ("lost", totals.lost),
         ("copied", totals.copied),

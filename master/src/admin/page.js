@@ -72,6 +72,7 @@ function nodeRow(node) {
     node.version,
     element("meter", { value: node.used_bytes / Math.max(node.capacity_bytes, 1) }),
     `${size(node.used_bytes)} of ${size(node.capacity_bytes)}`,
+    size(node.disk_bytes ?? 0),
     speed(node.sent_bytes_per_second),
     speed(node.received_bytes_per_second),
   );

@@ -76,6 +76,7 @@ impl Directory {
             state: state.into(),
             capacity_bytes: member.capacity_bytes,
             used_bytes: self.catalog.used_bytes(slot),
+            disk_bytes: self.catalog.disk_bytes(slot),
             sent_bytes_per_second,
             received_bytes_per_second,
         }

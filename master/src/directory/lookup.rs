@@ -72,7 +72,13 @@ impl Directory {
         // Keys with the same holders get the same first choice, which keeps a batch on few nodes.
         slots.sort_by_key(|slot| {
             let member = &self.members[*slot];
-            (self.is_late(*slot), member.drain.is_some(), member.info.id.0.wrapping_mul(self.now | 1))
+            let is_on_disk = self.catalog.in_memory(entry).all(|holder| holder != *slot);
+            (
+                self.is_late(*slot),
+                is_on_disk,
+                member.drain.is_some(),
+                member.info.id.0.wrapping_mul(self.now | 1),
+            )
         });
         reply.on(self.catalog.entry(entry).value, &slots, &self.members);
     }
@@ -94,6 +100,9 @@ impl Directory {
             Intent::Probe => {}
             Intent::Use => self.catalog.touch(entry, self.now, None),
             Intent::Lease => self.catalog.touch(entry, self.now, Some(lease_end)),
+        }
+        if request.locate && request.intent != Intent::Probe {
+            self.promote_if_hot(entry);
         }
         Some(entry)
     }

@@ -3,12 +3,13 @@
 use std::collections::{BTreeSet, VecDeque};
 
 use foldhash::HashMap;
-use kvferry_wire::{NodeId, NodeInfo, Version};
+use kvferry_wire::{Move, NodeId, NodeInfo, Version};
 use slab::Slab;
 
 use super::errands::Errands;
 use super::inspection::Throughput;
 use super::repair::Drain;
+use super::tiers::Tier;
 use super::{Millis, Ticket};
 
 /// The most drops in one answer to a poll.
@@ -47,6 +48,7 @@ pub(super) struct Member {
     pub(super) errands: Option<Errands>,
     /// From when it has asked to leave.
     pub(super) drain: Option<Drain>,
+    pub(super) tier: Tier,
     pub(super) version: String,
     pub(super) throughput: Throughput,
 }
@@ -57,11 +59,11 @@ impl Member {
     }
 }
 
-/// The versions that a node has been told to drop and has not yet confirmed.
+/// The versions that a node has been told to drop or move, and has not yet confirmed.
 #[derive(Default)]
 pub(super) struct Drops {
     /// Each with the tag of its key. Keys that share one only cost each other a wait or a miss.
-    queue: VecDeque<(Version, u32)>,
+    queue: VecDeque<(Version, u32, Move)>,
     obeyed: u64,
     /// The position of the last drop for each tag.
     by_key: HashMap<u32, u64>,
@@ -78,8 +80,8 @@ impl Drops {
         self.obeyed + self.queue.len() as u64
     }
 
-    pub(super) fn unconfirmed(&self) -> impl ExactSizeIterator<Item = Version> {
-        self.queue.iter().map(|(version, _)| *version)
+    pub(super) fn unconfirmed(&self) -> impl ExactSizeIterator<Item = (Version, Move)> {
+        self.queue.iter().map(|(version, _, what)| (*version, *what))
     }
 
     pub(super) fn last_for(&self, tag: u32) -> Option<u64> {
@@ -88,7 +90,7 @@ impl Drops {
 
     pub(super) fn confirm(&mut self, position: u64) {
         while self.obeyed < position
-            && let Some((_, tag)) = self.queue.pop_front()
+            && let Some((_, tag, _)) = self.queue.pop_front()
         {
             self.obeyed += 1;
             if self.last_for(tag) == Some(self.obeyed) {
@@ -144,9 +146,13 @@ impl Members {
     }
 
     pub(super) fn order_drop(&mut self, slot: usize, version: Version, tag: u32) {
+        self.order(slot, Move::Drop, version, tag);
+    }
+
+    pub(super) fn order(&mut self, slot: usize, what: Move, version: Version, tag: u32) {
         if self.is_present(slot) {
             let drops = &mut self.slots[slot].drops;
-            drops.queue.push_back((version, tag));
+            drops.queue.push_back((version, tag, what));
             drops.by_key.insert(tag, drops.position());
             self.hurry(slot);
         }

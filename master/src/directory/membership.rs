@@ -2,7 +2,8 @@
 
 use kvferry_memory::ByteSize;
 use kvferry_wire::{
-    Done, Error, ErrorKind, Inventory, Join, Joined, Message, NodeId, Orders, Poll, Result, Value, limits,
+    Done, Error, ErrorKind, Inventory, Join, Joined, Message, Move, NodeId, Orders, Poll, Result, Value,
+    limits,
 };
 
 use super::catalog::Key;
@@ -26,7 +27,7 @@ impl Adopting {
 
 impl Job for Adopting {
     fn step(&mut self, directory: &mut Directory) -> Option<(Message, Awaited)> {
-        let Inventory { node, keys, values, pins, replicas } = &self.inventory;
+        let Inventory { node, keys, values, pins, replicas, on_disk } = &self.inventory;
         let slot = match directory.hear_from(*node) {
             Ok(slot) => slot,
             Err(error) => return Some(at_once(&error)),
@@ -35,7 +36,7 @@ impl Job for Adopting {
         let is_done = directory.members[slot].standing != Standing::Joining
             || directory.visit(keys, &mut self.done, |directory, at, key| {
                 let wanted = replicas.get(at).map_or(1, |wanted| (*wanted).max(1));
-                directory.adopt(slot, key, values[at], directory.pin_end(pins[at]), wanted)
+                directory.adopt(slot, key, values[at], directory.pin_end(pins[at]), wanted, *on_disk)
             });
         is_done.then(|| at_once(Done { count: 0 }))
     }
@@ -43,21 +44,29 @@ impl Job for Adopting {
 
 impl Directory {
     pub(super) fn join(&mut self, request: Join) -> Result<Message> {
-        for id in request.expelled {
-            self.expel(id, "an earlier master expelled it");
+        for &id in &request.expelled {
+            let heirs = self
+                .members
+                .present()
+                .filter(|(_, member)| member.tier.unvouched == id && id != NodeId::NONE);
+            for id in heirs.map(|(_, member)| member.info.id).chain([id]).collect::<Vec<_>>() {
+                self.expel(id, "an earlier master expelled it");
+            }
         }
         if self.recovery.learn_of_removals(request.removal_epoch) {
             self.expel_the_outdated();
         }
         let (id, next) = (request.node.id, self.claims.next());
         let came_from = [request.current_epoch, request.last_epoch].into_iter().find(|epoch| *epoch != 0);
+        let is_heir = request.inherited_disk != NodeId::NONE;
         let slot = match self.members.slot_of(id) {
             Some(slot) => slot,
             None if request.last_epoch == next.epoch => return Err(no_member()),
-            None if came_from.is_some_and(|epoch| !self.recovery.welcomes(id, epoch)) => {
+            None if !is_heir && came_from.is_some_and(|epoch| !self.recovery.welcomes(id, epoch)) => {
                 return Err(no_member());
             }
             None => {
+                let tier = self.admit_disk(&request).ok_or_else(no_member)?;
                 tracing::info!("node {:?} joins with {}", request.node.address, ByteSize(request.capacity));
                 self.members.admit(Member {
                     info: request.node,
@@ -71,16 +80,31 @@ impl Directory {
                     came_from,
                     errands: request.runs_errands.then(Errands::default),
                     drain: None,
+                    tier,
                     version: request.version,
                     throughput: Default::default(),
                 })
             }
         };
         self.members[slot].last_heard = self.now;
-        Ok(Joined { epoch: next.epoch, floor: self.members[slot].floor, ttl_ms: self.policy.ttl_ms() }.into())
+        Ok(Joined {
+            epoch: next.epoch,
+            floor: self.members[slot].floor,
+            ttl_ms: self.policy.ttl_ms(),
+            knows_disks: true,
+        }
+        .into())
     }
 
-    fn adopt(&mut self, slot: usize, key: Key<'_>, value: Value, pinned_until: Millis, wanted: u8) {
+    fn adopt(
+        &mut self,
+        slot: usize,
+        key: Key<'_>,
+        value: Value,
+        pinned_until: Millis,
+        wanted: u8,
+        on_disk: bool,
+    ) {
         let epoch = self.claims.next().epoch;
         // This master's own versions are the newest even if the clock has been set back.
         let age = |value: Value| (value.version.epoch == epoch, value.version);
@@ -90,7 +114,7 @@ impl Directory {
         if known == Some(value) && holders().any(|holder| holder == slot) {
             return;
         }
-        let is_unwanted = self.recovery.was_removed(key)
+        let is_unwanted = self.was_removed(slot, key)
             || known.is_some_and(|known| age(known) > age(value))
             || self.members[slot].drops.last_for(key.tag()).is_some()
             || holders().count() as u64 == limits::REPLICAS;
@@ -103,12 +127,16 @@ impl Directory {
             self.catalog.insert(stored, key.tag(), value, pinned_until, false)
         });
         self.catalog.add_copy(entry, slot, wanted, self.now);
+        if on_disk {
+            self.catalog.move_copy(entry, slot, true, self.now);
+        }
         self.repairs.note_value(wanted, 1);
     }
 
     pub(super) fn poll(&mut self, ticket: Ticket, request: &Poll) -> Result<()> {
         let slot = self.hear_in(request.epoch, request.node)?;
         self.recovery.note_witnessed(request.news);
+        self.note_disk(slot, request.disk);
         self.answer_poll(slot);
         let member = &mut self.members[slot];
         member.capacity_bytes = request.capacity;
@@ -118,8 +146,10 @@ impl Directory {
         // The first is answered at once, which tells the node that it is in service.
         if std::mem::replace(&mut member.standing, Standing::Ready) == Standing::Joining {
             self.repairs.note_change_of_members();
+            self.absences.end_return(request.node);
             self.answer_poll(slot);
         }
+        self.note_obedience(slot);
         self.members.hurry(slot);
         Ok(())
     }
@@ -145,12 +175,16 @@ impl Directory {
     fn answer_poll(&mut self, slot: usize) {
         let member = &mut self.members[slot];
         let Some(poll) = member.poll.take() else { return };
-        let drops: Vec<_> = member.drops.unconfirmed().take(DROPS_PER_ORDER).collect();
+        let (drops, mut moves): (Vec<_>, Vec<_>) = member.drops.unconfirmed().take(DROPS_PER_ORDER).unzip();
+        if moves.iter().all(|what| *what == Move::Drop) {
+            moves.clear();
+        }
         let position = member.drops.obeyed() + drops.len() as u64;
         let has_all_drops = position == member.drops.position();
         let orders = Orders {
             position,
             drops,
+            moves,
             floor: self.claims.floor(),
             expelled: self.recovery.expelled_since(poll.news),
             news: self.recovery.news(),
@@ -208,7 +242,7 @@ impl Directory {
         }
     }
 
-    fn expel(&mut self, id: NodeId, reason: &str) {
+    pub(super) fn expel(&mut self, id: NodeId, reason: &str) {
         self.recovery.note_expelled(id);
         if let Some(slot) = self.members.slot_of(id) {
             let address = &self.members[slot].info.address;
@@ -221,6 +255,7 @@ impl Directory {
 
     fn depart(&mut self, slot: usize) {
         self.members.depart(slot);
+        self.note_disk_gone(slot);
         let poll = self.members[slot].poll.take();
         self.replies.extend(poll.map(|poll| (poll.ticket, Message::from(&no_member()))));
     }

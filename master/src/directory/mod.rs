@@ -8,8 +8,10 @@
 //! - [`placement`] picks the nodes for a put, and [`room`] what makes way there.
 //! - [`recovery`] decides which values from before this master may come back, and [`opening`] waits for them.
 //! - [`repair`] decides what is copied from node to node, and [`errands`] tells the nodes.
+//! - [`tiers`] moves values to and from disks, and [`absences`] knows what a disk that returns has missed.
 //! - [`inspection`] describes all of that to operators.
 
+mod absences;
 mod catalog;
 mod claims;
 mod errands;
@@ -31,6 +33,7 @@ mod reply;
 mod room;
 mod selection;
 mod sweep;
+mod tiers;
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -39,6 +42,7 @@ use std::time::Duration;
 use kvferry_link::{Legacy, unserved};
 use kvferry_wire::{Done, Error, Message, Nodes, Report, Result, Role};
 
+use self::absences::Absences;
 use self::catalog::Catalog;
 use self::claims::Claims;
 use self::inspection::Faults;
@@ -52,6 +56,7 @@ use self::removal::{HeldReply, Removing};
 use self::repair::Repairs;
 use self::selection::Selection;
 use self::sweep::Sweep;
+use self::tiers::Forgetting;
 use crate::Eviction;
 use crate::overview::Totals;
 
@@ -122,6 +127,7 @@ pub struct Directory {
     claims: Claims,
     members: Members,
     recovery: Recovery,
+    absences: Absences,
     /// The news that every held poll has been checked against.
     announced_news: u64,
     opening: Opening,
@@ -147,6 +153,7 @@ impl Directory {
             claims: Claims::new(epoch),
             members: Members::default(),
             recovery: Recovery::new(epoch, past, policy.ttl_ms()),
+            absences: Absences::default(),
             announced_news: 0,
             opening: Opening::new(&policy, past),
             repairs: Repairs::default(),
@@ -201,6 +208,7 @@ impl Directory {
             }
             Message::Join(join) => self.join(join).map(|joined| self.reply(ticket, joined))?,
             Message::Inventory(inventory) => self.start(ticket, Adopting::new(inventory)),
+            Message::Lost(report) => self.start(ticket, Forgetting::new(report)),
             Message::Poll(poll) => self.poll(ticket, &poll)?,
             Message::Copied(report) => {
                 self.copied(&report).map(|()| self.reply(ticket, Done { count: 0 }))?

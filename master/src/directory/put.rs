@@ -48,7 +48,7 @@ pub(super) struct Committing {
     request: Commit,
     backwards: bool,
     /// If a block has been here before, so have all that come before it, whether that is remembered or not.
-    is_proven: bool,
+    has_returned: bool,
     done: usize,
     statuses: Vec<Status>,
     awaited: Awaited,
@@ -66,7 +66,7 @@ impl Committing {
         Self {
             statuses: vec![Status::Revoked; request.versions.len()],
             backwards,
-            is_proven: false,
+            has_returned: false,
             done: 0,
             request,
             awaited: Awaited::default(),
@@ -80,9 +80,9 @@ impl Job for Committing {
         let end = versions.len().min(self.done + SLICE / 2);
         for done in std::mem::replace(&mut self.done, end)..end {
             let at = if self.backwards { versions.len() - 1 - done } else { done };
-            self.is_proven &= self.backwards;
+            self.has_returned &= self.backwards;
             self.statuses[at] =
-                directory.commit_one(versions[at], landed[at], &mut self.is_proven, &mut replaced);
+                directory.commit_one(versions[at], landed[at], &mut self.has_returned, &mut replaced);
         }
         self.awaited.add_removal_of(&replaced, &directory.members);
         let is_done = end == versions.len();
@@ -153,7 +153,7 @@ impl Directory {
         &mut self,
         version: Version,
         landed: u16,
-        is_proven: &mut bool,
+        has_returned: &mut bool,
         replaced: &mut Vec<u32>,
     ) -> Status {
         let Some((claim, slots)) = self.end_claim(version, landed) else { return Status::Revoked };
@@ -167,12 +167,13 @@ impl Directory {
         }
         self.totals.stored.add(claim.size);
         if claim.replaces {
-            self.recovery.note_removed(claim.hash);
+            self.note_removed(claim.hash);
             replaced.push(claim.tag());
         }
         let value = Value { version, size: claim.size };
-        *is_proven = *is_proven || self.catalog.was_evicted(claim.hash);
-        let entry = self.catalog.insert(claim.key, claim.tag(), value, self.pin_end(claim.pin), *is_proven);
+        *has_returned = *has_returned || self.catalog.was_evicted(claim.hash);
+        let entry =
+            self.catalog.insert(claim.key, claim.tag(), value, self.pin_end(claim.pin), *has_returned);
         if let Some(group) = claim.group {
             self.catalog.groups.join(entry, group);
         }

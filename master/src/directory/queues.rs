@@ -27,6 +27,10 @@ impl Copy {
         Self { entry, sibling, node, wanted, is_arriving: false, lane: Lane::Fresh, older: NONE, newer: NONE }
     }
 
+    pub(super) fn is_on_disk(&self) -> bool {
+        self.lane == Lane::Disk
+    }
+
     pub(super) fn older(&self) -> u32 {
         self.older
     }
@@ -42,11 +46,13 @@ impl Copy {
 pub(super) enum Lane {
     Fresh,
     FreshLeased,
+    Returned,
     Proven,
     ProvenLeased,
     SoftPinned,
     SoftPinnedLeased,
     HardPinned,
+    Disk,
 }
 
 /// The first so many lanes may be evicted from.
@@ -61,7 +67,8 @@ pub(super) struct Line {
 }
 
 pub(super) struct Queues {
-    lanes: [Line; EVICTABLE + 1],
+    lanes: [Line; EVICTABLE + 2],
+    /// Of all lanes.
     pub(super) used_bytes: u64,
     /// That of the next victim, as last worked out. It holds until the time given, or until a head changes.
     pub(super) next_rank: Cell<Option<(Option<Merit>, Millis)>>,
@@ -70,7 +77,7 @@ pub(super) struct Queues {
 impl Default for Queues {
     fn default() -> Self {
         Self {
-            lanes: [Line { oldest: NONE, newest: NONE, count: 0, bytes: 0 }; EVICTABLE + 1],
+            lanes: [Line { oldest: NONE, newest: NONE, count: 0, bytes: 0 }; EVICTABLE + 2],
             used_bytes: 0,
             next_rank: Cell::new(None),
         }

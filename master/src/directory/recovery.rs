@@ -85,6 +85,11 @@ impl Recovery {
         is_welcome
     }
 
+    /// For a disk that this master has not seen, and which last caught up with the master `came_from`.
+    pub(super) fn has_nothing_against(&self, disk: NodeId, came_from: u64) -> bool {
+        came_from != self.epoch && !self.expelled.contains(&disk) && !self.has_missed_removals(came_from)
+    }
+
     pub(super) fn has_missed_removals(&self, came_from: u64) -> bool {
         came_from < self.earlier_removal_epoch
     }

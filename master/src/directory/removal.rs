@@ -90,7 +90,7 @@ impl Directory {
         // Even a key that is not listed may be on a node: evicted a moment ago, half put, or older than this
         // master.
         self.revoke(self.claims_on(key));
-        self.recovery.note_removed(key.hash);
+        self.note_removed(key.hash);
         removed.push(key.tag());
         // One whose holders have all departed may still be arriving on another node.
         if let Some(entry) = found.or_else(|| self.catalog.find(key)) {

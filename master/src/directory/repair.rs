@@ -159,10 +159,12 @@ impl Directory {
         self.members.is_present(slot) && self.members[slot].drain.is_none()
     }
 
-    /// Until every node has had time to come back, only what the leaving ones hold is copied.
+    /// Until every node has had time to come back, only what the leaving ones hold is copied. What has been
+    /// evicted to a disk is not worth another's memory.
     fn lacks_copies(&self, entry: u32) -> bool {
         let holders = || self.catalog.holders(entry);
         holders().filter(|slot| self.stays(*slot)).count() < self.catalog.wanted(entry).into()
+            && !self.catalog.is_on_any_disk(entry)
             && (holders().count() as u64) < limits::REPLICAS
             && self.catalog.sources(entry).any(|slot| self.members.is_present(slot))
             && (!self.recovery.is_open() || holders().any(|slot| self.members[slot].drain.is_some()))
@@ -170,7 +172,9 @@ impl Directory {
 
     /// Notes what has become of an entry, for each leaving node that holds it.
     fn tally(&mut self, entry: u32) {
-        if self.catalog.entry_at(entry).is_none() || self.catalog.holders(entry).all(|slot| self.stays(slot))
+        if self.catalog.entry_at(entry).is_none()
+            || self.catalog.is_on_any_disk(entry)
+            || self.catalog.holders(entry).all(|slot| self.stays(slot))
         {
             return;
         }
@@ -206,7 +210,11 @@ impl Directory {
             }
             self.evict_from(slot, victims, drop);
             // It may have gone with a victim's group.
-            return if self.catalog.entry_at(entry).is_some() { Target::Found(slot) } else { Target::None };
+            return if self.catalog.entry_at(entry).is_some() && !self.catalog.is_on_any_disk(entry) {
+                Target::Found(slot)
+            } else {
+                Target::None
+            };
         }
         Target::None
     }

@@ -80,15 +80,9 @@ impl Directory {
             let mut mates = self.catalog.groups.mates(victim);
             mates.retain(|mate| self.catalog.entry(*mate).is_plain(self.now));
             for entry in mates.into_iter().chain([victim]) {
-                self.catalog.holders(entry).for_each(&mut note_room_on);
+                self.catalog.in_memory(entry).for_each(&mut note_room_on);
                 self.evict(entry);
             }
         }
-    }
-
-    fn evict(&mut self, entry: u32) {
-        self.catalog.note_eviction(entry);
-        let bytes = self.discard(entry);
-        self.totals.evicted.add(bytes);
     }
 }

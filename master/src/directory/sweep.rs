@@ -28,7 +28,7 @@ pub(super) struct Sweep {
 
 impl Directory {
     pub(super) fn remove_all(&mut self, ticket: Ticket, selection: Selection, force: bool) {
-        self.recovery.note_cleared(&selection);
+        self.note_cleared(&selection);
         let (began, claims) = (self.claims.next(), self.claims.sequences());
         self.sweeps.push_back(Sweep { ticket, selection, force, began, claims, cursor: 0, removed: 0 });
     }

@@ -110,14 +110,12 @@ impl Harness {
             self.nodes[&id].clone();
         let node = NodeInfo { id: NodeId(id), address: format!("host{id}:1"), beside_master: false };
         let ticket = self.send(Join {
-            node,
-            capacity,
             last_epoch,
             expelled,
             current_epoch,
             removal_epoch,
             runs_errands: self.nodes[&id].runs_errands,
-            version: String::new(),
+            ..Join::new(node, capacity)
         });
         let Some(Message::Joined(joined)) = self.reply(ticket) else { return false };
         let inventory = Inventory {
@@ -126,6 +124,7 @@ impl Harness {
             values: values.iter().map(|(&version, &(_, size))| Value { version, size }).collect(),
             pins: vec![Pin::None; values.len()],
             replicas: vec![],
+            on_disk: false,
         };
         self.ask::<Done>(inventory);
         let node = self.nodes.get_mut(&id).unwrap();
@@ -246,16 +245,7 @@ impl Harness {
             }
         }
         let Node { epoch, capacity, obeyed, news, errand, .. } = *node;
-        let ticket = self.submit(Poll {
-            node: NodeId(id),
-            epoch,
-            capacity,
-            obeyed,
-            news,
-            errand,
-            sent_bytes: 0,
-            received_bytes: 0,
-        });
+        let ticket = self.submit(Poll { obeyed, news, errand, ..Poll::new(NodeId(id), epoch, capacity) });
         self.nodes.get_mut(&id).unwrap().polling = Some(ticket);
         true
     }

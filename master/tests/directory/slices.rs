@@ -79,16 +79,7 @@ fn a_claim_moves_on_when_its_node_departs_and_another_takes_the_slot() {
     master.submit(Leave { node: NodeId(1) });
     master.turn();
     let node = NodeInfo { id: NodeId(3), address: "host3:1".into(), beside_master: false };
-    master.submit(Join {
-        node,
-        capacity: 1 << 30,
-        last_epoch: 0,
-        expelled: vec![],
-        current_epoch: 0,
-        removal_epoch: 0,
-        runs_errands: false,
-        version: String::new(),
-    });
+    master.submit(Join::new(node, 1 << 30));
     master.settle();
     let mut on = holders(&master.reply(ticket).unwrap().try_into().unwrap());
     on.dedup();

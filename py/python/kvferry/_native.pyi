@@ -136,7 +136,15 @@ class Master:
 
 @final
 class Node:
-    def __new__(cls, master: str, address: str, lent: int | Memory, wait: float, wish: Wish) -> Node: ...
+    def __new__(
+        cls,
+        master: str,
+        address: str,
+        lent: int | Memory,
+        wait: float,
+        wish: Wish,
+        disk: tuple[str, int | None] | None = None,
+    ) -> Node: ...
     @property
     def address(self) -> str: ...
     def drain(self, seconds: float, interrupted: Callable[[], object]) -> None: ...

@@ -1,7 +1,9 @@
+import os
 from collections.abc import Collection, Sequence
 
 from kvferry import _native
 from kvferry._endpoint import Endpoint, loopback, register_one, wish
+from kvferry._errors import InvalidArgumentError
 from kvferry._native import Location, Memory
 from kvferry._results import checked, fetch, present
 from kvferry._steps import Steps, awaitable, blocking, step
@@ -25,6 +27,8 @@ class Store(Endpoint):
     - `transport="auto"` uses one copy within a host, RDMA where it works, and else TCP. `"local"` leaves out
       RDMA, and `"tcp"` both. With `"rdma"`, having none is an error.
     - `devices` names the RDMA devices to use. The default is all that are active.
+    - `disk` is a directory for the values that are evicted from the lent memory, and `disk_size` the most that
+      it may hold. The default is half of what is free there.
 
     It is safe to use from many threads. Each call that waits also has an asyncio form that ends in `_async`.
     If some keys of a batch fail, the others are still served, and the exception has all `results`.
@@ -41,10 +45,16 @@ class Store(Endpoint):
         connect_timeout: float = 3.0,
         transport: Transport = "auto",
         devices: str | Sequence[str] = (),
+        disk: str | os.PathLike[str] | None = None,
+        disk_size: int | str | None = None,
     ) -> None:
         if lend is None:
             lend = _EMBEDDED_LEND if master is None else 0
         lent_bytes = _native.parse_size(lend) if isinstance(lend, str) else lend
+        disk_bytes = _native.parse_size(disk_size) if isinstance(disk_size, str) else disk_size
+        if (disk is None and disk_size is not None) or (disk is not None and not lent_bytes):
+            raise InvalidArgumentError("disk_size needs a disk, and a disk needs some memory to lend")
+        tier = None if disk is None else (os.fspath(disk), disk_bytes)
         super().__init__(timeout)
         wished = wish(transport, devices)
         # Closed from the last to the first.
@@ -61,7 +71,8 @@ class Store(Endpoint):
             self._master = master
             self._client = _native.Client(master, tenant, connect_timeout, wished)
             if lent_bytes:
-                self._parts.append(node := _native.Node(master, address, lent_bytes, connect_timeout, wished))
+                node = _native.Node(master, address, lent_bytes, connect_timeout, wished, tier)
+                self._parts.append(node)
                 self._node_address = node.address
             self._parts.append(self._client)
         except BaseException:

@@ -83,37 +83,27 @@ fn claim() -> Claim {
 }
 
 fn join() -> Join {
-    Join {
-        node: node(),
-        capacity: 1 << 36,
-        last_epoch: 7,
-        expelled: vec![NODE],
-        current_epoch: 0,
-        removal_epoch: 0,
-        runs_errands: false,
-        version: String::new(),
-    }
+    Join { last_epoch: 7, expelled: vec![NODE], ..Join::new(node(), 1 << 36) }
 }
 
 fn poll() -> Poll {
-    Poll {
-        node: NODE,
-        epoch: 7,
-        capacity: 8,
-        obeyed: 9,
-        news: 10,
-        errand: 0,
-        sent_bytes: 0,
-        received_bytes: 0,
-    }
+    Poll { obeyed: 9, news: 10, ..Poll::new(NODE, 7, 8) }
 }
 
 fn inventory() -> Inventory {
-    Inventory { node: NODE, keys: keys(), values: vec![VALUE], pins: vec![Pin::Soft], replicas: vec![] }
+    Inventory {
+        on_disk: false,
+        node: NODE,
+        keys: keys(),
+        values: vec![VALUE],
+        pins: vec![Pin::Soft],
+        replicas: vec![],
+    }
 }
 
 fn orders() -> Orders {
     Orders {
+        moves: vec![],
         drops: vec![VERSION],
         position: 1,
         floor: 2,
@@ -156,7 +146,7 @@ pub fn all() -> Vec<Message> {
         RemoveAll { prefix: vec![0], force: true }.into(),
         access().into(),
         join().into(),
-        Joined { epoch: 7, floor: 8, ttl_ms: 10_000 }.into(),
+        Joined { epoch: 7, floor: 8, ttl_ms: 10_000, knows_disks: false }.into(),
         inventory().into(),
         poll().into(),
         orders().into(),
@@ -207,5 +197,19 @@ pub fn all() -> Vec<Message> {
         Trial { peers: vec![node()], port: "mlx5_0".into(), duration_ms: 300, patience_ms: 3000 }.into(),
         Tried { outcomes: vec![outcome()] }.into(),
         Sample { to: NODE, start: 7, bytes: 4096, lane: 3, compare: true, offer: access().offer }.into(),
+        Join { disk: NodeId(15), inherited_disk: NodeId(16), ..join() }.into(),
+        Joined { epoch: 7, floor: 8, ttl_ms: 9, knows_disks: true }.into(),
+        Inventory { on_disk: true, ..inventory() }.into(),
+        Poll { disk: NodeId(15), ..poll() }.into(),
+        Orders { drops: vec![VERSION; 3], moves: vec![Move::Drop, Move::Spill, Move::Promote], ..orders() }
+            .into(),
+        Lost {
+            node: NODE,
+            epoch: 7,
+            disk: NodeId(15),
+            keys: ["key"].iter().collect(),
+            versions: vec![VERSION],
+        }
+        .into(),
     ]
 }

@@ -1,6 +1,7 @@
 //! The committed values: their keys, and the nodes that hold them.
 
 mod arrivals;
+mod disks;
 mod foresight;
 mod victims;
 
@@ -20,6 +21,12 @@ use crate::storage::{Index, KeyStore, NONE, Pool, StoredKey};
 
 /// The `pinned_until` of a hard pin.
 pub(super) const FOREVER: Millis = Millis::MAX;
+
+const PROVEN: u64 = 1;
+/// It is proven only by having been put again, and has not been read since.
+const RETURNED: u64 = 2;
+/// From one use to the next.
+const USE: u64 = 4;
 
 /// A key with its hash.
 #[derive(Clone, Copy)]
@@ -46,7 +53,7 @@ pub(super) struct Entry {
     key: StoredKey,
     pub(super) tag: u32,
     pub(super) value: Value,
-    /// A count of uses, not a time, so that no two entries tie. Its lowest bit says whether the entry is proven.
+    /// A count of uses, not a time, so that no two entries tie. Its lowest bits are `PROVEN` and `RETURNED`.
     last_use: u64,
     leased_until: Millis,
     pinned_until: Millis,
@@ -61,7 +68,7 @@ impl Entry {
     }
 
     pub(super) fn is_plain(&self, now: Millis) -> bool {
-        matches!(self.lane(now), Lane::Fresh | Lane::Proven)
+        matches!(self.lane(now), Lane::Fresh | Lane::Returned | Lane::Proven)
     }
 
     pub(super) fn pin(&self, now: Millis) -> Pin {
@@ -75,6 +82,7 @@ impl Entry {
     fn lane(&self, now: Millis) -> Lane {
         match (now < self.pinned_until, self.is_leased(now)) {
             _ if self.pinned_until == FOREVER => Lane::HardPinned,
+            (false, false) if self.last_use & RETURNED != 0 => Lane::Returned,
             (false, false) if self.is_proven() => Lane::Proven,
             (false, true) if self.is_proven() => Lane::ProvenLeased,
             (false, false) => Lane::Fresh,
@@ -85,7 +93,7 @@ impl Entry {
     }
 
     fn is_proven(&self) -> bool {
-        self.last_use & 1 == 1
+        self.last_use & PROVEN != 0
     }
 }
 
@@ -99,7 +107,8 @@ pub(super) struct Catalog {
     /// By the member's slot.
     queues: Vec<Queues>,
     count: u64,
-    /// It goes up by two.
+    copy_count: u64,
+    disk_copies: u64,
     uses: u64,
     /// That of the last entry.
     newest: Version,
@@ -124,6 +133,8 @@ impl Catalog {
             copies,
             queues,
             count: 0,
+            copy_count: 0,
+            disk_copies: 0,
             uses: 0,
             changes: 0,
             groups,
@@ -182,7 +193,7 @@ impl Catalog {
     }
 
     pub(super) fn used_bytes(&self, node: usize) -> u64 {
-        self.queues.get(node).map_or(0, |queues| queues.used_bytes)
+        self.queues.get(node).map_or(0, |queues| queues.used_bytes - queues.bytes_in(Lane::Disk))
     }
 
     /// The key must be absent. Give the entry a copy next.
@@ -192,12 +203,12 @@ impl Catalog {
         tag: u32,
         value: Value,
         pinned_until: Millis,
-        is_proven: bool,
+        has_returned: bool,
     ) -> u32 {
-        (self.count, self.uses) = (self.count + 1, self.uses + 2);
+        (self.count, self.uses) = (self.count + 1, self.uses + USE);
         self.newest = value.version;
         self.advisor.iter_mut().for_each(|advisor| advisor.note_use(tag));
-        let last_use = self.uses | u64::from(is_proven);
+        let last_use = self.uses | if has_returned { PROVEN | RETURNED } else { 0 };
         let entry = Entry { key, tag, value, last_use, leased_until: 0, pinned_until, first_copy: NONE };
         let index = self.entries.insert(entry);
         self.index.insert(tag, index);
@@ -209,6 +220,7 @@ impl Catalog {
         if self.queues.len() <= node {
             self.queues.resize_with(node + 1, Queues::default);
         }
+        self.copy_count += 1;
         let entry = &mut self.entries[index];
         entry.first_copy = self.copies.insert(Copy::new(index, entry.first_copy, node as u32, wanted));
         self.queues[node].push(
@@ -230,6 +242,7 @@ impl Catalog {
 
     fn touch_one(&mut self, index: u32, now: Millis, until: Option<Millis>) {
         self.changes += 1;
+        let is_spilled = self.disk_copies > 0 && self.in_memory(index).next().is_none();
         let entry = &mut self.entries[index];
         match until {
             Some(until) => entry.leased_until = until,
@@ -244,13 +257,19 @@ impl Catalog {
                 || epoch != self.newest.epoch
                 || proves(self.newest.sequence.saturating_sub(sequence), self.count)
         });
-        self.uses += 2;
+        // Only a get counts there, and not the check before it.
+        if is_spilled {
+            return;
+        }
+        self.uses += USE;
         entry.last_use = self.uses | u64::from(is_proven);
         let (mut copy, lane, bytes) = (entry.first_copy, entry.lane(now), footprint(entry.value.size));
         while copy != NONE {
             let queues = &mut self.queues[self.copies[copy].node as usize];
-            queues.unlink(&mut self.copies, copy, bytes);
-            queues.push(&mut self.copies, copy, lane, bytes);
+            if !self.copies[copy].is_on_disk() {
+                queues.unlink(&mut self.copies, copy, bytes);
+                queues.push(&mut self.copies, copy, lane, bytes);
+            }
             copy = self.copies[copy].sibling;
         }
     }
@@ -288,6 +307,7 @@ impl Catalog {
             None => self.entries[entry].first_copy = sibling,
         }
         self.queues[node as usize].unlink(&mut self.copies, index, footprint(self.entries[entry].value.size));
-        self.copies.remove(index);
+        self.copy_count -= 1;
+        self.disk_copies -= u64::from(self.copies.remove(index).is_on_disk());
     }
 }

@@ -4,7 +4,7 @@ use kvferry_memory::footprint;
 
 use super::super::Millis;
 use super::super::queues::{Lane, Line};
-use super::{Catalog, Entry, FOREVER};
+use super::{Catalog, Entry, FOREVER, PROVEN, RETURNED, USE};
 
 /// So few leases are no flood, however large their values.
 const SAFE_LEASES: u64 = 16;
@@ -32,14 +32,17 @@ impl Catalog {
 
     /// How long something of this rank seems to have been unused, in uses of others.
     pub(in super::super) fn age(&self, (_, used): Rank) -> u64 {
-        self.uses + 1 - used
+        self.uses + USE - used
     }
 
     fn rank_of(&self, Merit { is_pinned, last_use }: Merit) -> Rank {
         // Pinned entries share their lanes whether proven or not.
-        match self.advisor.as_ref().filter(|_| last_use & 1 == 1 && !is_pinned) {
+        match self.advisor.as_ref().filter(|_| last_use & PROVEN != 0 && !is_pinned) {
             Some(advisor) => {
-                (false, (self.uses + 1).saturating_sub(advisor.stretch().shrink(self.uses + 1 - last_use)))
+                // The prefix that was read just before it was put must outlive it.
+                let age = self.age((false, last_use));
+                let age = if last_use & RETURNED != 0 { age + age / 8 } else { age };
+                (false, (self.uses + USE).saturating_sub(advisor.stretch().shrink(age)))
             }
             None => (is_pinned, last_use),
         }
@@ -99,7 +102,7 @@ impl Catalog {
     }
 
     pub(in super::super) fn note_eviction(&mut self, entry: u32) {
-        let (hash, keys) = (self.key(self.key_of(self.entry(entry))).hash, self.count);
+        let (hash, keys) = (self.key(self.key_of(self.entry(entry))).hash, self.resident_count());
         self.advisor.iter_mut().for_each(|advisor| advisor.note_eviction(hash, keys));
     }
 }

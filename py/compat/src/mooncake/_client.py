@@ -19,6 +19,7 @@ Lends memory to a kvferry store, with Mooncake's flags, written --name=value or 
   --global_segment_size     how much to lend (4 GB)
   --host                    where clients find the memory, as host or host:port (the route to the master)
   --port                    where stores that use setup_dummy find this process (50052)
+  --enable_offload          spill to the directory MOONCAKE_OFFLOAD_FILE_STORAGE_PATH
   --protocol, --device_names, --tenant_id
                             as in a store's setup; those stores take them over
 
@@ -44,10 +45,13 @@ _KEYS = {
 
 def main() -> int:
     with _command.exit_on_error(_PROGRAM), contextlib.ExitStack() as parts:
-        flags = Flags(sys.argv[1:], [*_KEYS, "port", "metadata_server", "local_buffer_size"])
+        flags = Flags(
+            sys.argv[1:], [*_KEYS, "port", "metadata_server", "local_buffer_size"], ["enable_offload"]
+        )
         flags.answer_questions(_PROGRAM, _HELP)
         flags.warn_of_others(_PROGRAM)
         config = {"global_segment_size": "4 GB"} | {_KEYS[it]: flags[it] for it in _KEYS if it in flags}
+        config["enable_ssd_offload"] = str(flags.is_on("enable_offload"))
         setup, port = Setup.from_mapping(config), flags.port("port", _PORT)
         wait = _command.catch_termination()
         client, node = setup.connect()

@@ -1,9 +1,11 @@
 """The arguments of `MooncakeDistributedStore.setup`, in both of its forms."""
 
+import functools
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from kvferry import InvalidArgumentError, _native
+from kvferry import Error, InvalidArgumentError, _native
 from mooncake import _settings
 from mooncake._running import InnerTransferEngine
 
@@ -48,6 +50,7 @@ class Setup:
             rdma_devices=text("rdma_devices", "device_name"),
             master_server_addr=text("master_server_addr", "master_server_address", default="127.0.0.1"),
             enable_ssd_offload=text("enable_ssd_offload").lower() in ("1", "true"),
+            ssd_offload_path=text("ssd_offload_path"),
             tenant_id=text("tenant_id", default="default"),
             enable_client_http_server=text("enable_client_http_server").lower() in ("1", "true"),
         )
@@ -56,10 +59,10 @@ class Setup:
         if 0 < self.global_segment_size < 1024:
             raise InvalidArgumentError(f"a segment of {self.global_segment_size} bytes is too small to lend")
         _settings.note_environment()
-        if self.enable_ssd_offload:
-            _settings.warn_once("enable_ssd_offload is ignored: kvferry keeps values in memory only")
         if self.enable_client_http_server:
-            _settings.warn_once("enable_client_http_server is ignored: kvferry's clients serve no HTTP")
+            _settings.warn_once(
+                "enable_client_http_server is ignored: set KVFERRY_METRICS for /metrics and /health"
+            )
         host, port = _native.parse_address(self.local_hostname)
         client = self.client()
         if self.global_segment_size == 0:
@@ -78,4 +81,17 @@ class Setup:
 
     def _node(self, address: str, memory: _native.Memory | None = None) -> _native.Node:
         lent, wish = memory or self.global_segment_size, _settings.wish(self.protocol, self.rdma_devices)
-        return _native.Node(self.master_server_addr, address, lent, CONNECT_SECONDS, wish)
+        start = functools.partial(_native.Node, self.master_server_addr, address, lent, CONNECT_SECONDS, wish)
+        try:
+            return start(self._disk() if self.enable_ssd_offload and memory is None else None)
+        except Error as error:
+            if not str(error).startswith("the disk "):
+                raise
+            # The server is worth more than its disk.
+            _settings.warn_once(f"going on with memory alone: {error}")
+            return start()
+
+    def _disk(self) -> tuple[str, int | None]:
+        size = os.environ.get("MOONCAKE_OFFLOAD_TOTAL_SIZE_LIMIT_BYTES", "").strip()
+        path = self.ssd_offload_path or os.environ.get("MOONCAKE_OFFLOAD_FILE_STORAGE_PATH", "")
+        return path, _native.parse_size(size) if size else None

@@ -1,0 +1,154 @@
+"""The disk tier beside fio, and what spilling costs the hits in memory."""
+
+import argparse
+import contextlib
+import json
+import mmap
+import multiprocessing
+import os
+import random
+import re
+import statistics
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import kvferry
+
+MIB = 1 << 20
+#: Values of 1 MiB.
+_ON_DISK, _IN_MEMORY, _HOT, _BATCH = 4096, 256, 64, 16
+_THREADS = 4
+_SPILLED_PER_SECOND = 200
+_SECONDS = 3.0
+
+
+@contextlib.contextmanager
+def _server(pattern: str, program: str, *words: str) -> Iterator[str]:
+    command = [str(Path(sysconfig.get_path("scripts"), program)), *words, "--host=127.0.0.1"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            yield next(found[1] for line in process.stderr or () if (found := re.search(pattern, line)))
+        finally:
+            process.kill()
+
+
+@contextlib.contextmanager
+def _store(*options: str) -> Iterator[kvferry.Store]:
+    with (
+        _server(r"listening on (\S+)", "kvferry-master", "--port=0") as master,
+        _server(
+            r"node (\S+) lends", "kvferry", "node", f"--master={master}", f"--lend={_IN_MEMORY}MiB", *options
+        ),
+        kvferry.Store(master) as store,
+    ):
+        yield store
+
+
+def _batches(name: str, count: int) -> list[list[str]]:
+    keys = [f"{name}-{number}" for number in range(count)]
+    return [keys[start : start + _BATCH] for start in range(0, count, _BATCH)]
+
+
+def _fill(store: kvferry.Store, batches: list[list[str]]) -> None:
+    noise = os.urandom(MIB)
+    for keys in batches:
+        store.put_batch(keys, [[key.encode().ljust(64), memoryview(noise)[64:]] for key in keys])
+
+
+def _read(store: kvferry.Store, batches: list[list[str]], until: float = 0) -> int:
+    """Gets them once, and then over and over until that time. Gives the bytes."""
+    memory, total = memoryview(mmap.mmap(-1, _BATCH * MIB)), 0
+    buffers = [memory[start : start + MIB] for start in range(0, len(memory), MIB)]
+    while not total or time.monotonic() < until:
+        for keys in batches:
+            sizes = store.get_into_batch(keys, buffers)
+            if sizes != [MIB] * _BATCH or [bytes(it[:64]).decode().strip() for it in buffers] != keys:
+                sys.exit(f"{keys[0]} and the rest of its batch did not come back")
+            total += _BATCH * MIB
+    return total
+
+
+def _rate(move: Callable[[], int]) -> float:
+    started = time.monotonic()
+    return move() / (time.monotonic() - started) / 1e9
+
+
+def _fio(folder: Path) -> float:
+    words = (
+        "--name=fio --rw=randread --bs=1M --direct=1 --ioengine=io_uring --iodepth=32 --output-format=json"
+    )
+    command = ["fio", f"--directory={folder}", f"--size={_ON_DISK}M", *words.split()]
+    report = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    return float(report["jobs"][0]["read"]["bw_bytes"]) / 1e9
+
+
+def _disk_reads(folder: Path, rounds: int) -> tuple[float, float]:
+    with (
+        _store(f"--disk={folder}", f"--disk-size={2 * _ON_DISK}MiB") as store,
+        ThreadPoolExecutor(_THREADS) as pool,
+    ):
+        batches = _batches("cold", _ON_DISK)
+        _fill(store, batches + _batches("filler", _IN_MEMORY))
+        # Pinned values take all of the memory, so that nothing is promoted.
+        store.put("ballast", bytes(_IN_MEMORY * MIB), pin="hard")
+        random.Random(1).shuffle(batches)
+
+        def read_all() -> int:
+            return sum(pool.map(lambda start: _read(store, batches[start::_THREADS]), range(_THREADS)))
+
+        ours, theirs = zip(*((_rate(read_all), _fio(folder)) for _ in range(rounds)), strict=True)
+    return statistics.median(ours), statistics.median(theirs)
+
+
+def _keep_putting(master: str) -> None:
+    with kvferry.Store(master) as store:
+        value, started = os.urandom(MIB), time.monotonic()
+        for number in range(sys.maxsize):
+            store.put(f"{started}-{number}", value)
+            time.sleep(max(0, started + number / _SPILLED_PER_SECOND - time.monotonic()))
+
+
+def _hits_beside_puts(*options: str) -> float:
+    with _store(*options) as store:
+        hot = _batches("hot", _HOT)
+        _fill(store, _batches("filler", _IN_MEMORY) + hot)
+        writer = multiprocessing.get_context("spawn").Process(target=_keep_putting, args=[store.master])
+        writer.start()
+        try:
+            _read(store, hot, time.monotonic() + 1)
+            return _rate(lambda: _read(store, hot, time.monotonic() + _SECONDS))
+        finally:
+            writer.kill()
+            writer.join()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="a directory on the disk, with 12 GiB free")
+    parser.add_argument("--rounds", type=int, default=5)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory(dir=options.folder) as folder:
+        reads = _disk_reads(Path(folder), options.rounds)
+        disk = f"--disk={folder}/spills", "--disk-size=2GiB"
+        hits = zip(
+            *((_hits_beside_puts(*disk), _hits_beside_puts()) for _ in range(options.rounds)), strict=True
+        )
+        spilling, plain = map(statistics.median, hits)
+    rows = [
+        ("gets from disk, beside fio", *reads, 0.8),
+        ("hits in memory while spilling, beside not", spilling, plain, 0.9),
+    ]
+    print(f"{'GB/s':<44}{'measured':>9}{'beside':>9}{'ratio':>7}{'target':>8}")
+    for name, ours, theirs, target in rows:
+        print(f"{name:<44}{ours:>9.2f}{theirs:>9.2f}{ours / theirs:>7.2f}{target:>8.2f}")
+    return any(ours / theirs < target for _, ours, theirs, target in rows)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,181 @@
+//! What is on a disk or on its way there, and what the writer has yet to do. It does no I/O.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Bound;
+use std::sync::Arc;
+
+use kvferry_memory::footprint;
+use kvferry_wire::{Inventory, NodeId, Value, Version};
+
+use super::format::{Entry, Stamp};
+use crate::table::{Object, Wish};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Place {
+    pub(super) segment: u64,
+    pub(super) offset: u64,
+    /// That of its entry in the index.
+    pub(super) position: u64,
+    pub(super) checksum: u64,
+}
+
+impl Place {
+    pub(super) fn of(entry: &Entry, segment: u64, position: u64) -> Self {
+        Self { segment, offset: entry.offset, position, checksum: entry.checksum }
+    }
+}
+
+pub(super) struct Item {
+    pub(super) key: Box<[u8]>,
+    pub(super) size: u64,
+    pub(super) wish: Wish,
+    pub(super) place: Option<Place>,
+    /// While it waits to be written.
+    pub(super) memory: Option<Arc<Object>>,
+    /// It stays listed until its entry is erased for good, so that a drop meanwhile knows to wait.
+    pub(super) is_dead: bool,
+}
+
+/// What must be durable before the master hears that its orders were obeyed.
+#[derive(Default)]
+pub(super) struct Chores {
+    pub(super) empties: bool,
+    pub(super) stale: Vec<Place>,
+    /// Each with whether the master is to be told.
+    pub(super) dead: Vec<(Version, bool)>,
+    pub(super) stamp: Option<Stamp>,
+}
+
+impl Chores {
+    pub(super) fn is_empty(&self) -> bool {
+        !self.empties && self.stale.is_empty() && self.dead.is_empty() && self.stamp.is_none()
+    }
+}
+
+pub(super) struct Ledger {
+    /// `NONE` once the disk has failed.
+    pub(super) disk: NodeId,
+    /// What the folder says, or is about to.
+    pub(super) stamp: Option<Stamp>,
+    pub(super) items: BTreeMap<Version, Item>,
+    pub(super) queue: VecDeque<Version>,
+    /// Of the items that have `memory`.
+    pub(super) backlog_bytes: u64,
+    pub(super) chores: Chores,
+    /// Counts the drops that wait for chores, and those of them that no longer do.
+    pub(super) owed: u64,
+    pub(super) paid: u64,
+    /// Segments with lower numbers are among the next to go.
+    pub(super) ageing_below: u64,
+    /// What the master has yet to be told of, with the keys.
+    pub(super) lost: VecDeque<(Version, Box<[u8]>)>,
+    /// The same, in bulk.
+    given_up: Vec<BTreeMap<Version, Item>>,
+    pub(super) is_closing: bool,
+}
+
+impl Ledger {
+    pub(super) fn new(stamp: Option<Stamp>) -> Self {
+        let (items, queue, backlog_bytes, chores, owed, paid, ageing_below, lost, given_up, is_closing) =
+            Default::default();
+        let disk = NodeId::random();
+        Self {
+            disk,
+            stamp,
+            items,
+            queue,
+            backlog_bytes,
+            chores,
+            owed,
+            paid,
+            ageing_below,
+            lost,
+            given_up,
+            is_closing,
+        }
+    }
+
+    pub(super) fn live(&self, version: Version) -> Option<&Item> {
+        self.items.get(&version).filter(|item| !item.is_dead)
+    }
+
+    pub(super) fn restore(&mut self, entry: Entry, place: Place) {
+        let (size, wish) = (entry.value.size, Wish { pin: entry.pin, replicas: entry.replicas });
+        let item = Item { key: entry.key, size, wish, place: Some(place), memory: None, is_dead: false };
+        self.chores.stale.extend(self.items.insert(entry.value.version, item).and_then(|older| older.place));
+    }
+
+    /// Queues it, unless it is on the disk and will stay there for a good while.
+    pub(super) fn spill(&mut self, version: Version, object: Arc<Object>) {
+        let (size, wish) = (object.memory.size(), object.wish);
+        let fresh =
+            || Item { key: object.key.clone(), size, wish, place: None, memory: None, is_dead: false };
+        let item = self.items.entry(version).or_insert_with(fresh);
+        if item.is_dead {
+            self.lost.push_back((version, object.key.clone()));
+        } else if item.memory.is_none() && item.place.is_none_or(|place| place.segment < self.ageing_below) {
+            item.memory = Some(object);
+            self.queue.push_back(version);
+            self.backlog_bytes += footprint(size);
+        }
+    }
+
+    /// Frees its memory. If it is not on the disk by then, it is lost.
+    pub(super) fn release(&mut self, version: Version) {
+        let Some(item) = self.items.get_mut(&version) else { return };
+        self.backlog_bytes -= item.memory.take().map_or(0, |_| footprint(item.size));
+        if item.place.is_none() && !item.is_dead {
+            self.kill(version, true);
+        }
+    }
+
+    /// For one that has just been taken from the queue. The master hears at once, even if the writer is stuck.
+    pub(super) fn shed(&mut self, version: Version) {
+        let Some(item) = self.items.get_mut(&version).filter(|item| !item.is_dead) else { return };
+        self.backlog_bytes -= item.memory.take().map_or(0, |_| footprint(item.size));
+        if item.place.is_none() {
+            self.bury(version, true);
+        }
+    }
+
+    /// False if there is no such item.
+    pub(super) fn kill(&mut self, version: Version, tells_master: bool) -> bool {
+        let Some(item) = self.items.get_mut(&version) else { return false };
+        item.is_dead = true;
+        self.chores.dead.push((version, tells_master));
+        self.release(version);
+        true
+    }
+
+    /// Call it once nothing of it is on the disk.
+    pub(super) fn bury(&mut self, version: Version, tells_master: bool) {
+        let item = self.items.remove(&version);
+        self.lost.extend(item.filter(|_| tells_master).map(|item| (version, item.key)));
+    }
+
+    /// Everything is lost, and the disk starts again under this name.
+    pub(super) fn give_up(&mut self, disk: NodeId) {
+        std::mem::take(&mut self.queue).into_iter().for_each(|version| self.release(version));
+        self.given_up.push(std::mem::take(&mut self.items));
+        self.chores = Chores { empties: true, ..Chores::default() };
+        (self.disk, self.stamp, self.backlog_bytes, self.paid) = (disk, None, 0, self.owed);
+    }
+
+    pub(super) fn next_lost(&mut self) -> Option<(Version, Box<[u8]>)> {
+        self.given_up.retain(|items| !items.is_empty());
+        self.lost
+            .pop_front()
+            .or_else(|| self.given_up.last_mut()?.pop_first().map(|(version, item)| (version, item.key)))
+    }
+
+    /// The next `most` values.
+    pub(super) fn inventory(&self, node: NodeId, after: Option<Version>, most: usize) -> Inventory {
+        let (keys, values, pins, replicas) = Default::default();
+        let mut inventory = Inventory { node, keys, values, pins, replicas, on_disk: true };
+        let later = self.items.range((after.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded));
+        for (&version, item) in later.filter(|(_, item)| !item.is_dead).take(most) {
+            item.wish.list(&mut inventory, &item.key, Value { version, size: item.size });
+        }
+        inventory
+    }
+}

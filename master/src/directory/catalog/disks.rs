@@ -1,0 +1,55 @@
+//! Copies that are on a node's disk. They take none of its memory, and the node decides when they go.
+
+use kvferry_memory::footprint;
+
+use super::super::Millis;
+use super::super::queues::Lane;
+use super::{Catalog, USE};
+
+impl Catalog {
+    /// The holders of the other copies.
+    pub(in super::super) fn in_memory(&self, entry: u32) -> impl Iterator<Item = usize> {
+        let copies = self.copies_of(entry).map(|copy| &self.copies[copy]);
+        copies.filter(|copy| !copy.is_on_disk()).map(|copy| copy.node as usize)
+    }
+
+    #[inline]
+    pub(in super::super) fn is_on_any_disk(&self, entry: u32) -> bool {
+        self.disk_copies > 0 && self.copies_of(entry).any(|copy| self.copies[copy].is_on_disk())
+    }
+
+    pub(in super::super) fn disk_bytes(&self, node: usize) -> u64 {
+        self.queues.get(node).map_or(0, |queues| queues.bytes_in(Lane::Disk))
+    }
+
+    /// The node must have a copy, in the other place.
+    pub(in super::super) fn move_copy(&mut self, index: u32, node: usize, to_disk: bool, now: Millis) {
+        let (copy, entry) = (self.copy_on(index, node).expect("the node has a copy"), self.entry(index));
+        let (lane, bytes) = (if to_disk { Lane::Disk } else { entry.lane(now) }, footprint(entry.value.size));
+        self.queues[node].unlink(&mut self.copies, copy, bytes);
+        self.queues[node].push(&mut self.copies, copy, lane, bytes);
+        self.disk_copies = if to_disk { self.disk_copies + 1 } else { self.disk_copies - 1 };
+        self.changes += 1;
+    }
+
+    pub(in super::super) fn forget_copy(&mut self, entry: u32, node: usize) {
+        self.copy_on(entry, node).into_iter().for_each(|copy| self.remove_copy(copy));
+    }
+
+    pub(in super::super) fn note_read_from_disk(&mut self, entry: u32) {
+        self.uses += USE;
+        self.entries[entry].last_use = self.uses | u64::from(self.advisor.is_some());
+    }
+
+    /// About how many entries there are in memory.
+    pub(super) fn resident_count(&self) -> u64 {
+        match self.disk_copies {
+            0 => self.count,
+            on_disk => self.count * (self.copy_count - on_disk) / self.copy_count,
+        }
+    }
+
+    fn copy_on(&self, entry: u32, node: usize) -> Option<u32> {
+        self.copies_of(entry).find(|copy| self.copies[*copy].node as usize == node)
+    }
+}

@@ -1,0 +1,192 @@
+//! Nodes' disks. The master says what moves between memory and disk; the node says what its disk has lost.
+
+use kvferry_wire::{Done, Join, Lost, Message, Move, NodeId};
+
+use super::Directory;
+use super::catalog::Key;
+use super::jobs::{Job, at_once};
+use super::removal::Awaited;
+use super::selection::Selection;
+
+/// A member's disk.
+pub(super) struct Tier {
+    /// `NONE` if it has none.
+    pub(super) disk: NodeId,
+    /// The disk that it came with, if only an earlier master could say whether that has missed a removal.
+    pub(super) unvouched: NodeId,
+    /// The position in the journal of removals up to which it has obeyed.
+    obeyed: u64,
+    /// A later one, after the position in its orders that it has to reach for that.
+    next: Option<(u64, u64)>,
+}
+
+pub(super) struct Forgetting {
+    report: Lost,
+    done: usize,
+}
+
+impl Forgetting {
+    pub(super) fn new(report: Lost) -> Self {
+        Self { report, done: 0 }
+    }
+}
+
+impl Job for Forgetting {
+    fn step(&mut self, directory: &mut Directory) -> Option<(Message, Awaited)> {
+        let Lost { node, epoch, disk, keys, versions } = &self.report;
+        let slot = match directory.hear_in(*epoch, *node) {
+            Ok(slot) => slot,
+            Err(error) => return Some(at_once(&error)),
+        };
+        directory.note_disk(slot, *disk);
+        let is_done = directory.visit(keys, &mut self.done, |directory, at, key| {
+            let listed = directory.catalog.find(key);
+            if let Some(entry) =
+                listed.filter(|entry| directory.catalog.entry(*entry).value.version == versions[at])
+            {
+                directory.evict_copy(entry, slot);
+            }
+        });
+        is_done.then(|| at_once(Done { count: 0 }))
+    }
+}
+
+impl Directory {
+    /// `None` if the node must come without what is on its disk.
+    pub(super) fn admit_disk(&mut self, request: &Join) -> Option<Tier> {
+        let (disk, inherited) = (request.disk, request.inherited_disk);
+        let mut tier = Tier { disk, unvouched: NodeId::NONE, obeyed: 0, next: None };
+        if inherited == NodeId::NONE {
+            return Some(tier);
+        }
+        let owner = self.members.present().find(|(_, member)| member.tier.disk == inherited);
+        if let Some(owner) = owner.map(|(_, member)| member.info.id) {
+            self.expel(owner, "it has restarted, and only those on its disk come back");
+        }
+        match self.absences.absent_since(inherited) {
+            Some(obeyed) => tier.obeyed = obeyed,
+            None if self.recovery.has_nothing_against(inherited, request.current_epoch) => {
+                tier.unvouched = inherited
+            }
+            None => return None,
+        }
+        self.absences.begin_return(request.node.id, tier.obeyed).then_some(tier)
+    }
+
+    /// A node names another disk when it could not make sure that the last one had erased something.
+    pub(super) fn note_disk(&mut self, slot: usize, disk: NodeId) {
+        let before = std::mem::replace(&mut self.members[slot].tier.disk, disk);
+        if before != disk && before != NodeId::NONE {
+            self.recovery.note_expelled(before);
+            self.note_fault(&format!(
+                "node {} gave up the values on its disk",
+                self.members[slot].info.address
+            ));
+        }
+    }
+
+    /// Call it when a member that has listed its values has confirmed orders.
+    pub(super) fn note_obedience(&mut self, slot: usize) {
+        let member = &mut self.members[slot];
+        // A sweep has yet to order some of its drops.
+        let latest = self.sweeps.is_empty().then(|| (member.drops.position(), self.absences.position()));
+        for next in [member.tier.next.take(), latest].into_iter().flatten() {
+            match next.0 <= member.drops.obeyed() {
+                true => member.tier.obeyed = next.1,
+                false => member.tier.next = member.tier.next.or(Some(next)),
+            }
+        }
+    }
+
+    pub(super) fn note_disk_gone(&mut self, slot: usize) {
+        let Tier { disk, obeyed, .. } = self.members[slot].tier;
+        self.absences.end_return(self.members[slot].info.id);
+        if disk != NodeId::NONE && self.absences.note_absent(disk, obeyed) {
+            self.recovery.note_expelled(disk);
+        }
+    }
+
+    pub(super) fn note_removed(&mut self, key: u64) {
+        self.recovery.note_removed(key);
+        self.absences.note_removed(key);
+        self.expel_absent_disks();
+    }
+
+    pub(super) fn note_cleared(&mut self, selection: &Selection) {
+        self.recovery.note_cleared(selection);
+        self.absences.note_cleared(selection);
+        self.expel_absent_disks();
+    }
+
+    fn expel_absent_disks(&mut self) {
+        self.absences.take_outdated().into_iter().for_each(|disk| self.recovery.note_expelled(disk));
+    }
+
+    pub(super) fn was_removed(&self, slot: usize, key: Key<'_>) -> bool {
+        self.recovery.was_removed(key) || self.absences.has_missed(self.members[slot].info.id, key)
+    }
+
+    fn has_disk(&self, slot: usize) -> bool {
+        self.members[slot].tier.disk != NodeId::NONE && self.members[slot].takes_values()
+    }
+
+    /// Takes an entry out of every node's memory.
+    pub(super) fn evict(&mut self, entry: u32) {
+        let (value, tag) = (self.catalog.entry(entry).value, self.catalog.entry(entry).tag);
+        if self.catalog.in_memory(entry).next().is_none() {
+            return;
+        }
+        self.catalog.note_eviction(entry);
+        if !self.catalog.is_on_any_disk(entry) && !self.catalog.sources(entry).any(|slot| self.has_disk(slot))
+        {
+            self.totals.evicted.add(value.size);
+            self.discard(entry);
+            return;
+        }
+        self.totals.spilled.add(value.size);
+        for slot in self.catalog.in_memory(entry).collect::<Vec<_>>() {
+            if self.has_disk(slot) && !self.catalog.is_arriving(entry, value.version, slot) {
+                self.catalog.move_copy(entry, slot, true, self.now);
+                self.members.order(slot, Move::Spill, value.version, tag);
+            } else {
+                self.evict_copy(entry, slot);
+            }
+        }
+    }
+
+    fn evict_copy(&mut self, entry: u32, slot: usize) {
+        let (value, tag) = (self.catalog.entry(entry).value, self.catalog.entry(entry).tag);
+        // Also for one that the node says it has lost: it may have spilled it anew since.
+        if self.catalog.holders(entry).any(|holder| holder == slot) {
+            self.members.order_drop(slot, value.version, tag);
+        }
+        self.catalog.forget_copy(entry, slot);
+        if self.catalog.sources(entry).next().is_none() {
+            self.totals.evicted.add(value.size);
+            self.discard(entry);
+        }
+    }
+
+    /// Call it for a get. A value goes back into memory if, had it been there since its last get, it still would be.
+    /// So a scan over the disk displaces nothing.
+    pub(super) fn promote_if_hot(&mut self, entry: u32) {
+        let is_readable = |slot: &usize| self.members.is_present(*slot);
+        if !self.catalog.is_on_any_disk(entry) || self.catalog.in_memory(entry).next().is_some() {
+            return;
+        }
+        let Some(slot) = self.catalog.sources(entry).find(is_readable).filter(|slot| self.has_disk(*slot))
+        else {
+            return;
+        };
+        let (rank, needed) = (self.catalog.rank(entry, self.now), self.footprint(entry));
+        self.catalog.note_read_from_disk(entry);
+        let is_hot = self.shortage(slot, needed) == 0
+            || self.in_line(slot).next().is_some_and(|(_, next)| next < rank);
+        let Some(victims) = is_hot.then(|| self.victims_for(slot, needed).ok()).flatten() else { return };
+        self.evict_from(slot, victims, drop);
+        let (value, tag) = (self.catalog.entry(entry).value, self.catalog.entry(entry).tag);
+        self.catalog.move_copy(entry, slot, false, self.now);
+        self.members.order(slot, Move::Promote, value.version, tag);
+        self.totals.promoted.add(value.size);
+    }
+}

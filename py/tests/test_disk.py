@@ -1,0 +1,359 @@
+"""The disk tier, with real files and processes. Every byte is compared."""
+
+import contextlib
+import json
+import os
+import random
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+
+import kvferry
+from mooncake.store import MooncakeDistributedStore
+from support import KIB, LOOPBACK, MIB, command, eventually, noise, port_of, promptly, run
+
+GOLDEN = Path(__file__).parent / "disk-format-1"
+SIZE = 64 * KIB
+
+
+@pytest.fixture
+def disk(tmp_path):
+    return tmp_path / "disk"
+
+
+@pytest.fixture
+def master(processes):
+    return processes.master("--node-ttl=3s")
+
+
+@pytest.fixture
+def start(processes, master, disk):
+    def start(size="64MiB", lend="1MiB"):
+        return processes.node(master.address, lend, f"--disk={disk}", f"--disk-size={size}")
+
+    return start
+
+
+@pytest.fixture
+def store(master):
+    with kvferry.Store(master.address) as store:
+        yield store
+
+
+def overview(master):
+    return json.loads(run(command("kvferry"), "status", "--master", master.address, "--json").stdout)
+
+
+def fill(store, name, count=64, size=SIZE):
+    """Puts so many values, and then enough others to push them out of 1 MiB of memory."""
+    keys = [f"{name}-{number}" for number in range(count)]
+    for key in keys:
+        store.put(key, noise(size, key))
+    store.put(f"after-{name}", bytes(MIB))
+    return keys
+
+
+def kept(store, keys, size=SIZE):
+    found = {key: value for key, value in zip(keys, store.get_batch(keys), strict=True) if value is not None}
+    assert all(value == noise(size, key) for key, value in found.items())
+    return list(found)
+
+
+def written(disk, key):
+    eventually(lambda: any(key.encode() in index.read_bytes() for index in disk.glob("*.index")))
+
+
+def contents(disk):
+    return {path.name: (path.read_bytes(), path.stat().st_mtime_ns) for path in disk.iterdir()}
+
+
+@pytest.mark.parametrize(
+    ("transport", "driver"), [("tcp", "io_uring"), ("local", "io_uring"), ("tcp", "epoll")]
+)
+def test_evicted_values_of_any_size_come_through_the_same_get(start, master, monkeypatch, transport, driver):
+    monkeypatch.setenv("KVFERRY_TRANSPORT", transport)
+    monkeypatch.setenv("KVFERRY_DRIVER", "" if driver == "io_uring" else driver)
+    node, sizes = start("1GiB", "12MiB"), [1, 63, 4095, 4097, MIB, MIB + 1, 9 * MIB, *[3 * MIB] * 30]
+    values = {f"key-{number}": noise(size, number) for number, size in enumerate(sizes)}
+    with kvferry.Store(master.address) as store:
+        for key, value in values.items():
+            store.put(key, value)
+        # More than the node's memory in one call.
+        assert store.get_batch(list(values)) == list(values.values())
+        assert store.get_into("key-6", part := bytearray(100), offset=5 * MIB - 50) == 100
+        assert part == values["key-6"][5 * MIB - 50 :][:100]
+    assert overview(master)["nodes"][0]["disk_bytes"] > 80 * MIB
+    assert "WARN" not in node.log
+
+
+def test_the_oldest_make_way_and_the_master_hears_of_it(start, store, disk):
+    start("4MiB")
+    keys = fill(store, "key", 256)
+    eventually(
+        lambda: store.exists_batch(keys) == [key in found for found in [kept(store, keys)] for key in keys]
+    )
+    assert 40 <= len(kept(store, keys)) <= 80
+    assert not store.exists(keys[0])
+    assert sum(path.stat().st_size for path in disk.iterdir()) <= 4 * MIB + KIB
+
+
+def test_a_value_that_is_read_again_soon_is_promoted_and_a_scan_is_not(start, store, master, disk):
+    start()
+    keys = fill(store, "key")
+    store.put_batch([f"other-{number}" for number in range(16)], [bytes(SIZE)] * 16)
+    written(disk, keys[-1])
+    assert all(store.get(key) == noise(SIZE, key) for key in keys[:20])
+    assert overview(master)["totals"]["promoted"]["keys"] == 0
+    assert store.get(keys[0]) == noise(SIZE, keys[0])
+    assert overview(master)["totals"]["promoted"]["keys"] == 1
+    assert store.get(keys[0]) == noise(SIZE, keys[0])
+    for values in disk.glob("*.values"):
+        os.truncate(values, 0)
+    assert kept(store, keys[:20]) == keys[:1]
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=["stopped", "killed"])
+def test_a_restart_keeps_the_values_but_none_that_was_removed_before_or_meanwhile(start, store, disk, number):
+    node, keys = start(), fill(store, "key")
+    with kvferry.Store(store.master, tenant="cleared") as other:
+        others = fill(other, "other", 4)
+        written(disk, others[-1])
+        store.remove(keys[0])
+        store.put(keys[1], b"new", replace=True)
+        node.stop(number)
+        store.remove(keys[2])
+        other.clear()
+        for _ in range(2):
+            node = start()
+            assert kept(store, keys) == keys[3:]
+            assert kept(other, others) == []
+            # The next start is judged from this one.
+            node.stop(number)
+
+
+def test_a_node_that_is_back_before_it_was_missed_takes_its_own_place(start, store, disk, master):
+    node, keys = start(), fill(store, "key")
+    written(disk, keys[-1])
+    node.stop()
+    start()
+    assert kept(store, keys) == keys
+    assert len(overview(master)["nodes"]) == 1
+
+
+def test_an_expelled_node_that_thaws_keeps_its_disk(start, store, disk):
+    node, keys = start(), fill(store, "key")
+    written(disk, keys[-1])
+    node.pause()
+    store.remove(keys[0])
+    node.resume()
+    eventually(lambda: store.exists(keys[-1]))
+    assert kept(store, keys) == keys[1:]
+
+
+@pytest.mark.parametrize("removal", [None, "before", "meanwhile", "under the next master"])
+def test_across_masters_a_disk_comes_back_unless_it_may_have_missed_a_removal(
+    processes, start, store, master, removal
+):
+    node, keys = start(), fill(store, "key")
+    processes.node(master.address)
+    if removal == "before":
+        store.remove(keys[0])
+    node.stop(signal.SIGINT)
+    if removal == "meanwhile":
+        store.remove(keys[0])
+    master.stop()
+    processes.master(port=port_of(master.address)).expect("joins")
+    if removal == "under the next master":
+        store.remove(keys[0])
+    node = start()
+    assert kept(store, keys) == {None: keys, "meanwhile": []}.get(removal, keys[1:])
+    assert ("is emptied" in node.log) == (removal == "meanwhile")
+
+
+def test_a_new_master_learns_what_is_on_a_running_nodes_disk(processes, start, store, master):
+    start()
+    keys = fill(store, "key")
+    master.stop()
+    again = processes.master(port=port_of(master.address))
+    assert all(store.exists_batch(keys))
+    assert overview(again)["nodes"][0]["disk_bytes"] == len(keys) * SIZE
+    assert kept(store, keys) == keys
+
+
+@pytest.mark.parametrize("kind", ["values", "index"])
+@pytest.mark.parametrize("damage", ["flipped", "torn", "deleted"])
+def test_damage_is_a_miss_and_brings_nothing_back(start, store, disk, kind, damage):
+    node, keys = start(), fill(store, "key")
+    store.remove_batch(keys[::8])
+    node.stop(signal.SIGTERM)
+    for path in sorted(disk.glob(f"*.{kind}"))[:2]:
+        data = bytearray(path.read_bytes())
+        for at in random.Random(1).sample(range(len(data)), 5):
+            data[at] ^= 0x10
+        path.write_bytes(data if damage == "flipped" else path.read_bytes()[: len(data) // 2 + 1])
+        if damage == "deleted":
+            path.unlink()
+    node, left = start(), set(keys) - set(keys[::8])
+    found = set(kept(store, keys))
+    assert found < left
+    assert len(found) >= (len(left) - 10 if damage == "flipped" else 8)
+    assert node.log.count("WARN") <= 1
+    lost = min(left - found)
+    eventually(lambda: not store.exists(lost))
+    store.put(lost, b"again")
+    assert store.get(lost) == b"again"
+
+
+def test_without_a_sound_stamp_it_starts_empty_and_leaves_other_files_alone(start, store, disk):
+    node, keys = start(), fill(store, "key")
+    node.stop(signal.SIGTERM)
+    (disk / "kvferry.stamp").write_bytes((disk / "kvferry.stamp").read_bytes()[:-3])
+    (disk / "kvferry-notes.index").write_text("mine")
+    assert "is emptied" in start().log
+    assert kept(store, keys) == []
+    assert (disk / "kvferry-notes.index").read_text() == "mine"
+
+
+def test_a_directory_in_use_or_of_a_later_format_is_refused_untouched(start, store, master, disk):
+    node, keys = start(), fill(store, "key")
+    written(disk, keys[-1])
+    words = command("kvferry"), "node", "--master", master.address, "--lend=1MiB", f"--disk={disk}"
+    before = contents(disk)
+    assert "another node is using it" in run(*words).stderr
+    assert contents(disk) == before
+    node.stop()
+    (disk / "kvferry.stamp").write_text("kvferry disk format 2\nanything")
+    before = contents(disk)
+    assert "it has format 2, and this version reads 1" in run(*words).stderr
+    assert contents(disk) == before
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"disk": "/proc/none"}, "cannot use it as a directory"),
+        ({"disk": __file__}, "cannot use it as a directory"),
+        ({"disk": ""}, "needs a directory"),
+        ({"disk": "unmade", "disk_size": 1000}, "1 MiB at least"),
+        ({"disk": "unmade", "disk_size": "much"}, "not a size"),
+        ({"disk": "unmade", "lend": 0}, "needs some memory"),
+        ({"disk_size": MIB}, "needs a disk"),
+    ],
+)
+def test_a_bad_disk_is_refused(options, cause):
+    with pytest.raises(kvferry.Error, match=cause):
+        kvferry.Store(**options)
+
+
+def test_the_first_format_is_still_read(disk):
+    shutil.copytree(GOLDEN, disk)
+    with kvferry.Store(lend=MIB, disk=disk) as store:
+        assert store.get_batch(["first", "removed", "second"]) == [b"1" * 100, None, b"2" * 5000]
+
+
+def test_a_store_with_its_own_master_finds_its_values_again(disk):
+    with kvferry.Store(lend=MIB, disk=disk, disk_size="16 MiB") as store:
+        keys = fill(store, "key")
+    with kvferry.Store(lend=MIB, disk=disk) as store:
+        assert kept(store, keys) == keys
+
+
+def test_mooncakes_offload_is_the_tier_and_a_second_rank_on_its_directory_goes_without(master, disk, capfd):
+    first, second, keys = MooncakeDistributedStore(), MooncakeDistributedStore(), map(str, range(64))
+    usual, values = (
+        (LOOPBACK, "P2PHANDSHAKE", MIB, 0, "tcp", "", master.address),
+        {key: noise(SIZE, key) for key in keys},
+    )
+    with contextlib.closing(first), contextlib.closing(second):
+        assert first.setup(*usual, enable_ssd_offload=True, ssd_offload_path=str(disk)) == 0
+        assert all(first.put(key, value) == 0 for key, value in values.items())
+        assert second.setup(*usual, enable_ssd_offload=True, ssd_offload_path=str(disk)) == 0
+        assert {key: second.get(key) for key in values} == values
+    assert "another node is using it" in capfd.readouterr().err
+
+
+# Sick disks
+
+
+def works_on_memory(store, name):
+    keys = [f"{name}-{number}" for number in range(200)]
+    with promptly():
+        for key in keys:
+            store.put(key, noise(MIB // 2, key))
+            assert store.get(key) == noise(MIB // 2, key)
+    return keys
+
+
+@pytest.mark.parametrize(("room", "warning"), [("16m", "is full"), ("256k", "has failed")])
+def test_a_full_disk_costs_only_the_tier(start, store, disk, room, warning):
+    disk.mkdir()
+    if run("mount", "-t", "tmpfs", "-o", f"size={room}", "none", disk).returncode:
+        pytest.skip("a small file system needs root")
+    try:
+        node = start("256MiB")
+        keys = works_on_memory(store, "key")
+        assert (len(kept(store, keys, MIB // 2)) > 10) == (room == "16m")
+        assert (node.log.count("WARN"), node.log.count(warning)) == (1, 1)
+    finally:
+        run("umount", "--lazy", disk)
+
+
+def test_a_disk_that_fails_costs_only_the_tier(start, store, disk):
+    node, keys = start(), fill(store, "key")
+    written(disk, keys[-1])
+    disk.rename(disk.with_name("gone"))
+    works_on_memory(store, "later")
+    eventually(lambda: not any(store.exists_batch(keys)))
+    assert (node.log.count("WARN"), node.log.count("has failed")) == (1, 1)
+    store.remove(keys[0])
+    node.stop()
+    disk.with_name("gone").rename(disk)
+    start()
+    assert keys[0] not in kept(store, keys)
+
+
+def hang(path):
+    """Opening it then takes for ever."""
+    path.unlink(missing_ok=True)
+    os.mkfifo(path)
+
+
+def test_a_disk_that_hangs_costs_only_the_tier_and_holds_up_no_removal(start, store, disk):
+    node, keys = start(), fill(store, "key")
+    written(disk, keys[-1])
+    oldest, *_, newest = sorted(disk.glob("*.values"))
+    hang(stuck := newest.with_stem(f"kvferry-{int(newest.stem[-16:], 16) + 1:016x}"))
+    later = works_on_memory(store, "later")
+    assert (node.log.count("WARN"), node.log.count("does not keep up")) == (1, 1)
+    eventually(lambda: not store.exists(later[20]))
+    hang(oldest)
+    with promptly():
+        assert kept(store, keys[:1]) == []
+        store.remove(keys[-1])
+    node.stop()
+    stuck.unlink()
+    oldest.unlink()
+    start()
+    assert keys[-1] not in kept(store, keys)
+
+
+def test_seeded_calls_and_kills_never_give_a_stale_or_wrong_value(start, store):
+    node, choices, latest, hits = start("8MiB"), random.Random(8), {}, 0
+    for step in range(1, 3001):
+        key = f"key-{choices.randrange(100)}"
+        action = choices.choices(["upsert", "get", "remove"], [8, 16, 1])[0]
+        if action == "upsert":
+            latest[key] = noise(choices.choice([100, 5000, 200_000]), step)
+            store.put(key, latest[key], replace=True)
+        elif action == "remove":
+            store.remove(key)
+            latest.pop(key, None)
+        elif (value := store.get_batch([key])[0]) is not None:
+            assert value == latest[key]
+            hits += 1
+        if step % 500 == 0:
+            node.stop(choices.choice([signal.SIGKILL, signal.SIGINT]))
+            node = start("8MiB")
+    assert hits > 1000
