@@ -23,17 +23,17 @@ fn a_prompt_loses_its_last_blocks_first_also_if_it_grew_and_is_longer_than_a_sli
 }
 
 fn grow_and_lose_a_prompt(was_evicted: bool) {
-    let (mut master, prompt) = (Harness::new(&[20_000 * 64]), names("prompt", 3000));
+    let (mut master, prompt) = (Harness::new(&[40_000 * 64]), names("prompt", 3000));
     if was_evicted {
         master.put(claim(&strs(&prompt), 64));
-        master.put(claim(&strs(&names("flush", 20_000)), 64));
+        master.put(claim(&strs(&names("flush", 40_000)), 64));
     }
     master.put(claim(&strs(&prompt[..1500]), 64));
     master.put(claim(&strs(&names("between", 1000)), 64));
     master.locate(&strs(&prompt), Intent::Use);
     master.put(claim(&strs(&prompt[1500..]), 64));
     let mut lengths = vec![];
-    for round in 0..28 {
+    for round in 0..56 {
         master.put(claim(&strs(&names(&format!("other{round}-"), 1000)), 64));
         let present = present(&mut master, &prompt);
         assert!(present.is_sorted_by_key(|is_there| !is_there));

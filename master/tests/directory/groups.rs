@@ -1,5 +1,6 @@
 //! Keys that are leased and evicted together.
 
+use kvferry_master::Eviction;
 use kvferry_wire::*;
 
 use crate::harness::{Harness, LEASE, claim, keys};
@@ -61,7 +62,7 @@ fn a_key_that_takes_a_removed_members_place_is_no_member() {
 fn keys_beyond_a_full_group_stay_by_themselves() {
     let names: Vec<_> = (0..1026).map(|n| n.to_string()).collect();
     let names: Vec<_> = names.iter().map(String::as_str).collect();
-    let mut master = Harness::new(&[1026 * 64]);
+    let mut master = Harness::with(Eviction::Lru, &[1026 * 64]);
     master.put(Claim { groups: keys(&["a"; 1026]), ..claim(&names, 64) });
     master.put(claim(&["new"], 64));
     assert_eq!(["1023", "1024", "1025"].map(|key| master.has(key)), [false, true, true]);

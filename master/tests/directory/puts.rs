@@ -1,5 +1,6 @@
 //! Writers that race, stall and die, and nodes that are slow to obey.
 
+use kvferry_master::Eviction;
 use kvferry_wire::*;
 
 use crate::harness::{Harness, LEASE, TTL, claim, holders, keys};
@@ -117,7 +118,7 @@ fn work_on_many_keys_is_done_whole_in_slices() {
 
 #[test]
 fn room_that_an_eviction_frees_elsewhere_is_used_before_evicting_more() {
-    let mut master = Harness::new(&[128, 128]);
+    let mut master = Harness::with(Eviction::Lru, &[128, 128]);
     master.put(Claim { replicas: 2, ..claim(&["old", "young"], 64) });
     assert_eq!(holders(&master.put(claim(&["a", "b"], 64))), [[1], [2]]);
     assert!(master.has("young"));
