@@ -80,10 +80,21 @@ def _rate(move: Callable[[], int]) -> float:
 
 
 def _fio(folder: Path) -> float:
+    return max(_fio_with(folder, jobs) for jobs in (1, 2))
+
+
+def _fio_with(folder: Path, jobs: int) -> float:
     words = (
         "--name=fio --rw=randread --bs=1M --direct=1 --ioengine=io_uring --iodepth=32 --output-format=json"
     )
-    command = ["fio", f"--directory={folder}", f"--size={_ON_DISK}M", *words.split()]
+    command = [
+        "fio",
+        f"--filename={folder}/fio",
+        f"--numjobs={jobs}",
+        "--group_reporting",
+        f"--size={_ON_DISK}M",
+        *words.split(),
+    ]
     report = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
     return float(report["jobs"][0]["read"]["bw_bytes"]) / 1e9
 

@@ -32,6 +32,7 @@ const COMMITTER_NICENESS: i32 = 10;
 /// It starts as address space only, and grows with its use while the machine has memory to spare.
 pub struct Pool {
     memory: Region,
+    is_borrowed: bool,
     /// What other processes map, or why there is nothing.
     file: Result<PoolFile>,
     lingering_bytes: AtomicU64,
@@ -100,6 +101,7 @@ impl Pool {
         prepare(range);
         let file = Err(Error::invalid("it is the memory of the node's own program"));
         let mut pool = Self::empty(memory, file, mpsc::channel().0, || 0);
+        pool.is_borrowed = true;
         let state = pool.state.get_mut();
         state.opened_bytes = state.capacity_bytes;
         state.allocator.free(Extent { offset: 0, length: state.capacity_bytes });
@@ -115,6 +117,7 @@ impl Pool {
     ) -> Self {
         let capacity_bytes = usable(memory.range().length);
         Self {
+            is_borrowed: false,
             memory,
             file,
             lingering_bytes: AtomicU64::new(0),
@@ -252,6 +255,14 @@ impl Allocation {
     /// Appends the pieces that make up `bytes` of the value.
     pub fn select<'a, Access>(&'a self, bytes: Range<u64>, into: &mut Vec<Piece<'a, Access>>) {
         into.extend(self.locate(bytes).map(|extent| self.pool.memory.piece(extent.address, extent.length)));
+    }
+
+    /// Copies from `offset` of the value. Only for a pool that is not [`on`](Pool::on) other memory.
+    pub fn copy_into(&self, offset: u64, into: &mut [u8]) {
+        assert!(!self.pool.is_borrowed, "the memory may be a GPU's");
+        let mut pieces = Vec::new();
+        self.select(offset..offset + into.len() as u64, &mut pieces);
+        crate::streaming::gather_own(&pieces, into);
     }
 
     /// Where in the pool these `bytes` of the value are.

@@ -42,6 +42,17 @@ pub(crate) fn scatter((mapping, from): (&Mapping, Source<'_>), into: &[Sink<'_>]
     true
 }
 
+/// The same for memory that is known to be ordinary, such as a pool's own.
+pub(crate) fn gather_own(from: &[Source<'_>], into: &mut [u8]) {
+    assert_eq!(from.iter().map(Piece::length).sum::<u64>(), into.len() as u64);
+    from.iter().fold(Sink::from(into).address(), |at, piece| {
+        // SAFETY: the pieces' borrows keep them mapped, and they fit in the slice.
+        unsafe { copy(piece.address(), at, piece.length(), false) };
+        at + piece.length()
+    });
+    cpu::fence();
+}
+
 fn check_flat<A, B>(mapping: &Mapping, flat: Piece<'_, A>, scattered: &[Piece<'_, B>]) {
     let offset = flat.address().checked_sub(mapping.address());
     assert!(offset.is_some_and(|offset| offset + flat.length() <= mapping.length()));

@@ -45,7 +45,8 @@ impl Copy {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Lane {
     Fresh,
-    FreshLeased,
+    Glanced,
+    GlancedLeased,
     Returned,
     Proven,
     ProvenLeased,

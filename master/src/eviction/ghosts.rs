@@ -15,7 +15,7 @@ impl Ghosts {
 
     pub(super) fn add(&mut self, hash: u64, keys: u64) {
         let wanted = (keys * PLACES_PER_KEY).max(LEAST_PLACES) as usize;
-        if self.0.len() < wanted / 2 || self.0.len() > wanted * 4 {
+        if self.0.len() < wanted / 2 {
             // The kernel gives zeros page by page, as they are first used.
             self.0 = vec![0; wanted];
         }

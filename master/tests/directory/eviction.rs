@@ -19,17 +19,21 @@ fn present(master: &mut Harness, names: &[String]) -> Vec<bool> {
 
 #[test]
 fn a_prompt_loses_its_last_blocks_first_also_if_it_grew_and_is_longer_than_a_slice() {
-    [false, true].into_iter().for_each(grow_and_lose_a_prompt);
+    for (others, between) in [(0, 1000), (40_000, 1000), (40_000, 1)] {
+        [false, true]
+            .into_iter()
+            .for_each(|was_evicted| grow_and_lose_a_prompt(was_evicted, others, between));
+    }
 }
 
-fn grow_and_lose_a_prompt(was_evicted: bool) {
+fn grow_and_lose_a_prompt(was_evicted: bool, others: usize, between: usize) {
     let (mut master, prompt) = (Harness::new(&[40_000 * 64]), names("prompt", 3000));
-    if was_evicted {
+    if was_evicted && others > 0 {
         master.put(claim(&strs(&prompt), 64));
-        master.put(claim(&strs(&names("flush", 40_000)), 64));
     }
+    strs(&names("earlier", others)).chunks(1000).for_each(|batch| drop(master.put(claim(batch, 64))));
     master.put(claim(&strs(&prompt[..1500]), 64));
-    master.put(claim(&strs(&names("between", 1000)), 64));
+    master.put(claim(&strs(&names("between", between)), 64));
     master.locate(&strs(&prompt), Intent::Use);
     master.put(claim(&strs(&prompt[1500..]), 64));
     let mut lengths = vec![];

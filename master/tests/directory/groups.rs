@@ -7,7 +7,7 @@ use crate::harness::{Harness, LEASE, claim, keys};
 
 /// A full node, with `a1` and `a2` in one group and `alone` between them in age.
 fn full() -> Harness {
-    let mut master = Harness::new(&[192]);
+    let mut master = Harness::with(Eviction::Lru, &[192]);
     master.put(Claim { groups: keys(&["a", "", "a"]), ..claim(&["a1", "alone", "a2"], 64) });
     master
 }

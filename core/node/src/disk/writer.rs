@@ -6,9 +6,7 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
-use futures_lite::future::block_on;
-use kvferry_memory::{ByteSize, Mapping, gather};
-use kvferry_shard::Sink;
+use kvferry_memory::{ByteSize, Mapping};
 use kvferry_wire::limits::MIB;
 use kvferry_wire::{NodeId, Value, Version};
 
@@ -19,6 +17,8 @@ use super::{SLICE, Shared};
 use crate::table::Object;
 
 pub(super) const BUFFER_BYTES: u64 = 4 * MIB;
+/// It is still in the cache when it is checksummed.
+const STEP_BYTES: u64 = MIB / 8;
 /// The oldest segment goes as a whole, so it must be a small share.
 const LEAST_SEGMENTS: u64 = 64;
 /// Deleting a larger file would hold up the chores.
@@ -232,10 +232,9 @@ impl Writer {
             let (size, offset) = (object.memory.size(), *length + filled as u64);
             let (mut done, mut checksum) = (0, Checksum::default());
             while done < size {
-                let (count, mut pieces) = ((size - done).min((buffer.len() - filled) as u64), Vec::new());
+                let count = (size - done).min(STEP_BYTES).min((buffer.len() - filled) as u64);
                 let part = &mut buffer[filled..filled + count as usize];
-                object.memory.select(done..done + count, &mut pieces);
-                block_on(gather(&pieces, Sink::from(&mut *part))).map_err(io::Error::other)?;
+                object.memory.copy_into(done, part);
                 checksum.add(part);
                 (done, filled) = (done + count, filled + count as usize);
                 if filled == buffer.len() {

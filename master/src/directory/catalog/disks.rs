@@ -4,7 +4,7 @@ use kvferry_memory::footprint;
 
 use super::super::Millis;
 use super::super::queues::Lane;
-use super::{Catalog, USE};
+use super::{Catalog, Record, USE};
 
 impl Catalog {
     /// The holders of the other copies.
@@ -38,7 +38,8 @@ impl Catalog {
 
     pub(in super::super) fn note_read_from_disk(&mut self, entry: u32) {
         self.uses += USE;
-        self.entries[entry].last_use = self.uses | u64::from(self.advisor.is_some());
+        self.entries[entry].last_use =
+            self.uses | if self.advisor.is_some() { Record::Proven } else { Record::Fresh } as u64;
     }
 
     /// About how many entries there are in memory.

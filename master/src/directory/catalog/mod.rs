@@ -22,9 +22,24 @@ use crate::storage::{Index, KeyStore, NONE, Pool, StoredKey};
 /// The `pinned_until` of a hard pin.
 pub(super) const FOREVER: Millis = Millis::MAX;
 
-const PROVEN: u64 = 1;
-/// It is proven only by having been put again, and has not been read since.
-const RETURNED: u64 = 2;
+/// What an entry's past says of its future. A prefix that is read, and then put longer, has a better one than
+/// its new blocks, and so outlives them.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Record {
+    Fresh,
+    /// It was read, but too soon after its put to prove anything.
+    Glanced,
+    /// It is proven only by having been put again.
+    Returned,
+    Proven,
+}
+
+impl Record {
+    fn of(last_use: u64) -> Self {
+        [Self::Fresh, Self::Glanced, Self::Returned, Self::Proven][(last_use % USE) as usize]
+    }
+}
+
 /// From one use to the next.
 const USE: u64 = 4;
 
@@ -53,7 +68,7 @@ pub(super) struct Entry {
     key: StoredKey,
     pub(super) tag: u32,
     pub(super) value: Value,
-    /// A count of uses, not a time, so that no two entries tie. Its lowest bits are `PROVEN` and `RETURNED`.
+    /// A count of uses, not a time, so that no two entries tie. Its lowest bits are its [`Record`].
     last_use: u64,
     leased_until: Millis,
     pinned_until: Millis,
@@ -68,7 +83,7 @@ impl Entry {
     }
 
     pub(super) fn is_plain(&self, now: Millis) -> bool {
-        matches!(self.lane(now), Lane::Fresh | Lane::Returned | Lane::Proven)
+        now >= self.pinned_until && !self.is_leased(now)
     }
 
     pub(super) fn pin(&self, now: Millis) -> Pin {
@@ -82,18 +97,21 @@ impl Entry {
     fn lane(&self, now: Millis) -> Lane {
         match (now < self.pinned_until, self.is_leased(now)) {
             _ if self.pinned_until == FOREVER => Lane::HardPinned,
-            (false, false) if self.last_use & RETURNED != 0 => Lane::Returned,
-            (false, false) if self.is_proven() => Lane::Proven,
-            (false, true) if self.is_proven() => Lane::ProvenLeased,
-            (false, false) => Lane::Fresh,
-            (false, true) => Lane::FreshLeased,
+            (false, is_leased) => match (Record::of(self.last_use), is_leased) {
+                (Record::Fresh, false) => Lane::Fresh,
+                (Record::Glanced, false) => Lane::Glanced,
+                (Record::Returned, false) => Lane::Returned,
+                (Record::Proven, false) => Lane::Proven,
+                (Record::Proven, true) => Lane::ProvenLeased,
+                (_, true) => Lane::GlancedLeased,
+            },
             (true, false) => Lane::SoftPinned,
             (true, true) => Lane::SoftPinnedLeased,
         }
     }
 
     fn is_proven(&self) -> bool {
-        self.last_use & PROVEN != 0
+        matches!(Record::of(self.last_use), Record::Returned | Record::Proven)
     }
 }
 
@@ -110,7 +128,7 @@ pub(super) struct Catalog {
     copy_count: u64,
     disk_copies: u64,
     uses: u64,
-    /// That of the last entry.
+    /// The greatest of any entry so far.
     newest: Version,
     /// `None` for plain LRU, which knows no proven entries.
     advisor: Option<Advisor>,
@@ -206,9 +224,9 @@ impl Catalog {
         has_returned: bool,
     ) -> u32 {
         (self.count, self.uses) = (self.count + 1, self.uses + USE);
-        self.newest = value.version;
+        self.newest = self.newest.max(value.version);
         self.advisor.iter_mut().for_each(|advisor| advisor.note_use(tag));
-        let last_use = self.uses | if has_returned { PROVEN | RETURNED } else { 0 };
+        let last_use = self.uses | if has_returned { Record::Returned } else { Record::Fresh } as u64;
         let entry = Entry { key, tag, value, last_use, leased_until: 0, pinned_until, first_copy: NONE };
         let index = self.entries.insert(entry);
         self.index.insert(tag, index);
@@ -250,7 +268,7 @@ impl Catalog {
             None if entry.is_leased(now) => return,
             None => {}
         }
-        let is_proven = self.advisor.as_mut().is_some_and(|advisor| {
+        let is_proven = self.advisor.as_mut().map(|advisor| {
             advisor.note_use(entry.tag);
             let Version { epoch, sequence } = entry.value.version;
             entry.is_proven()
@@ -262,7 +280,9 @@ impl Catalog {
             return;
         }
         self.uses += USE;
-        entry.last_use = self.uses | u64::from(is_proven);
+        let record = is_proven
+            .map_or(Record::Fresh, |is_proven| if is_proven { Record::Proven } else { Record::Glanced });
+        entry.last_use = self.uses | record as u64;
         let (mut copy, lane, bytes) = (entry.first_copy, entry.lane(now), footprint(entry.value.size));
         while copy != NONE {
             let queues = &mut self.queues[self.copies[copy].node as usize];

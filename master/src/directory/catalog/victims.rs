@@ -4,7 +4,7 @@ use kvferry_memory::footprint;
 
 use super::super::Millis;
 use super::super::queues::{Lane, Line};
-use super::{Catalog, Entry, FOREVER, PROVEN, RETURNED, USE};
+use super::{Catalog, Entry, FOREVER, Record, USE};
 
 /// So few leases are no flood, however large their values.
 const SAFE_LEASES: u64 = 16;
@@ -36,16 +36,18 @@ impl Catalog {
     }
 
     fn rank_of(&self, Merit { is_pinned, last_use }: Merit) -> Rank {
-        // Pinned entries share their lanes whether proven or not.
-        match self.advisor.as_ref().filter(|_| last_use & PROVEN != 0 && !is_pinned) {
-            Some(advisor) => {
-                // The prefix that was read just before it was put must outlive it.
-                let age = self.age((false, last_use));
-                let age = if last_use & RETURNED != 0 { age + age / 8 } else { age };
-                (false, (self.uses + USE).saturating_sub(advisor.stretch().shrink(age)))
-            }
-            None => (is_pinned, last_use),
-        }
+        // Pinned entries share their lanes, whatever their records.
+        let Some(advisor) = self.advisor.as_ref().filter(|_| !is_pinned) else {
+            return (is_pinned, last_use);
+        };
+        let age = self.age((false, last_use));
+        let seeming_age = match Record::of(last_use) {
+            Record::Fresh => age,
+            Record::Glanced => age - age / 9,
+            Record::Returned => advisor.stretch().shrink(age + age / 8),
+            Record::Proven => advisor.stretch().shrink(age),
+        };
+        (false, (self.uses + USE).saturating_sub(seeming_age))
     }
 
     /// The entries that may be evicted from a node, in order, each with its rank.
