@@ -50,7 +50,7 @@ impl Holdings {
         for (index, value) in request.values.iter().enumerate().filter(|(index, _)| objects[*index].is_none())
         {
             let key = Some(request.keys.get(index));
-            let found = match loads.is_empty() && budget > 0 {
+            let found = match loads.is_empty() {
                 true => self.find_with_room(disk, key, value.version, value.size).await,
                 false => disk.find(&self.pool, key, value.version, value.size <= budget),
             };
@@ -59,6 +59,8 @@ impl Holdings {
                     budget = budget.saturating_sub(value.size);
                     loads.push((index, loaded));
                 }
+                // Nothing gives its memory up, and asking again would not help.
+                Found::NoRoom if loads.is_empty() => return,
                 Found::NoRoom => (statuses[index], budget) = (Status::Busy, 0),
                 _ => {}
             }
@@ -114,26 +116,19 @@ impl Holdings {
         let disk = self.disk.as_ref().expect("only a node with a disk loses values");
         loop {
             let lost = disk.take_lost().await;
-            while !self.report(disk, &lost, &masters, &call).await {
+            while !self.report(&lost, &masters, &call).await {
                 sleep(REPORT_PAUSE).await;
             }
         }
     }
 
     /// False if the master may not have heard.
-    async fn report(
-        &self,
-        disk: &Disk,
-        lost: &[(Version, Box<[u8]>)],
-        masters: &Masters,
-        call: &Call,
-    ) -> bool {
+    async fn report(&self, lost: &[(Version, Box<[u8]>)], masters: &Masters, call: &Call) -> bool {
         // An inventory that is on its way may still list them.
         let epoch = *self.listed_in.lock().await;
         let report = {
             let table = self.table.lock();
-            let mut report =
-                Lost { node: table.id(), epoch, disk: disk.name(), keys: Keys::default(), versions: vec![] };
+            let mut report = Lost { node: table.id(), epoch, keys: Keys::default(), versions: vec![] };
             for (version, key) in lost.iter().filter(|(version, _)| !table.has(*version)) {
                 report.keys.push(&[], key);
                 report.versions.push(*version);

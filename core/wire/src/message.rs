@@ -353,7 +353,7 @@ messages! {
     Draining(DrainingArgs, body_as_draining) { is_done: bool, stranded: u64 }
 
     /// Values that the node's disk no longer has, or never took. Answered by [`Done`].
-    Lost(LostArgs, body_as_lost) { node: NodeId, epoch: u64, disk: NodeId, keys: Keys, versions: Vec<Version> }
+    Lost(LostArgs, body_as_lost) { node: NodeId, epoch: u64, keys: Keys, versions: Vec<Version> }
 
     /// Has the master dial the address that this member announces. Answered by [`Done`] if it finds it there.
     CallBack(CallBackArgs, body_as_call_back) { node: NodeId }

@@ -8853,9 +8853,8 @@ impl<'a> ::flatbuffers::Follow<'a> for Lost<'a> {
 impl<'a> Lost<'a> {
   pub const VT_NODE: ::flatbuffers::VOffsetT = 4;
   pub const VT_EPOCH: ::flatbuffers::VOffsetT = 6;
-  pub const VT_DISK: ::flatbuffers::VOffsetT = 8;
-  pub const VT_KEYS: ::flatbuffers::VOffsetT = 10;
-  pub const VT_VERSIONS: ::flatbuffers::VOffsetT = 12;
+  pub const VT_KEYS: ::flatbuffers::VOffsetT = 8;
+  pub const VT_VERSIONS: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -8867,7 +8866,6 @@ impl<'a> Lost<'a> {
     args: &'args LostArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Lost<'bldr>> {
     let mut builder = LostBuilder::new(_fbb);
-    builder.add_disk(args.disk);
     builder.add_epoch(args.epoch);
     builder.add_node(args.node);
     if let Some(x) = args.versions { builder.add_versions(x); }
@@ -8889,13 +8887,6 @@ impl<'a> Lost<'a> {
     // Created from valid Table for this object
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Lost::VT_EPOCH, Some(0)).unwrap()}
-  }
-  #[inline]
-  pub fn disk(&self) -> u64 {
-    // Safety:
-    // Created from valid Table for this object
-    // which contains a valid value in this slot
-    unsafe { self._tab.get::<u64>(Lost::VT_DISK, Some(0)).unwrap()}
   }
   #[inline]
   pub fn keys(&self) -> Option<Keys<'a>> {
@@ -8921,7 +8912,6 @@ impl ::flatbuffers::Verifiable for Lost<'_> {
     v.visit_table(pos)?
      .visit_field::<u64>("node", Self::VT_NODE, false)?
      .visit_field::<u64>("epoch", Self::VT_EPOCH, false)?
-     .visit_field::<u64>("disk", Self::VT_DISK, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Keys>>("keys", Self::VT_KEYS, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Version>>>("versions", Self::VT_VERSIONS, false)?
      .finish();
@@ -8931,7 +8921,6 @@ impl ::flatbuffers::Verifiable for Lost<'_> {
 pub struct LostArgs<'a> {
     pub node: u64,
     pub epoch: u64,
-    pub disk: u64,
     pub keys: Option<::flatbuffers::WIPOffset<Keys<'a>>>,
     pub versions: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Version>>>,
 }
@@ -8941,7 +8930,6 @@ impl<'a> Default for LostArgs<'a> {
     LostArgs {
       node: 0,
       epoch: 0,
-      disk: 0,
       keys: None,
       versions: None,
     }
@@ -8960,10 +8948,6 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> LostBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_epoch(&mut self, epoch: u64) {
     self.fbb_.push_slot::<u64>(Lost::VT_EPOCH, epoch, 0);
-  }
-  #[inline]
-  pub fn add_disk(&mut self, disk: u64) {
-    self.fbb_.push_slot::<u64>(Lost::VT_DISK, disk, 0);
   }
   #[inline]
   pub fn add_keys(&mut self, keys: ::flatbuffers::WIPOffset<Keys<'b >>) {
@@ -8993,7 +8977,6 @@ impl ::core::fmt::Debug for Lost<'_> {
     let mut ds = f.debug_struct("Lost");
       ds.field("node", &self.node());
       ds.field("epoch", &self.epoch());
-      ds.field("disk", &self.disk());
       ds.field("keys", &self.keys());
       ds.field("versions", &self.versions());
       ds.finish()

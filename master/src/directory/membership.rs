@@ -44,14 +44,10 @@ impl Job for Adopting {
 
 impl Directory {
     pub(super) fn join(&mut self, request: Join) -> Result<Message> {
-        for &id in &request.expelled {
-            let heirs = self
-                .members
-                .present()
-                .filter(|(_, member)| member.tier.unvouched == id && id != NodeId::NONE);
-            for id in heirs.map(|(_, member)| member.info.id).chain([id]).collect::<Vec<_>>() {
-                self.expel(id, "an earlier master expelled it");
-            }
+        for &id in request.expelled.iter().filter(|id| **id != NodeId::NONE) {
+            let is_meant = |member: &Member| [member.info.id, member.tier.unvouched].contains(&id);
+            self.expel_with_disks(|_, member| is_meant(member), "an earlier master expelled it");
+            self.recovery.note_expelled(id);
         }
         if self.recovery.learn_of_removals(request.removal_epoch) {
             self.expel_the_outdated();
@@ -218,11 +214,18 @@ impl Directory {
     }
 
     fn expel_the_outdated(&mut self) {
-        let is_outdated =
-            |member: &Member| member.came_from.is_some_and(|epoch| self.recovery.has_missed_removals(epoch));
-        let outdated = self.members.present().filter(|(_, member)| is_outdated(member));
-        for id in outdated.map(|(_, member)| member.info.id).collect::<Vec<_>>() {
-            self.expel(id, "it was out of touch while an earlier master removed keys");
+        let is_outdated = |this: &Self, member: &Member| {
+            member.came_from.is_some_and(|epoch| this.recovery.has_missed_removals(epoch))
+        };
+        self.expel_with_disks(is_outdated, "it was out of touch while an earlier master removed keys");
+    }
+
+    /// For what happened under an earlier master, of which this one's journal says nothing.
+    fn expel_with_disks(&mut self, is_meant: impl Fn(&Self, &Member) -> bool, reason: &str) {
+        let meant = self.members.present().filter(|(_, member)| is_meant(self, member));
+        for (slot, id) in meant.map(|(slot, member)| (slot, member.info.id)).collect::<Vec<_>>() {
+            self.note_disk(slot, NodeId::NONE);
+            self.expel(id, reason);
         }
     }
 

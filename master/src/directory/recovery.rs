@@ -87,7 +87,13 @@ impl Recovery {
 
     /// For a disk that this master has not seen, and which last caught up with the master `came_from`.
     pub(super) fn has_nothing_against(&self, disk: NodeId, came_from: u64) -> bool {
-        came_from != self.epoch && !self.expelled.contains(&disk) && !self.has_missed_removals(came_from)
+        // Its name may have been pushed off the list.
+        let may_be_forgotten =
+            self.expelled.len() as u64 == limits::EXPULSIONS && came_from <= self.earlier_removal_epoch;
+        came_from != self.epoch
+            && !may_be_forgotten
+            && !self.expelled.contains(&disk)
+            && !self.has_missed_removals(came_from)
     }
 
     pub(super) fn has_missed_removals(&self, came_from: u64) -> bool {

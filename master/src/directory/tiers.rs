@@ -33,12 +33,11 @@ impl Forgetting {
 
 impl Job for Forgetting {
     fn step(&mut self, directory: &mut Directory) -> Option<(Message, Awaited)> {
-        let Lost { node, epoch, disk, keys, versions } = &self.report;
+        let Lost { node, epoch, keys, versions } = &self.report;
         let slot = match directory.hear_in(*epoch, *node) {
             Ok(slot) => slot,
             Err(error) => return Some(at_once(&error)),
         };
-        directory.note_disk(slot, *disk);
         let is_done = directory.visit(keys, &mut self.done, |directory, at, key| {
             let listed = directory.catalog.find(key);
             if let Some(entry) =

@@ -1,5 +1,6 @@
 //! The directory, driven by messages and a clock that the tests move. Nothing here sleeps.
 
+mod disks;
 mod eviction;
 mod groups;
 mod harness;

@@ -27,8 +27,8 @@ class Store(Endpoint):
     - `transport="auto"` uses one copy within a host, RDMA where it works, and else TCP. `"local"` leaves out
       RDMA, and `"tcp"` both. With `"rdma"`, having none is an error.
     - `devices` names the RDMA devices to use. The default is all that are active.
-    - `disk` is a directory for the values that are evicted from the lent memory, and `disk_size` the most that
-      it may hold. The default is half of what is free there.
+    - `disk` is a directory for the values that are evicted from the lent memory, and `disk_size` the most
+      that it may hold. The default is half of what is free there.
 
     It is safe to use from many threads. Each call that waits also has an asyncio form that ends in `_async`.
     If some keys of a batch fail, the others are still served, and the exception has all `results`.

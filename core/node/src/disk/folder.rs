@@ -111,6 +111,10 @@ impl Folder {
         self.segments()?.into_iter().try_for_each(|segment| self.remove_segment(segment))
     }
 
+    pub(super) fn sync_everything(&self) -> io::Result<()> {
+        Ok(rustix::fs::syncfs(&*self.directory)?)
+    }
+
     pub(super) fn free_bytes(&self) -> io::Result<u64> {
         Ok(rustix::fs::fstatvfs(&*self.directory).map(|space| space.f_bavail * space.f_frsize)?)
     }

@@ -72,6 +72,8 @@ pub(super) struct Ledger {
     /// The same, in bulk.
     given_up: Vec<BTreeMap<Version, Item>>,
     pub(super) is_closing: bool,
+    /// Until the folder is empty it takes no values, whose removal might again have to wait for it.
+    pub(super) is_emptying: bool,
 }
 
 impl Ledger {
@@ -80,6 +82,7 @@ impl Ledger {
             Default::default();
         let disk = NodeId::random();
         Self {
+            is_emptying: false,
             disk,
             stamp,
             items,
@@ -157,6 +160,7 @@ impl Ledger {
     pub(super) fn give_up(&mut self, disk: NodeId) {
         std::mem::take(&mut self.queue).into_iter().for_each(|version| self.release(version));
         self.given_up.push(std::mem::take(&mut self.items));
+        self.is_emptying = true;
         self.chores = Chores { empties: true, ..Chores::default() };
         (self.disk, self.stamp, self.backlog_bytes, self.paid) = (disk, None, 0, self.owed);
     }

@@ -133,7 +133,12 @@ impl Disk {
             tracing::warn!("{shared} is emptied: without its stamp, removed values might come back from it");
             shared.folder.empty().map_err(|cause| Error::system("empty it", cause))?;
         }
-        let segments = writer::restore(&shared, &mut ledger).map_err(unreadable)?;
+        let segments = writer::restore(&shared, &mut ledger).unwrap_or_else(|cause| {
+            tracing::warn!("{shared} is emptied: cannot read an index: {cause}");
+            *ledger = Ledger::new(None);
+            ledger.give_up(NodeId::random());
+            Default::default()
+        });
         let writer = Writer::new(shared.clone(), config.bytes, segments, Mapping::new(writer::BUFFER_BYTES)?)
             .map_err(unreadable)?;
         tracing::info!(
@@ -209,7 +214,7 @@ impl Disk {
     pub(crate) fn spill(&self, version: Version, object: Arc<Object>) {
         let is_too_large = object.memory.size() > self.shared.largest_bytes;
         let is_queued = self.shared.change(|ledger| {
-            let is_queued = !is_too_large && ledger.disk != NodeId::NONE;
+            let is_queued = !is_too_large && !ledger.is_emptying && ledger.disk != NodeId::NONE;
             if is_queued {
                 ledger.spill(version, object)
             } else {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::fs::{self, File};
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Read};
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
@@ -23,6 +23,9 @@ const STEP_BYTES: u64 = MIB / 8;
 const LEAST_SEGMENTS: u64 = 64;
 /// Deleting a larger file would hold up the chores.
 const SEGMENT_BYTES: u64 = 1024 * MIB;
+
+/// For more indexes than this, one flush of the whole file system is quicker.
+const MOST_SYNCS: usize = 128;
 
 pub(super) struct Segment {
     number: u64,
@@ -51,7 +54,9 @@ pub(super) fn restore(shared: &Shared, ledger: &mut Ledger) -> io::Result<VecDeq
     let restore = |number| {
         // An index that was skipped could not be erased from, and might be read the next time.
         let mut index = Vec::new();
-        unless_gone(fs::read(shared.folder.file(number, INDEX)).map(|bytes| index = bytes))?;
+        // The last process may have been killed between erasing an entry and making that durable.
+        let read = |mut file: File| file.read_to_end(&mut index).and_then(|_| file.sync_data());
+        unless_gone(File::open(shared.folder.file(number, INDEX)).and_then(read))?;
         let length = fs::metadata(shared.folder.file(number, VALUES)).map_or(0, |file| file.len());
         let mut versions = Vec::new();
         for (position, entry) in Entry::all_in(&index, number) {
@@ -145,9 +150,13 @@ impl Writer {
         let fatal = |cause: io::Error| io::Error::other(cause.to_string());
         if chores.empties {
             (self.open, self.segments, self.used_bytes) = Default::default();
-            self.shared.folder.empty().map_err(fatal)?;
+            self.shared.pace.time(0, || self.shared.folder.empty()).map_err(fatal)?;
+            let mut ledger = self.shared.ledger.lock();
+            ledger.is_emptying = ledger.chores.empties;
         }
-        self.erase(places).map_err(fatal)?;
+        if !places.is_empty() {
+            self.shared.pace.time(0, || self.erase(places)).map_err(fatal)?;
+        }
         chores.stamp.into_iter().try_for_each(|stamp| self.shared.folder.set_stamp(stamp)).map_err(fatal)?;
         if !chores.dead.is_empty() {
             let mut ledger = self.shared.ledger.lock();
@@ -167,12 +176,14 @@ impl Writer {
         places
             .into_iter()
             .for_each(|place| by_segment.entry(place.segment).or_default().push(place.position));
+        let are_many = by_segment.len() > MOST_SYNCS;
         by_segment.into_iter().try_for_each(|(segment, positions)| {
             unless_gone(private().open(self.shared.folder.file(segment, INDEX)).and_then(|index| {
                 positions.into_iter().try_for_each(|position| index.write_all_at(&ERASED, position))?;
-                index.sync_data()
+                if are_many { Ok(()) } else { index.sync_data() }
             }))
-        })
+        })?;
+        if are_many { self.shared.folder.sync_everything() } else { Ok(()) }
     }
 
     fn write(&mut self, batch: &[(Version, Arc<Object>)]) -> io::Result<()> {
@@ -272,7 +283,7 @@ impl Writer {
             && let Some(oldest) = self.segments.pop_front()
         {
             self.open.take_if(|_| self.segments.is_empty());
-            self.shared.folder.remove_segment(oldest.number)?;
+            self.shared.pace.time(BUFFER_BYTES, || self.shared.folder.remove_segment(oldest.number))?;
             self.used_bytes -= oldest.bytes;
             for versions in oldest.versions.chunks(SLICE) {
                 let mut ledger = self.shared.ledger.lock();

@@ -203,13 +203,6 @@ pub fn all() -> Vec<Message> {
         Poll { disk: NodeId(15), ..poll() }.into(),
         Orders { drops: vec![VERSION; 3], moves: vec![Move::Drop, Move::Spill, Move::Promote], ..orders() }
             .into(),
-        Lost {
-            node: NODE,
-            epoch: 7,
-            disk: NodeId(15),
-            keys: ["key"].iter().collect(),
-            versions: vec![VERSION],
-        }
-        .into(),
+        Lost { node: NODE, epoch: 7, keys: ["key"].iter().collect(), versions: vec![VERSION] }.into(),
     ]
 }

@@ -1,0 +1,49 @@
+//! Which disks may come back. `py/tests/test_disk.py` has those with real nodes.
+
+use kvferry_link::Legacy;
+use kvferry_master::Past;
+use kvferry_wire::*;
+
+use crate::harness::{Harness, keys};
+
+const DISK: NodeId = NodeId(70);
+
+/// The node's disk last caught up with the first master.
+fn is_welcome(master: &mut Harness, id: u64, is_heir: bool, expelled: Vec<NodeId>) -> bool {
+    let join = Join::new(NodeInfo { id: NodeId(id), address: "host:1".into(), beside_master: false }, 4096);
+    let (disk, inherited_disk) = if is_heir { (NodeId(100 + id), DISK) } else { (DISK, NodeId::NONE) };
+    let ticket = master.send(Join { disk, inherited_disk, current_epoch: 1, expelled, ..join });
+    matches!(master.reply(ticket), Some(Message::Joined(_)))
+}
+
+#[test]
+fn a_node_that_a_late_witness_gives_away_cannot_bring_its_disk_back_either() {
+    let mut master = Harness::new(&[]);
+    master.restart();
+    assert!(is_welcome(&mut master, 7, false, vec![]));
+    assert!(!is_welcome(&mut master, 8, true, vec![NodeId(7)]));
+}
+
+#[test]
+fn a_disk_that_may_have_been_pushed_off_the_list_of_the_expelled_is_refused() {
+    for (expelled, expected) in [(10, true), (limits::EXPULSIONS, false)] {
+        let mut master = Harness::new(&[]);
+        let expelled = (0..expelled).map(|number| NodeId(1000 + number)).collect();
+        master.restart_after(&Past::Recorded(Legacy { epoch: 1, removal_epoch: 1, expelled }));
+        assert_eq!(is_welcome(&mut master, 7, true, vec![]), expected);
+    }
+}
+
+#[test]
+fn a_disk_that_has_missed_more_removals_than_the_journal_holds_is_refused() {
+    for (batches, expected) in [(1, true), (2, false)] {
+        let mut master = Harness::new(&[]);
+        let node = NodeInfo { id: NodeId(7), address: "host:1".into(), beside_master: false };
+        master.ask::<Joined>(Join { disk: DISK, ..Join::new(node, 4096) });
+        master.ask::<Done>(Leave { node: NodeId(7) });
+        for _ in 0..batches {
+            master.ask::<Statuses>(Remove { keys: keys(&vec!["key"; 200_000]), force: false });
+        }
+        assert_eq!(is_welcome(&mut master, 8, true, vec![]), expected);
+    }
+}
