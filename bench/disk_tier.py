@@ -16,6 +16,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.synchronize import Event
 from pathlib import Path
 
 import kvferry
@@ -25,7 +26,7 @@ MIB = 1 << 20
 _ON_DISK, _IN_MEMORY, _HOT, _BATCH = 4096, 256, 64, 16
 _THREADS = 4
 _SPILLED_PER_SECOND = 200
-_SECONDS = 3.0
+_TURN_SECONDS, _TURNS_PER_ROUND = 0.5, 8
 
 
 @contextlib.contextmanager
@@ -117,26 +118,37 @@ def _disk_reads(folder: Path, rounds: int) -> tuple[float, float]:
     return statistics.median(ours), statistics.median(theirs)
 
 
-def _keep_putting(master: str) -> None:
+def _keep_putting(master: str, spills: Event) -> None:
+    """New keys push others out to the disk. Replacing one key is the same load without that."""
     with kvferry.Store(master) as store:
         value, started = os.urandom(MIB), time.monotonic()
         for number in range(sys.maxsize):
-            store.put(f"{started}-{number}", value)
+            store.put(f"new-{number}" if spills.is_set() else "same", value, replace=not spills.is_set())
             time.sleep(max(0, started + number / _SPILLED_PER_SECOND - time.monotonic()))
 
 
-def _hits_beside_puts(*options: str) -> float:
-    with _store(*options) as store:
-        hot = _batches("hot", _HOT)
+def _hits_beside_puts(folder: Path, rounds: int) -> tuple[float, float]:
+    """The two take short turns on one store, since its starts differ by more than they do."""
+    with _store(f"--disk={folder}", "--disk-size=2GiB") as store:
+        hot, context = _batches("hot", _HOT), multiprocessing.get_context("spawn")
         _fill(store, _batches("filler", _IN_MEMORY) + hot)
-        writer = multiprocessing.get_context("spawn").Process(target=_keep_putting, args=[store.master])
+        spills = context.Event()
+        writer = context.Process(target=_keep_putting, args=[store.master, spills])
         writer.start()
+
+        def turn(switch: Callable[[], None]) -> float:
+            switch()
+            return _rate(lambda: _read(store, hot, time.monotonic() + _TURN_SECONDS))
+
         try:
             _read(store, hot, time.monotonic() + 1)
-            return _rate(lambda: _read(store, hot, time.monotonic() + _SECONDS))
+            spilling, plain = zip(
+                *((turn(spills.set), turn(spills.clear)) for _ in range(rounds)), strict=True
+            )
         finally:
             writer.kill()
             writer.join()
+    return statistics.median(spilling), statistics.median(plain)
 
 
 def main() -> int:
@@ -146,11 +158,7 @@ def main() -> int:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         reads = _disk_reads(Path(folder), options.rounds)
-        disk = f"--disk={folder}/spills", "--disk-size=2GiB"
-        hits = zip(
-            *((_hits_beside_puts(*disk), _hits_beside_puts()) for _ in range(options.rounds)), strict=True
-        )
-        spilling, plain = map(statistics.median, hits)
+        spilling, plain = _hits_beside_puts(Path(folder, "spills"), _TURNS_PER_ROUND * options.rounds)
     rows = [
         ("gets from disk, beside fio", *reads, 0.8),
         ("hits in memory while spilling, beside not", spilling, plain, 0.9),

@@ -47,4 +47,6 @@ pub(crate) async fn have_checked(node: NodeId, masters: &Masters, call: &Call) {
         Err(error) => tracing::debug!("this node's address has not been checked: {error}"),
         Ok(_) => {}
     }
+    // It had a connection beside the heartbeat's, which the master need not keep.
+    masters.disconnect();
 }

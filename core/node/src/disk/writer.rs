@@ -27,6 +27,9 @@ const SEGMENT_BYTES: u64 = 1024 * MIB;
 /// For more indexes than this, one flush of the whole file system is quicker.
 const MOST_SYNCS: usize = 128;
 
+/// On Linux it applies to one thread.
+const NICENESS: i32 = 10;
+
 pub(super) struct Segment {
     number: u64,
     bytes: u64,
@@ -92,6 +95,8 @@ impl Writer {
     }
 
     pub(super) fn run(mut self) {
+        // Hits come first. Failing to step back only costs them some time.
+        let _ = rustix::process::nice(NICENESS);
         if let Err(cause) = self.work() {
             tracing::warn!("{} has failed, so this node goes on with memory alone: {cause}", self.shared);
             self.shared.ledger.lock().give_up(NodeId::NONE);
