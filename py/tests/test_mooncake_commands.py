@@ -42,11 +42,11 @@ def test_each_spelling_of_a_switch(processes, flags, is_on):
 def test_flags_from_files_and_variables(processes, tmp_path, spare_port, source):
     path, settings = tmp_path / f"master.{source}", {"MC_SLICE_SIZE": "1"}
     if source == "flagfile":
-        path.write_text(f"# The port\n\n--rpc_port={spare_port}\n  --enable_ha\n")
+        path.write_text(f"# The port\n\n--rpc_port={spare_port}\n  --enable_cxl\n")
         flags = f"--flagfile {path}"
     elif source == "fromenv":
-        settings |= {"FLAGS_rpc_port": str(spare_port), "FLAGS_enable_ha": "1"}
-        flags = "--fromenv=rpc_port --tryfromenv=enable_ha,port"
+        settings |= {"FLAGS_rpc_port": str(spare_port), "FLAGS_enable_cxl": "1"}
+        flags = "--fromenv=rpc_port --tryfromenv=enable_cxl,port"
     else:
         config = {
             "rpc_port": spare_port,
