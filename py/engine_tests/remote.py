@@ -16,10 +16,10 @@ class RemoteError(Exception):
 
 
 class Remote(contextlib.AbstractContextManager):
-    def __init__(self, module, env):
+    def __init__(self, module, env, python=OTHERS_PYTHON):
         self._connection, theirs = multiprocessing.Pipe()
         with theirs:
-            words = [OTHERS_PYTHON, __file__, module, str(theirs.fileno())]
+            words = [python, __file__, module, str(theirs.fileno())]
             self._process = subprocess.Popen(words, env=env, pass_fds=[theirs.fileno()])
 
     def __getattr__(self, name):

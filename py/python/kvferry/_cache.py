@@ -12,7 +12,7 @@ from typing import Any
 
 from kvferry._errors import Error, InvalidArgumentError, OverlapError
 from kvferry._store import Store
-from kvferry._types import Buffer, Buffers
+from kvferry._types import Buffer, Buffers, Transport
 
 # A store that is down fails every call, and must not flood the engine's log.
 _QUIET_SECONDS = 10.0
@@ -27,13 +27,15 @@ class Settings:
     replicas: int = 1
     timeout: float = 10.0
     devices: str = ""
+    transport: Transport = "auto"
 
     def __post_init__(self) -> None:
-        require("master", self.master, "`host` or `host:port`", str, type(None))
+        require("master", self.master, "`host`, `host:port` or `etcd://host:port`", str, type(None))
         require("lend", self.lend, 'bytes, or a size such as "4 GiB"', int, str)
         require("address", self.address, "a host", str)
         require("tenant", self.tenant, "text", str)
         require("devices", self.devices, 'RDMA devices, such as "mlx5_0,mlx5_1"', str)
+        require("transport", self.transport, "auto, local, tcp or rdma", str)
         require("replicas", self.replicas, "a whole number above 0", int, positive=True)
         require("timeout", self.timeout, "seconds above 0", int, float, positive=True)
 
@@ -70,6 +72,7 @@ class Cache:
             address=settings.address,
             tenant=settings.tenant,
             timeout=settings.timeout,
+            transport=settings.transport,
             devices=settings.devices,
         )
         self._replicas = settings.replicas

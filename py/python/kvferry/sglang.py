@@ -75,10 +75,15 @@ class _Pool:
         span = span or (getattr(self._host, "page_size", 1) or 1) * (getattr(self._host, "dcp_size", 1) or 1)
         if len(indices) != count * span:
             raise InvalidArgumentError(f"{count} pages of {span} tokens came with {len(indices)} indexes")
-        addresses, sizes = self._host.get_page_buffer_meta(indices)
+        addresses, sizes = map(_flat, self._host.get_page_buffer_meta(indices))
         pieces = [Pointer(address, size) for address, size in zip(addresses, sizes, strict=True)]
         each = len(pieces) // count
         return [pieces[start : start + each] for start in range(0, len(pieces), each)]
+
+
+def _flat(entries: Sequence[int | Sequence[int]]) -> list[int]:
+    """A pool that keeps scales apart from values gives a list for each entry."""
+    return [number for entry in entries for number in (entry if isinstance(entry, Sequence) else [entry])]
 
 
 class KVFerryStorage(HiCacheStorage):  # type: ignore[misc]

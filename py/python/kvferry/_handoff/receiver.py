@@ -12,6 +12,7 @@ from kvferry._handoff.channel import VERSION, Channel, HandoffError
 from kvferry._handoff.door import knock
 from kvferry._native import Memory, Pointer
 from kvferry._pages import Pages, runs_of
+from kvferry._types import Transport
 
 _CONNECT_SECONDS = 3.5
 # A connection serves one hand-off at a time, so a burst opens many.
@@ -33,11 +34,21 @@ class Received(NamedTuple):
 class Receiver:
     """Use it on one event loop. `timeout` is for each step of the sender's, not for all of them."""
 
-    def __init__(self, host: str, pages: Pages, kind: str, timeout: float, devices: str = "") -> None:
+    def __init__(
+        self,
+        host: str,
+        pages: Pages,
+        kind: str,
+        timeout: float,
+        devices: str = "",
+        transport: Transport = "auto",
+    ) -> None:
         self._pages, self._kind, self._timeout = pages, f"{VERSION}/{kind}", timeout
         self._token = _native.cluster_token()
         self._idle: defaultdict[str, list[Channel]] = defaultdict(list)
-        self._engine = Engine(f"[{host}]" if ":" in host else host, timeout=timeout, devices=devices)
+        self._engine = Engine(
+            f"[{host}]" if ":" in host else host, timeout=timeout, transport=transport, devices=devices
+        )
         # A network card may then fill the cache directly. Peers get no access to it.
         self._engine._engine.register(Memory.of(pages.regions), False, False)
 

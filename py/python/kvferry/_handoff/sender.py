@@ -11,6 +11,7 @@ from kvferry._engine import Engine
 from kvferry._handoff.channel import VERSION, Channel, HandoffError
 from kvferry._handoff.door import Door, listen
 from kvferry._pages import Pages
+from kvferry._types import Transport
 
 # Enough that the late half of a hand-off learns why it ended, instead of waiting for its timeout.
 _REMEMBERED = 1 << 16
@@ -81,13 +82,21 @@ class Offer:
 class Sender:
     """Opens a cache to readers. `kind` must be equal on both sides. Use it on one event loop."""
 
-    def __init__(self, host: str, pages: Pages, kind: str, timeout: float, devices: str = "") -> None:
+    def __init__(
+        self,
+        host: str,
+        pages: Pages,
+        kind: str,
+        timeout: float,
+        devices: str = "",
+        transport: Transport = "auto",
+    ) -> None:
         self._pages, self._kind, self._timeout = pages, f"{VERSION}/{kind}", timeout
         self._offers: dict[str, Offer] = {}
         self._ended: OrderedDict[str, str] = OrderedDict()
         self._server: asyncio.Server | None = None
         bracketed = f"[{host}]" if ":" in host else host
-        self._engine = Engine(bracketed, devices=devices)
+        self._engine = Engine(bracketed, transport=transport, devices=devices)
         for region in pages.regions:
             self._engine.register(region, writable=False)
         self._door, self._listener = Door(), listen(host)

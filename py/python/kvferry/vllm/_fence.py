@@ -13,7 +13,7 @@ class Fence:
     def __init__(self, device: Any, background: Background) -> None:
         self._device, self._background = device, background
         # One thread, so that actions keep their order.
-        self._waiter = ThreadPoolExecutor(1, "kvferry-fence")
+        self._waiter = ThreadPoolExecutor(1, "kvferry-fence", self._choose_device)
 
     def then(self, action: Callable[[], object]) -> None:
         if self._device.type == "cpu":
@@ -27,6 +27,10 @@ class Fence:
 
     def close(self) -> None:
         self._waiter.shutdown(cancel_futures=True)
+
+    def _choose_device(self) -> None:
+        # Or every rank's thread would make a context on GPU 0, in memory that vLLM has counted as its own.
+        torch.get_device_module(self._device).set_device(self._device)
 
     def _wait(self, event: Any, action: Callable[[], object]) -> None:
         event.synchronize()

@@ -14,7 +14,8 @@ class Pins:
         self._released: Counter[int] = Counter()
 
     def __bool__(self) -> bool:
-        return bool(self._blocks)
+        """Whether any block is held. A request that still waits for its turn holds none."""
+        return any(self._blocks.values())
 
     def __contains__(self, job: int) -> bool:
         return job in self._blocks

@@ -49,6 +49,9 @@ class Scheduler:
     def __init__(self, config: Any, cache: Any, options: Options, tally: Tally) -> None:
         self._options, self._tally = options, tally
         self._block, self._hashed = map(int, resolve_kv_cache_block_sizes(cache, config))
+        # A draft model's cache for a token depends on the next one, which a block's hash does not cover.
+        speculation = config.speculative_config
+        self._doubtful_blocks = int(speculation is not None and speculation.use_eagle_block_drop())
         self._requests: dict[str, _Progress] = {}
         self._workers: list[Introduction] = []
         self._saving: set[int] = set()
@@ -93,7 +96,8 @@ class Scheduler:
             if not progress.lookup.done():
                 return None
             progress.stored = progress.lookup.result()
-            available = (progress.first + leading(progress.stored[progress.first :])) * self._block
+            found = leading(progress.stored[progress.first :])
+            available = (progress.first + found - self._doubtful_blocks) * self._block
         # The last token is always computed, for its logits.
         return max(0, int(min(available, request.num_tokens - 1)) - computed)
 
@@ -155,7 +159,7 @@ class Scheduler:
 
     @property
     def busy(self) -> bool:
-        return bool(self._pins)
+        return bool(self._pins or self._step.withdrawn)
 
     @property
     def saving(self) -> bool:
@@ -242,7 +246,7 @@ class Scheduler:
         progress.job = -1
 
     def _plan_save(self, progress: _Progress, computed: int) -> None:
-        # With a draft model, a block may have no hash until the token after it is known.
+        # A block's hash may come a step after its tokens.
         end = min(computed, len(progress.request.block_hashes) * self._hashed) // self._block
         if self._cache is None or not self._options.saves or end <= progress.saved:
             return

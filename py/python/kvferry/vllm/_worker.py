@@ -10,6 +10,7 @@ from typing import Any
 from vllm.distributed.parallel_state import get_pp_group, get_tp_group
 from vllm.logger import init_logger
 from vllm.utils.network_utils import get_ip
+from vllm.v1.kv_cache_interface import MLAAttentionSpec
 
 from kvferry import _native
 from kvferry._background import Background
@@ -19,7 +20,7 @@ from kvferry.vllm._fence import Fence
 from kvferry.vllm._layout import Layout
 from kvferry.vllm._messages import Chunk, Handoff, Introduction, Load, Released, Save, Step
 from kvferry.vllm._metrics import Tally
-from kvferry.vllm._settings import Options
+from kvferry.vllm._settings import Options, layer_specs
 
 _log = init_logger("vllm.kvferry")
 
@@ -34,8 +35,11 @@ class Worker:
         self._layout = layout = Layout(config, cache, tensors)
         stage, shard = get_pp_group().rank_in_group, get_tp_group().rank_in_group
         self._rank = stage * get_tp_group().world_size + shard
-        # Every shard of an MLA model has the same cache.
-        owner = f"pp{stage}" if config.model_config.use_mla else f"pp{stage}-tp{shard}"
+        # Every shard of an MLA model has the same cache, unless a draft model adds layers of another kind.
+        is_shared = config.model_config.use_mla and all(
+            isinstance(it, MLAAttentionSpec) for it in layer_specs(cache)
+        )
+        owner = f"pp{stage}" if is_shared else f"pp{stage}-tp{shard}"
         self._prefix = f"vllm/{config.model_config.model}/{layout.kind}/{owner}/"
 
         self._cache = Cache(options.store, _log) if options.store.master else None
@@ -51,12 +55,15 @@ class Worker:
             f"{layout.kind}/{self._rank}",
             options.handoff_timeout,
             options.store.devices,
+            options.store.transport,
         )
         self._receiver = Receiver(*ends)
         self._sender = Sender(*ends) if options.prefills else None
         if self._sender is not None:
             self._background.submit(self._sender.start()).result()
 
+        # Each micro-batch reports a layer when only its own tokens are written.
+        self._trusts_layers = not config.parallel_config.use_ubatching
         self._step = Step()
         self._unsent: set[int] = set()
         self._offers: dict[int, Offer] = {}
@@ -71,6 +78,8 @@ class Worker:
         return Introduction(self._prefix, self._sender.address if self._sender else None)
 
     def begin(self, step: Step) -> None:
+        # With a draft model, a stage before the last is never told that its step has ended.
+        self.end()
         self._step = step
         self._unsent = set(self._layout.indexes.values()) if step.chunks else set()
         if step.loads or step.cancelled or step.declined or step.offered or step.withdrawn:
@@ -78,7 +87,7 @@ class Worker:
             self._fence.then(partial(self._begin, step))
 
     def layer_done(self, name: str) -> None:
-        if (index := self._layout.indexes.get(name)) in self._unsent:
+        if self._trusts_layers and (index := self._layout.indexes.get(name)) in self._unsent:
             self._unsent.remove(index)
             self._fence.then(partial(self._publish, self._step.chunks, [index]))
 
