@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import random
+import resource
 import shutil
 import signal
 from pathlib import Path
@@ -357,3 +358,16 @@ def test_seeded_calls_and_kills_never_give_a_stale_or_wrong_value(start, store):
             node.stop(choices.choice([signal.SIGKILL, signal.SIGINT]))
             node = start("8MiB")
     assert hits > 1000
+
+
+def test_a_value_outlasts_a_lack_of_descriptors(start, store, disk):
+    node, keys = start(), fill(store, "value")
+    written(disk, keys[-1])
+    assert kept(store, keys[1:2])
+    limits = resource.prlimit(node.popen.pid, resource.RLIMIT_NOFILE)
+    resource.prlimit(node.popen.pid, resource.RLIMIT_NOFILE, (3, limits[1]))
+    with contextlib.suppress(kvferry.Error):
+        store.get(keys[0], timeout=1)
+    resource.prlimit(node.popen.pid, resource.RLIMIT_NOFILE, limits)
+    node.expect("cannot read a value for now")
+    assert kept(store, keys) == keys

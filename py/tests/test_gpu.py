@@ -94,6 +94,18 @@ def test_gpu_to_gpu_in_every_setting(cuda, driver, batch):
     assert IS_REAL or (cuda.knobs.copy_calls >= 2 * len(offsets)) == (batch == "0")
 
 
+@needs_stand_in
+@pytest.mark.parametrize("lack", ["lacks_host_pointers", "ranges_need_a_context"])
+@isolated
+def test_a_driver_that_gives_less_than_most(cuda, embedded, lack):
+    setattr(cuda.knobs, lack, 1)
+    source, sink = cuda.array(noise(MIB)), cuda.array(MIB)
+    offsets = range(MIB - 16 * KIB, -1, -16 * KIB)
+    embedded.put("key", [source.at(offset, 16 * KIB) for offset in offsets])
+    embedded.get_into("key", [sink.at(offset, 16 * KIB) for offset in offsets])
+    assert sink.read() == noise(MIB)
+
+
 @pytest.mark.parametrize("size", SIZES)
 @isolated
 def test_a_store_puts_from_and_loads_into_a_gpu(cuda, embedded, size):

@@ -40,6 +40,8 @@ atomic_long standin_fail_countdown;
 atomic_long standin_refuses_batches, standin_refuses_locks;
 // If set, an export gives an empty file of the size asked for. No NIC can use that.
 atomic_long standin_feigns_dma_buf;
+// Drivers that give less than most.
+atomic_long standin_lacks_host_pointers, standin_ranges_need_a_context;
 
 typedef struct {
     uint64_t start, bytes;
@@ -186,7 +188,7 @@ int cuDeviceGetPCIBusId(char *text, int room, int gpu) {
 
 int cuDeviceGetAttribute(int *value, int attribute, int gpu) {
     NEEDS_GPU(gpu);
-    *value = attribute == 124 && standin_feigns_dma_buf;
+    *value = (attribute == 124 && standin_feigns_dma_buf) || (attribute == 91 && !standin_lacks_host_pointers);
     return SUCCESS;
 }
 
@@ -286,6 +288,7 @@ int cuPointerGetAttributes(unsigned count, int *attributes, void **answers, uint
     standin_lookups++;
     Span device = find(&allocations, address, 1), span = device.bytes ? device : find(&locks, address, 1);
     for (unsigned n = 0; n < count; n++) {
+        if (attributes[n] >= 11 && device.bytes && standin_ranges_need_a_context && !current()) return INVALID_CONTEXT;
         switch (attributes[n]) {
         case 2: *(unsigned *)answers[n] = device.bytes ? 2 : span.bytes ? 1 : 0; break;
         case 9: *(int *)answers[n] = span.bytes ? span.gpu : -2; break;
@@ -371,6 +374,7 @@ int cuMemcpyBatchAsync(uint64_t *to, uint64_t *from, size_t *sizes, size_t count
                        size_t *attribute_starts, size_t attribute_count, size_t *failed, Stream *stream) {
     NEEDS_CONTEXT();
     if (standin_refuses_batches) return NOT_SUPPORTED;
+    if (standin_lacks_host_pointers) return violation(ILLEGAL_ADDRESS, "a batch on a GPU that takes no host pointers");
     standin_copy_calls++;
     if (!count || attribute_count != 1 || attribute_starts[0] != 0 || attributes[0] != 1)
         return violation(INVALID_VALUE, "a batch that is empty or not all in stream order");

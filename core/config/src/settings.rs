@@ -191,6 +191,10 @@ table![
     SERVICE_LEVEL = Setting::new("service_level", Process, Kind::Pin(0, 15), "RDMA's service level")
         .variables(&["MC_IB_SL"])
         .default("0"),
+    PARTITION =
+        Setting::new("pkey_index", Process, Kind::Pin(0, 65535), "The index of InfiniBand's partition key")
+            .variables(&["MC_PKEY_INDEX"])
+            .default("0"),
     LARGEST_REGION = Setting::new(
         "largest_region",
         Process,

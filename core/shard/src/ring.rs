@@ -107,9 +107,11 @@ impl Ring {
         let wanted = u32::from(timeout != Some(Duration::ZERO));
         let limit = timeout.map(Timespec::from);
         let arguments = limit.as_ref().map_or(SubmitArgs::new(), |limit| SubmitArgs::new().timespec(limit));
-        let flags = (EnterFlags::GETEVENTS | EnterFlags::EXT_ARG).bits();
+        let mut flags = EnterFlags::GETEVENTS | EnterFlags::EXT_ARG;
+        // Or the kernel reports an idle shard as a core that waits for a disk.
+        flags.set(EnterFlags::NO_IOWAIT, ring.params().is_feature_no_iowait());
         // SAFETY: `EXT_ARG` says that the argument is a `SubmitArgs`, and `push` vouched for the entries.
-        let entered = unsafe { ring.submitter().enter(queued, wanted, flags, Some(&arguments)) };
+        let entered = unsafe { ring.submitter().enter(queued, wanted, flags.bits(), Some(&arguments)) };
         for completion in ring.completion() {
             match completion.user_data() {
                 DOORBELL => self.doorbell_armed.set(false),

@@ -33,6 +33,7 @@ def test_mooncakes_variables_are_honoured(hosts):
         ("MC_IB_PORT", "2", "no RDMA device has that port"),
         ("MC_MTU", "1500", "use 256, 512, 1024, 2048 or 4096"),
         ("MC_IB_SL", "16", "from 0 to 15"),
+        ("MC_PKEY_INDEX", "65536", "from 0 to 65535"),
     ],
 )
 def test_a_setting_that_cannot_work_fails_at_the_start(hosts, name, value, message):

@@ -1,4 +1,5 @@
 //! The part of the CUDA driver's interface that kvferry uses.
+#![allow(unsafe_code)]
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::ptr;
@@ -135,6 +136,16 @@ impl Api {
         // SAFETY: it only writes the device.
         self.check(unsafe { (self.get_device)(&mut device, gpu.0 as c_int) }, "find", gpu)?;
         Ok(device)
+    }
+
+    /// False if the driver does not know the attribute.
+    pub(crate) fn has(&self, gpu: Ordinal, attribute: c_int) -> bool {
+        let mut value = 0;
+        // SAFETY: it only writes the value.
+        let _ = self
+            .device(gpu)
+            .map(|device| unsafe { (self.get_device_attribute)(&mut value, attribute, device) });
+        value != 0
     }
 
     pub(crate) fn bus_id(&self, gpu: Ordinal) -> Result<String> {

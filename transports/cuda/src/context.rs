@@ -1,4 +1,5 @@
 //! The primary context of each GPU whose memory kvferry has been given.
+#![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
 use std::ffi::c_int;
@@ -10,6 +11,7 @@ use parking_lot::Mutex;
 use crate::api::{Api, Handle, Status};
 
 const CAPTURE_RELAXED: c_int = 2;
+const CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM: c_int = 91;
 
 /// They are retained for good, as the CUDA runtime does.
 static CONTEXTS: Mutex<BTreeMap<Ordinal, &'static Context>> = Mutex::new(BTreeMap::new());
@@ -18,6 +20,8 @@ pub(crate) struct Context {
     pub(crate) api: &'static Api,
     pub(crate) gpu: Ordinal,
     pub(crate) idle_streams: Mutex<Vec<Handle>>,
+    /// If not, as under WSL, a batch of copies from locked memory faults and ruins the context.
+    pub(crate) takes_host_pointers: bool,
     handle: Handle,
 }
 
@@ -30,7 +34,14 @@ impl Context {
         let mut handle = Handle::default();
         // SAFETY: it only writes the handle.
         api.check(unsafe { (api.retain_primary)(&mut handle, api.device(gpu)?) }, "get a context on", gpu)?;
-        let context = Box::leak(Box::new(Self { api, gpu, idle_streams: Mutex::default(), handle }));
+        let takes_host_pointers = api.has(gpu, CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM);
+        let context = Box::leak(Box::new(Self {
+            api,
+            gpu,
+            idle_streams: Mutex::default(),
+            takes_host_pointers,
+            handle,
+        }));
         Ok(contexts.entry(gpu).or_insert(context))
     }
 

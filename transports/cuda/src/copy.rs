@@ -1,4 +1,5 @@
 //! A batch of copies on a stream of our own.
+#![allow(unsafe_code)]
 
 use std::ffi::{c_int, c_uint};
 use std::sync::LazyLock;
@@ -8,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use kvferry_memory::{Direction, Hop};
 use kvferry_wire::Result;
 
-use crate::api::{Api, CopyAttributes, CopyBatch, Handle, Status, host_pointer};
+use crate::api::{CopyAttributes, CopyBatch, Handle, Status, host_pointer};
 use crate::context::Context;
 
 /// Such a stream does not wait for the program's kernels on the default stream, nor they for it.
@@ -26,9 +27,8 @@ pub(crate) unsafe fn run(context: &Context, direction: Direction, hops: &[Hop]) 
         let stream = take_stream(context)?;
         // SAFETY: the caller's promise, which holds until the stream has been waited for. That happens even
         // after a refusal, since the copies before the refused one are under way.
-        let (submitted, finished) = unsafe {
-            (submit(context.api, stream, direction, hops), (context.api.synchronize_stream)(stream))
-        };
+        let (submitted, finished) =
+            unsafe { (submit(context, stream, direction, hops), (context.api.synchronize_stream)(stream)) };
         context.idle_streams.lock().push(stream);
         let doing = if direction == Direction::ToHost { "copy from" } else { "copy to" };
         context.check(submitted, doing).and(context.check(finished, doing))
@@ -47,8 +47,10 @@ fn take_stream(context: &Context) -> Result<Handle> {
 
 /// # Safety
 /// As for [`run`], until the stream is idle.
-unsafe fn submit(api: &Api, stream: Handle, direction: Direction, hops: &[Hop]) -> Status {
-    if let Some(copy_batch) = api.copy_batch.filter(|_| hops.len() > 1 && MAY_BATCH.load(Relaxed)) {
+unsafe fn submit(context: &Context, stream: Handle, direction: Direction, hops: &[Hop]) -> Status {
+    let (api, is_batch) =
+        (context.api, hops.len() > 1 && context.takes_host_pointers && MAY_BATCH.load(Relaxed));
+    if let Some(copy_batch) = api.copy_batch.filter(|_| is_batch) {
         // SAFETY: the caller's promise.
         let status = unsafe { submit_batch(copy_batch, stream, direction, hops) };
         if status != Status::NOT_SUPPORTED {

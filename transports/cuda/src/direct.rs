@@ -1,4 +1,5 @@
 //! Prepares GPU memory for a NIC's direct access.
+#![allow(unsafe_code)]
 
 use std::ffi::c_int;
 use std::os::fd::{FromRawFd, OwnedFd};
@@ -22,10 +23,14 @@ pub(crate) fn export(context: &Context, range: Range) -> Result<DmaBuf> {
     let bytes = (end_of(end, page_bytes - 1)? - start) / page_bytes * page_bytes;
     context.within(|| {
         synchronize_memory_operations(context, range.address, end);
-        let export_range = context.api.export_range.filter(|_| has_dma_buf(context)).ok_or_else(|| {
-            let cause = "it needs CUDA 11.7, Linux 5.12, NVIDIA's open kernel modules and a data-centre GPU";
-            Error::system(&format!("export memory of GPU {} as a DMA-BUF", context.gpu.0), cause)
-        })?;
+        let export_range =
+            context.api.export_range.filter(|_| context.api.has(context.gpu, DMA_BUF_SUPPORTED)).ok_or_else(
+                || {
+                    let cause =
+                        "it needs CUDA 11.7, Linux 5.12, NVIDIA's open kernel modules and a data-centre GPU";
+                    Error::system(&format!("export memory of GPU {} as a DMA-BUF", context.gpu.0), cause)
+                },
+            )?;
         let mut fd = -1;
         // SAFETY: for this kind of handle it writes one descriptor.
         let status = unsafe { export_range(&mut fd, start, bytes as usize, AS_DMA_BUF, 0) };
@@ -46,13 +51,4 @@ fn synchronize_memory_operations(context: &Context, mut at: u64, end: u64) {
         let _ = unsafe { (context.api.set_pointer_attribute)(&1, SYNC_MEMOPS, at) };
         at = area.bytes.end;
     }
-}
-
-fn has_dma_buf(context: &Context) -> bool {
-    let mut supported = 0;
-    if let Ok(device) = context.api.device(context.gpu) {
-        // SAFETY: it only writes the flag, which stays 0 if the driver does not know the attribute.
-        let _ = unsafe { (context.api.get_device_attribute)(&mut supported, DMA_BUF_SUPPORTED, device) };
-    }
-    supported != 0
 }

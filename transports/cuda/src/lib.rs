@@ -2,7 +2,6 @@
 //!
 //! kvferry is a guest of the program's CUDA. It never loads libcuda or calls `cuInit`, and it works in the
 //! primary context of the GPU that a pointer belongs to.
-#![allow(unsafe_code)]
 
 mod api;
 mod context;
@@ -46,6 +45,7 @@ impl DeviceMemory for Cuda {
         Gpu { bus_id: bus_id.unwrap_or_default() }
     }
 
+    #[allow(unsafe_code)]
     unsafe fn copy(&self, gpu: Ordinal, direction: Direction, hops: &[Hop]) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { copy::run(Context::of(api(), gpu)?, direction, hops) }

@@ -1,4 +1,5 @@
 //! Finds the libcuda that the program has loaded, if it has.
+#![allow(unsafe_code)]
 
 use std::ffi::{CStr, OsStr, c_int, c_void};
 use std::os::unix::ffi::OsStrExt;

@@ -1,4 +1,5 @@
 //! Page-locked host memory, which a GPU copies without the CPU's help.
+#![allow(unsafe_code)]
 
 use std::ffi::c_uint;
 use std::sync::Arc;

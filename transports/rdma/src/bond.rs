@@ -1,5 +1,4 @@
 //! A peer's [`Traffic`], and the task on one shard that drives it.
-#![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
 use std::future::poll_fn;
@@ -91,6 +90,7 @@ impl Bond {
 
     /// # Safety
     /// The job's local memory must stay as it needs it until the future has ended or been dropped.
+    #[allow(unsafe_code)]
     pub(crate) async unsafe fn run(&self, job: Job) -> Outcome {
         struct Running<'a>(&'a Bond, usize);
 

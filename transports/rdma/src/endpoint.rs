@@ -1,5 +1,4 @@
 //! One engine's, client's or node's RDMA.
-#![allow(unsafe_code)]
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops;
@@ -162,6 +161,7 @@ impl Endpoint {
         })
     }
 
+    #[allow(unsafe_code)]
     async fn take_up(&self, offer: &Offer, bytes: &[ops::Range<u64>], local: Local<'_>) -> Option<()> {
         let (bond, write) = (self.known_bond(offer.from)?, !local.is_written());
         let open = offer.windows.iter().filter(|window| window.writable || !write);

@@ -7,10 +7,10 @@
 //! | Module | Job |
 //! |---|---|
 //! | `nic`, `verbs` | A device, and the real one |
-//! | `ports`, `survey`, `topology` | What this host has, and where |
-//! | `pairing`, `splice`, `keeper` | Making rails |
-//! | `pins`, `bounce`, `plan` | Memory, keys, and cutting a batch into slices |
-//! | `rail`, `job`, `schedule`, `traffic`, `bond` | Moving the slices |
+//! | `ports`, `survey`, `topology`, `settings` | What this host has, where, and what the user has pinned |
+//! | `pairing`, `splice`, `keeper`, `notice` | Making rails |
+//! | `pins`, `bounce`, `plan`, `ranges` | Memory, keys, and cutting a batch into slices |
+//! | `rail`, `job`, `schedule`, `traffic`, `bond`, `events` | Moving the slices |
 //! | `endpoint`, `contact`, `route` | What engines, clients and nodes call |
 //!
 //! Three rules keep the bytes right:

@@ -47,7 +47,7 @@ pub trait Channel: Send + Sync {
     /// The token of a queue that was armed, or `WouldBlock`.
     fn next_event(&self) -> io::Result<u64>;
     /// It blocks.
-    fn queue(self: Arc<Self>, port: u8, token: u64) -> io::Result<Box<dyn Queue>>;
+    fn queue(self: Arc<Self>, port: u8, partition: u16, token: u64) -> io::Result<Box<dyn Queue>>;
 }
 
 /// Everything that it takes to connect a queue.

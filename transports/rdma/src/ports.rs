@@ -28,13 +28,20 @@ pub(crate) struct Port {
 
 impl Port {
     /// The error says why it is of no use.
-    fn open(nic: Arc<dyn Nic>, number: u8, scratch: &Registering<'_>) -> Result<Self, String> {
+    fn open(
+        nic: Arc<dyn Nic>,
+        number: u8,
+        partition: u16,
+        scratch: &Registering<'_>,
+    ) -> Result<Self, String> {
         let (name, size) = (nic.name(), ByteSize(scratch.range.length));
         let scratch_keys = nic
             .register(scratch)
             .map_err(|cause| format!("{name} cannot register {size}: {cause}; {}", lock_limit()))?;
-        let queue = nic.clone().channel().and_then(|channel| channel.queue(number, 0));
-        queue.map_err(|cause| format!("{name} cannot make a reliable connected queue pair: {cause}"))?;
+        let queue = nic.clone().channel().and_then(|channel| channel.queue(number, partition, 0));
+        let place = if partition == 0 { String::new() } else { format!(" with MC_PKEY_INDEX={partition}") };
+        queue
+            .map_err(|cause| format!("{name} cannot make a reliable connected queue pair{place}: {cause}"))?;
         Ok(Self { place: Place::of_device(nic.location()), nic, number, scratch_keys })
     }
 
@@ -66,7 +73,7 @@ impl Ports {
             Registering { range, access: RemoteAccess::ReadWrite, writable: true, dma_buf: None };
         let (mut all, mut refusals) = (Vec::new(), Vec::new());
         for (nic, number) in wanted(nics, &settings)?.into_iter().take(limits::RDMA_PORTS as usize) {
-            Port::open(nic, number, &registering)
+            Port::open(nic, number, settings.partition, &registering)
                 .map_or_else(|why| refusals.push(why), |port| all.push(port));
         }
         match refusals.first() {

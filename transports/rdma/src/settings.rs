@@ -15,6 +15,8 @@ pub struct Settings {
     pub mtu: Option<u16>,
     pub traffic_class: u8,
     pub service_level: u8,
+    /// An index into the port's table of partition keys.
+    pub partition: u16,
     pub largest_region: Option<u64>,
 }
 
@@ -31,6 +33,7 @@ impl Settings {
             mtu: mtu.map(|mtu| mtu as u16),
             traffic_class: number("MC_IB_TC", 0..=255)?.unwrap_or(0) as u8,
             service_level: number("MC_IB_SL", 0..=15)?.unwrap_or(0) as u8,
+            partition: number("MC_PKEY_INDEX", 0..=65535)?.unwrap_or(0) as u16,
             largest_region: number("MC_MAX_MR_SIZE", 4096..=u64::MAX)?,
             ..Self::default()
         })

@@ -124,8 +124,8 @@ pub(crate) async fn accept(endpoint: &Arc<Endpoint>, splice: Splice) -> Result<S
 async fn make_queue(endpoint: &Arc<Endpoint>, bond: &Bond, port: u8) -> Result<Loose> {
     let (seat, channel) = (endpoint.seat()?, endpoint.channel(bond.shard, port)?);
     let (port, token) = (&endpoint.ports.all[usize::from(port)], bond.peer.0);
-    let number = port.number;
-    let queue = unblock(move || channel.queue(number, token)).await?;
+    let (number, partition) = (port.number, endpoint.ports.settings.partition);
+    let queue = unblock(move || channel.queue(number, partition, token)).await?;
     let queue =
         queue.map_err(|cause| Error::system(&format!("make a queue pair on {}", port.nic.name()), cause))?;
     let end = QueueEnd {

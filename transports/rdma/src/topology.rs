@@ -1,5 +1,4 @@
 //! How far memory is from a device, by the host's PCI tree and NUMA nodes.
-#![allow(unsafe_code)]
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -28,6 +27,7 @@ impl Place {
     }
 
     /// Where a page of host memory is. It has none where the kernel will not say.
+    #[allow(unsafe_code)]
     pub(crate) fn of_page(address: u64) -> Self {
         const NODE_OF_ADDRESS: libc::c_ulong = 1 | 2;
         let (mut node, none): (libc::c_int, libc::c_ulong) = (-1, 0);

@@ -9,8 +9,9 @@ use std::sync::{Arc, Weak, mpsc};
 use futures_channel::oneshot;
 use futures_lite::future::block_on;
 use kvferry_memory::scatter;
-use kvferry_shard::{Descriptor, Source};
+use kvferry_shard::{Descriptor, Source, warn_throttled};
 use kvferry_wire::Value;
+use rustix::io::Errno;
 
 use super::Shared;
 use super::format::{BLOCK_BYTES, Checksum};
@@ -120,6 +121,9 @@ fn end(shared: &Shared, Loading { load, checksum, outcome, .. }: Loading) {
 }
 
 fn fail(shared: &Shared, load: &Load, cause: &io::Error) {
+    if matches!(Errno::from_io_error(cause), Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM)) {
+        return warn_throttled!("{shared} cannot read a value for now, and keeps it: {cause}");
+    }
     // Its segment has just been deleted to make room, most likely.
     if cause.kind() != ErrorKind::NotFound {
         shared.damaged.call_once(|| {

@@ -29,7 +29,9 @@ pub(super) struct Reads {
 struct Read {
     buffer: Mapping,
     outcome: Option<io::Result<usize>>,
-    _file: Arc<Descriptor<File>>,
+    file: Arc<Descriptor<File>>,
+    offset: u64,
+    bytes: usize,
 }
 
 impl Reads {
@@ -60,7 +62,7 @@ impl Reads {
                 None
             }
         };
-        self.under_way.push_back(Read { buffer, outcome, _file: file });
+        self.under_way.push_back(Read { buffer, outcome, file, offset, bytes: bytes as usize });
     }
 
     /// Waits for the oldest read.
@@ -75,9 +77,13 @@ impl Reads {
                 self.under_way[(done.user_data() - self.ended) as usize].outcome = Some(outcome);
             }
         }
-        let Read { mut buffer, outcome, .. } = self.under_way.pop_front().expect("one is under way");
+        let Read { mut buffer, outcome, file, offset, bytes } =
+            self.under_way.pop_front().expect("one is under way");
         self.ended += 1;
-        let taken = take(outcome.expect("it has ended").map(|bytes| &buffer.as_mut_slice()[..bytes]));
+        let into = &mut buffer.as_mut_slice()[..bytes];
+        // Under load a ring may give `EAGAIN` or fewer bytes for a sound file, and expects to be asked again.
+        let whole = outcome.and_then(Result::ok).filter(|count| *count == bytes);
+        let taken = take(whole.map_or_else(|| file.read_at(into, offset), Ok).map(|count| &into[..count]));
         self.idle.push(buffer);
         taken
     }

@@ -35,6 +35,7 @@ _MEANINGFUL = {
     "MC_MTU",
     "MC_IB_TC",
     "MC_IB_SL",
+    "MC_PKEY_INDEX",
     "MC_MAX_MR_SIZE",
     # Older spellings.
     "MC_MIN_PRC_PORT",

@@ -147,7 +147,7 @@ impl Traffic {
             if rail.is_idle() && rail.stage == Stage::Open && (is_due || is_in_doubt) {
                 failed.extend(rail.post_heartbeat(now).is_err().then_some((rail.id, NOT_POSTED)));
             } else if is_due {
-                failed.push((rail.id, "it has stalled"));
+                failed.push((rail.id, "it has stalled, and the peer does not answer on it"));
             }
         }
         failed.iter().for_each(|&(id, cause)| self.close(id, Closing::Fault(cause)));

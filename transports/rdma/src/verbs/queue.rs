@@ -18,7 +18,7 @@ const RECEIVE_DEPTH: usize = 64;
 /// The `wr_id` of a receive. Every send has zero.
 const RECEIVED: u64 = 1;
 const POLL_BATCH: usize = 32;
-/// 67 ms. With the retries, a dead path fails in about half a second.
+/// 67 ms. With the retries, a dead path fails in about half a second, unless the firmware has a higher floor.
 const ACK_TIMEOUT: u8 = 14;
 /// Some devices take 7 to mean for ever.
 const RETRIES: u8 = 6;
@@ -59,8 +59,8 @@ impl Channel for EventChannel {
         Ok(token.addr() as u64)
     }
 
-    fn queue(self: Arc<Self>, port: u8, token: u64) -> io::Result<Box<dyn Queue>> {
-        Ok(Box::new(Pair::new(self, port, token)?))
+    fn queue(self: Arc<Self>, port: u8, partition: u16, token: u64) -> io::Result<Box<dyn Queue>> {
+        Ok(Box::new(Pair::new(self, port, partition, token)?))
     }
 }
 
@@ -88,7 +88,7 @@ struct Pair {
 unsafe impl Send for Pair {}
 
 impl Pair {
-    fn new(channel: Arc<EventChannel>, port: u8, token: u64) -> io::Result<Self> {
+    fn new(channel: Arc<EventChannel>, port: u8, partition: u16, token: u64) -> io::Result<Self> {
         let (library, context, domain) =
             (channel.device.library, channel.device.context.raw(), channel.device.domain.raw());
         // A failure completes every request, signalled or not.
@@ -107,7 +107,7 @@ impl Pair {
             this.pair = Some(Handle::new((library.ibv_create_qp)(domain, &mut wanted))?);
             let fields = [mask::IBV_QP_PKEY_INDEX, mask::IBV_QP_PORT, mask::IBV_QP_ACCESS_FLAGS];
             this.change(ibv_qp_state::IBV_QPS_INIT, &fields, |to| {
-                to.port_num = port;
+                (to.port_num, to.pkey_index) = (port, partition);
                 to.qp_access_flags =
                     ibv_access_flags::IBV_ACCESS_REMOTE_READ.0 | ibv_access_flags::IBV_ACCESS_REMOTE_WRITE.0;
             })?;

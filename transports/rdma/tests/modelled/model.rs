@@ -216,7 +216,7 @@ impl Channel for Wire {
         Ok(token)
     }
 
-    fn queue(self: Arc<Self>, _: u8, token: u64) -> io::Result<Box<dyn Queue>> {
+    fn queue(self: Arc<Self>, _: u8, _: u16, token: u64) -> io::Result<Box<dyn Queue>> {
         let card = self.card.clone();
         let mut state = card.switch.0.lock();
         state.numbers += 1;
