@@ -2,7 +2,8 @@
 //!
 //! The [`target`] holds memory: an engine, a master with one node, and the far end of the [`plain`] baseline.
 //! The [`initiator`] learns their ports over a [`control`] connection, times each case of a sweep, checks the
-//! bytes, and prints a [`report`]. [`qualify`] instead has many hosts measure the links between them.
+//! bytes, and prints a [`report`]. [`qualify`] instead has many hosts measure the links between them, and
+//! [`replay`] gives a trace's hit rate in pools of several sizes.
 
 mod admission;
 mod control;

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use clap::Parser;
 use humantime::parse_duration;
+use kvferry_config::settings::LEADER_LEASE;
 use kvferry_config::{Reader, Sources, parse_command};
 use kvferry_etcd::Etcd;
 use kvferry_link::{Address, ip_towards};
@@ -59,7 +60,7 @@ struct Arguments {
     #[arg(long, value_parser = |text: &str| Etcd::parse(text).map(Arc::new))]
     etcd: Option<Arc<Etcd>>,
     /// How long the leader may be silent before a standby takes over
-    #[arg(long, requires = "etcd", default_value = "5s", value_parser = parse_duration)]
+    #[arg(long, requires = "etcd", default_value = LEADER_LEASE.default, value_parser = parse_duration)]
     leader_lease: Duration,
     /// Where others find this master, as host or host:port [default: --host, or its address on the route to etcd]
     #[arg(long, requires = "etcd", value_parser = |text: &str| Address::parse(text, 0))]

@@ -3,6 +3,9 @@
 //! It never sees a value's bytes, and what it knows is soft state: a new master rebuilds it from the
 //! nodes' inventories. Every decision is made by the [`Directory`], a state machine with no socket and no
 //! clock. The shards read and write frames side by side, and take turns at that.
+//!
+//! Around it, `desk` joins connections to the directory, `election` leads while a lease lasts, and `admin` serves the
+//! pages. Below it, `eviction` adapts the order of victims, and `storage` has containers that never pause to grow.
 
 mod admin;
 pub mod cli;

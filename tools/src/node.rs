@@ -7,6 +7,7 @@ use std::time::Duration;
 use kvferry_admin::AdminPort;
 use kvferry_auto::{Choice, Host};
 use kvferry_config::Sources;
+use kvferry_config::settings::{CONNECT_TIMEOUT, DRAIN_TIMEOUT};
 use kvferry_link::{Address, MasterAddress, PortRange};
 use kvferry_memory::ByteSize;
 use kvferry_node::{DiskConfig, Node, NodeConfig, Storage};
@@ -45,10 +46,10 @@ pub(crate) struct Arguments {
     #[arg(long)]
     admin_port: Option<u16>,
     /// How long to move values to other nodes after SIGTERM; 0s leaves at once
-    #[arg(long, default_value = "20s", value_parser = humantime::parse_duration)]
+    #[arg(long, default_value = DRAIN_TIMEOUT.default, value_parser = humantime::parse_duration)]
     drain_timeout: Duration,
     /// How long to wait for the master at the start
-    #[arg(long, default_value = "3s", value_parser = humantime::parse_duration)]
+    #[arg(long, default_value = CONNECT_TIMEOUT.default, value_parser = humantime::parse_duration)]
     connect_timeout: Duration,
     /// Threads that move bytes [default: one for each core, up to 8]
     #[arg(long)]

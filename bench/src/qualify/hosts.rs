@@ -7,15 +7,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 use futures_util::future::join_all;
-use kvferry_link::{Address, Call, MasterAddress, Masters, Network, Peers, Scope, Terms};
+use kvferry_link::{Address, Call, MasterAddress, Masters, Network, Peers, Scope, Terms, printable};
 use kvferry_shard::block_on;
 use kvferry_wire::{
     ErrorKind, ListNodes, ListRails, NodeId, NodeInfo, Nodes, Outcome, Rails, Role, Trial, Tried,
 };
 
 use crate::control::{Control, Request};
-
-const LONGEST_TEXT: usize = 1000;
 
 pub(super) struct Host {
     pub(super) name: String,
@@ -42,11 +40,6 @@ impl Host {
 
 fn is_loopback(address: &Address) -> bool {
     address.is_unspecific() || address.ip().is_some_and(|ip| ip.is_loopback())
-}
-
-/// A host's words go to terminals, and must not steer them.
-fn printable(text: &str) -> String {
-    text.chars().take(LONGEST_TEXT).map(|c| if c.is_control() { ' ' } else { c }).collect()
 }
 
 pub(super) struct Asker {

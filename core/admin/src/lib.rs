@@ -2,6 +2,9 @@
 //!
 //! It only reads. Each request has a thread and a connection of its own, away from the shards. A [`Site`] gives the
 //! pages, and with a cluster token those that it calls private need [`digest`] authentication.
+//!
+//! It parses with `httparse` and is no framework's server, because it also runs inside users' processes: its sockets
+//! must close in a forked child, and at the cap the oldest connection must make way.
 
 pub mod digest;
 mod exchange;

@@ -3,7 +3,7 @@
 use serde_json::{Map, json};
 
 use crate::settings::ALL;
-use crate::{Config, Origin, Setting, Value, printable};
+use crate::{Config, Origin, Setting, Value, escaped};
 
 impl Config {
     /// What is given comes first, and then the defaults.
@@ -11,7 +11,7 @@ impl Config {
         let given = self.entries().map(|entry| {
             let value = match &entry.value {
                 Value::Size(size) if size.0 > 0 => format!("{size} ({})", size.0),
-                value => printable(&value.to_string()),
+                value => escaped(&value.to_string()),
             };
             (entry.setting.name, value, entry.origin.to_string())
         });

@@ -30,7 +30,7 @@ impl Origin {
 
 impl fmt::Display for Origin {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&printable(&match self {
+        f.pad(&escaped(&match self {
             Self::Flag(flag) => format!("--{flag}"),
             Self::Variable(name) => format!("{name} in the environment"),
             Self::File { path, line: 0, .. } => path.clone(),
@@ -52,7 +52,7 @@ pub struct Problem {
 
 impl Problem {
     pub(crate) fn error(origin: Origin, message: impl fmt::Display) -> Self {
-        Self { origin, message: printable(&message.to_string()), is_error: true, setting: None }
+        Self { origin, message: escaped(&message.to_string()), is_error: true, setting: None }
     }
 
     pub(crate) fn warning(origin: Origin, message: impl fmt::Display) -> Self {
@@ -73,7 +73,7 @@ impl From<Problem> for Error {
 }
 
 /// Someone else's text, such that it cannot move a terminal's cursor or forge a line.
-pub fn printable(text: &str) -> String {
+pub fn escaped(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
     for c in text.chars() {
         match c {

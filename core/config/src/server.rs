@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use kvferry_link::Address;
+use kvferry_link::{Address, check_arbiter};
 use kvferry_wire::{Error, MASTER_PORT, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,7 +51,7 @@ impl Server {
     pub(crate) fn master(text: &str) -> Result<Self> {
         let mut server = Self::parse(text)?;
         match (server.scheme, server.members.as_mut_slice()) {
-            (Some(Scheme::Etcd), _) => {}
+            (Some(Scheme::Etcd), members) => check_arbiter(members.len(), &server.path)?,
             (None, [only]) if server.path.is_empty() => {
                 only.port = if only.port == 0 { MASTER_PORT } else { only.port };
             }
@@ -66,6 +66,7 @@ impl Server {
 
     pub(crate) fn etcd(text: &str) -> Result<Self> {
         let server = Self::parse(&text.replace("http://", ""))?.or_scheme(Scheme::Etcd);
+        check_arbiter(server.members.len(), &server.path)?;
         let refusal = || Error::invalid(format!("{text:?} is no plain etcd; use host:port,host:port"));
         Some(server).filter(|server| server.scheme == Some(Scheme::Etcd)).ok_or_else(refusal)
     }
@@ -116,4 +117,17 @@ impl fmt::Display for Server {
 pub(crate) fn as_written(address: &Address) -> String {
     let text = address.to_string();
     text.strip_suffix(":0").filter(|host| !host.is_empty()).unwrap_or(&text).to_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_etcd_on_which_no_server_would_start_is_refused() {
+        for text in ["etcd://a/x/y", "etcd://a/50%", &format!("etcd://{}", "a,".repeat(17))] {
+            assert!(Server::master(text).is_err() && Server::etcd(text).is_err(), "{text}");
+        }
+        assert_eq!(Server::master("etcd://a,b/x.1").unwrap().to_string(), "etcd://a:2379,b:2379/x.1");
+    }
 }

@@ -4,9 +4,22 @@ use std::fmt;
 use std::time::Duration;
 
 use futures_util::future::LocalBoxFuture;
-use kvferry_wire::{NodeId, Result};
+use kvferry_wire::{Error, NodeId, Result, limits};
 
 use crate::Address;
+
+const MOST_MEMBERS: u64 = 16;
+const CLUSTER_BYTES: u64 = 255;
+
+/// Whether an arbiter of so many members, and a cluster of this name in it, can be used.
+pub fn check_arbiter(members: usize, cluster: &str) -> Result<()> {
+    limits::within(members as u64, MOST_MEMBERS, "members of etcd")?;
+    limits::within(cluster.len() as u64, CLUSTER_BYTES, "bytes in a cluster's name")?;
+    match cluster.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c)) {
+        true => Ok(()),
+        false => Err(Error::invalid(format!("{cluster:?} is no cluster name: use letters, digits and -_."))),
+    }
+}
 
 /// One spell as the leader. It ends when its lease lapses, and never begins again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

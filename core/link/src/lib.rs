@@ -4,6 +4,7 @@
 //! call that gives up can reset its connection without disturbing another.
 //!
 //! - A [`Server`] accepts connections, greets them, and hands their requests to a [`Service`].
+//! - With a [`Token`], each end proves that it has it before any request.
 //! - A [`Peer`] keeps lasting connections to one address, and replaces those that break.
 //! - [`Masters`] finds the master, through an [`Arbiter`] if there are standbys.
 //! - An [`Operation`] is what a user asks for. It runs on the user's thread or on a shard, as a [`Call`]
@@ -35,7 +36,7 @@ mod token;
 mod transport;
 
 pub use address::{Address, default_interface, ip_towards, primary_ip};
-pub use arbiter::{Arbiter, Leader, Legacy, Term};
+pub use arbiter::{Arbiter, Leader, Legacy, Term, check_arbiter};
 pub use call::Call;
 pub use connection::{Connection, printable};
 pub use direct::{Direct, Fabric, Lent, Loan, Local, PROGRESS_INTERVAL, Route};

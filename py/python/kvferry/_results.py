@@ -1,7 +1,7 @@
 """From the native layer's result for each key to what callers get."""
 
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TypeVar, cast
 
 from kvferry._errors import BufferTooSmallError, Error, NotFoundError
@@ -40,28 +40,32 @@ def fetch(
     deadline = time.monotonic() + timeout
     results = yield from step(client.fetch(keys, intent), timeout)
     if Location in map(type, results):
-        yield from _fetch_large(client, keys, intent, results, deadline)
+
+        def load(keys: list[Key], found: list[Location], left: float) -> Steps[list[bytes | Error | None]]:
+            return step(client.fetch_located(keys, found), left)
+
+        # The keys may be a dict's view, which has no indexes.
+        yield from load_located(client, list(keys), intent, results, load, deadline)
     return cast("list[bytes | Error | None]", results)
 
 
-def _fetch_large(
+def load_located(
     client: Client,
-    keys: Collection[Key],
+    keys: Sequence[Key],
     intent: Intent,
-    results: list[bytes | Location | Error | None],
+    results: list[T | Location | Error | None],
+    load: Callable[[list[Key], list[Location], float], Steps[list[T | Error | None]]],
     deadline: float,
 ) -> Steps[None]:
-    """Puts values in place of the locations among the results."""
-    # The keys may be a dict's view, which has no indexes.
-    keys = list(keys)
+    """Puts values in place of the locations among the results. `load` makes their buffers and fills them."""
     while found := {index: it for index, it in enumerate(results) if isinstance(it, Location)}:
-        get = client.fetch_located([keys[n] for n in found], list(found.values()))
-        for index, value in zip(found, (yield from step(get, _left(deadline))), strict=True):
+        loaded = yield from load([keys[n] for n in found], list(found.values()), _left(deadline))
+        for index, value in zip(found, loaded, strict=True):
             results[index] = value
-        # These were replaced by larger values after their lookup.
-        if grown := [index for index in found if isinstance(results[index], BufferTooSmallError)]:
-            locations = yield from step(client.locate([keys[n] for n in grown], intent), _left(deadline))
-            for index, location in zip(grown, locations, strict=True):
+        # These were replaced after their lookup, perhaps by values of another size.
+        if stale := [n for n in found if isinstance(results[n], BufferTooSmallError | NotFoundError)]:
+            locations = yield from step(client.locate([keys[n] for n in stale], intent), _left(deadline))
+            for index, location in zip(stale, locations, strict=True):
                 results[index] = location
 
 

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::fmt::{Display, Write};
 
-use kvferry_config::printable;
+use kvferry_config::escaped;
 use serde_json::json;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -40,7 +40,7 @@ pub(super) struct Finding {
 
 impl Finding {
     pub(super) fn ok(check: Check, message: impl Display) -> Self {
-        Self { level: Level::Ok, check, message: printable(&message.to_string()), remedy: None }
+        Self { level: Level::Ok, check, message: escaped(&message.to_string()), remedy: None }
     }
 
     pub(super) fn warning(check: Check, message: impl Display, remedy: impl Display) -> Self {
@@ -52,7 +52,7 @@ impl Finding {
     }
 
     pub(super) fn new(level: Level, check: Check, message: impl Display, remedy: impl Display) -> Self {
-        Self { level, remedy: Some(printable(&remedy.to_string())), ..Self::ok(check, message) }
+        Self { level, remedy: Some(escaped(&remedy.to_string())), ..Self::ok(check, message) }
     }
 
     /// From an error, whose own remedy follows a semicolon if it has one.

@@ -42,7 +42,7 @@ impl Gateway {
                 }
             }
         }
-        let remedy = "check that etcd 3.4 or later runs there with a quorum, and without TLS or users";
+        let remedy = "check that etcd 3.4 or later runs there with a quorum and enable-grpc-gateway, and without TLS or users";
         Err(Error::new(ErrorKind::Unreachable, format!("{}; {remedy}", causes.join("; "))))
     }
 }

@@ -11,8 +11,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::LocalBoxFuture;
-use kvferry_link::{Address, Arbiter, Leader, Legacy, MasterAddress, Term};
-use kvferry_wire::{Error, MASTER_PORT, Result, limits};
+use kvferry_link::{Address, Arbiter, Leader, Legacy, MasterAddress, Term, check_arbiter};
+use kvferry_wire::{Error, MASTER_PORT, Result};
 use serde_json::json;
 
 use crate::gateway::Gateway;
@@ -20,8 +20,6 @@ use crate::records::{bytes, number};
 
 const SCHEME: &str = "etcd://";
 const PORT: u16 = 2379;
-const MOST_MEMBERS: u64 = 16;
-const CLUSTER_BYTES: u64 = 255;
 /// Mooncake's, so that a master with its flags and a client without them meet.
 const USUAL_CLUSTER: &str = "mooncake_cluster";
 
@@ -51,21 +49,15 @@ impl Etcd {
         let bare = text.replace(SCHEME, "").replace("http://", "");
         let (members, cluster) = bare.split_once('/').unwrap_or((&bare, ""));
         let members: Vec<_> = members.split([',', ';']).filter(|member| !member.trim().is_empty()).collect();
-        limits::within(members.len() as u64, MOST_MEMBERS, "members of etcd")?;
         if members.is_empty() {
             return Err(Error::invalid(format!("{text:?} names no member of etcd")));
         }
-        let members =
-            members.iter().map(|member| Address::parse_peer(member, PORT)).collect::<Result<_>>()?;
         let inherited = kvferry_shard::variable("MC_STORE_CLUSTER_ID").unwrap_or_default();
         let mut names = [cluster, &inherited].into_iter().map(|name| name.trim().trim_end_matches('/'));
         let cluster = names.find(|name| !name.is_empty()).unwrap_or(USUAL_CLUSTER).to_owned();
-        limits::within(cluster.len() as u64, CLUSTER_BYTES, "bytes in a cluster's name")?;
-        if !cluster.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c)) {
-            return Err(Error::invalid(format!(
-                "{cluster:?} is no cluster name: use letters, digits and -_."
-            )));
-        }
+        check_arbiter(members.len(), &cluster)?;
+        let members =
+            members.iter().map(|member| Address::parse_peer(member, PORT)).collect::<Result<_>>()?;
         Ok(Self { gateway: Gateway::new(members), cluster })
     }
 

@@ -59,7 +59,7 @@ def put_options(config: ReplicateConfig, keys: int) -> tuple[int, Pin, list[str]
         )
     if config.nof_replica_num or config.dfs_replica_num:
         _settings.warn_once(
-            "nof_replica_num and dfs_replica_num are ignored: replicas are kept in memory only"
+            "nof_replica_num and dfs_replica_num are ignored: for a disk, set enable_ssd_offload"
         )
     groups = config.group_ids
     if groups is not None and len(groups) != keys:

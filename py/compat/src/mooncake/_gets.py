@@ -2,11 +2,13 @@
 
 import time
 from collections.abc import Callable, Sequence
+from typing import cast
 
-from kvferry import Error, NotFoundError
+from kvferry import Error
 from kvferry._native import Location, Memory
-from kvferry._results import fetch
-from kvferry._steps import run
+from kvferry._results import fetch, load_located
+from kvferry._steps import Steps, run, step
+from kvferry._types import Key
 from mooncake import _codes, _host
 from mooncake._connection import Connection
 from mooncake._host import BufferHandle
@@ -26,9 +28,7 @@ class Gets(Connection):
         return self.batch_get_buffer([key])[0]
 
     def batch_get_buffer(self, keys: Sequence[str], /) -> list[BufferHandle | None]:
-        return _codes.values(
-            _codes.outcomes(keys, lambda: self._load(keys, time.monotonic() + self._timeout))
-        )
+        return _codes.values(_codes.outcomes(keys, lambda: self._load(keys)))
 
     def get_into(self, key: str, buffer_ptr: int, size: int) -> int:
         return self.batch_get_into([key], [buffer_ptr], [size])[0]
@@ -54,25 +54,19 @@ class Gets(Connection):
     def _fetch(self, keys: Sequence[str]) -> Sequence[bytes | Error | None]:
         return _codes.outcomes(keys, lambda: run(fetch(self._core(), keys, "lease", self._timeout)))
 
-    def _load(self, keys: Sequence[str], deadline: float) -> list[BufferHandle | Error | None]:
-        def left() -> float:
-            return max(0.0, deadline - time.monotonic())
+    def _load(self, keys: Sequence[str]) -> list[BufferHandle | Error | None]:
+        def load(
+            keys: list[Key], found: list[Location], left: float
+        ) -> Steps[list[BufferHandle | Error | None]]:
+            handles = [_host.allocate(location.size, BufferHandle) for location in found]
+            outcomes = yield from step(client.get_located(keys, Memory.of(handles), None, found), left)
+            return [
+                handle if isinstance(it, int) else it for handle, it in zip(handles, outcomes, strict=True)
+            ]
 
-        client = self._core()
-        results: list[BufferHandle | Error | None] = [None] * len(keys)
-        indexes, locations = list(range(len(keys))), client.locate(keys, "lease").wait(left())
-        while True:
-            found = {}
-            for index, location in zip(indexes, locations, strict=True):
-                if isinstance(location, Location):
-                    found[index] = location
-                else:
-                    results[index] = location
-            handles = [_host.allocate(location.size, BufferHandle) for location in found.values()]
-            get = client.get_located([keys[n] for n in found], Memory.of(handles), None, list(found.values()))
-            for index, handle, outcome in zip(found, handles, get.wait(left()), strict=True):
-                results[index] = handle if isinstance(outcome, int) else outcome
-            # These were replaced after their lookup, perhaps by values of another size.
-            if not (indexes := [index for index in found if isinstance(results[index], NotFoundError)]):
-                return results
-            locations = client.locate([keys[n] for n in indexes], "lease").wait(left())
+        client, deadline = self._core(), time.monotonic() + self._timeout
+        results: list[BufferHandle | Location | Error | None] = [
+            *client.locate(keys, "lease").wait(self._timeout)
+        ]
+        run(load_located(client, keys, "lease", results, load, deadline))
+        return cast("list[BufferHandle | Error | None]", results)

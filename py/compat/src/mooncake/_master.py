@@ -85,7 +85,9 @@ def main() -> int:
         if "metrics_port" in flags:
             options["--admin-port"] = str(flags.port("metrics_port", 0))
         if etcd := _etcd(flags):
-            options |= {"--etcd": etcd, "--leader-lease": flags.get("ha_leader_lease_ttl_sec", "5") + "s"}
+            options["--etcd"] = etcd
+            if "ha_leader_lease_ttl_sec" in flags:
+                options["--leader-lease"] = flags["ha_leader_lease_ttl_sec"] + "s"
         words = (f"{option}={value}" for option, value in options.items())
         return _commands.master([_PROGRAM, f"--port={port}", *words])
 

@@ -48,7 +48,7 @@ class ReplicaDescriptor:
         return self._memory
 
     def get_disk_descriptor(self) -> NoReturn:
-        raise RuntimeError("this replica is in memory, not on a disk")
+        raise RuntimeError("kvferry describes every replica as in memory")
 
 
 def replicas_at(location: Location) -> list[ReplicaDescriptor]:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from kvferry import Error, InvalidArgumentError, _native
+from kvferry import AddressInUseError, DeadlineError, Error, InvalidArgumentError, UnreachableError, _native
 from mooncake import _settings
 from mooncake._running import InnerTransferEngine
 
@@ -82,14 +82,18 @@ class Setup:
     def _node(self, address: str, memory: _native.Memory | None = None) -> _native.Node:
         lent, wish = memory or self.global_segment_size, _settings.wish(self.protocol, self.rdma_devices)
         start = functools.partial(_native.Node, self.master_server_addr, address, lent, CONNECT_SECONDS, wish)
-        try:
-            return start(self._disk() if self.enable_ssd_offload and memory is None else None)
-        except Error as error:
-            if not str(error).startswith("the disk "):
-                raise
-            # The server is worth more than its disk.
-            _settings.warn_once(f"going on with memory alone: {error}")
+        if not self.enable_ssd_offload or memory is not None:
             return start()
+        disk = self._disk()
+        try:
+            return start(disk)
+        except (AddressInUseError, DeadlineError, UnreachableError):
+            raise
+        except Error as error:
+            # The server is worth more than its disk. If that was not the cause, this fails too.
+            node = start()
+            _settings.warn_once(f"going on with memory alone: {error}")
+            return node
 
     def _disk(self) -> tuple[str, int | None]:
         size = os.environ.get("MOONCAKE_OFFLOAD_TOTAL_SIZE_LIMIT_BYTES", "").strip()
