@@ -4,11 +4,11 @@ VENV := .venv
 BIN := $(VENV)/bin
 SOURCES := Cargo.toml Cargo.lock pyproject.toml $(shell find core transports master py bench tools -type f \
 	\( -name '*.rs' -o -name '*.py' -o -name '*.pyi' -o -name '*.toml' \) -not -path '*tests/*' \
-	-not -path 'bench/*.py' -not -path 'tools/engines/*' -not -path 'tools/simulator/*' -not -path 'tools/fuzz/*')
+	-not -path '*examples/*' -not -path 'bench/*.py' -not -path 'tools/engines/*' -not -path 'tools/simulator/*' -not -path 'tools/fuzz/*')
 CARGO := PYO3_PYTHON=$(abspath $(BIN))/python cargo
 
-.PHONY: demo test test-rdma test-gpu test-engines bench bench-master bench-rdma bench-ttft bench-hits \
-	bench-disk bench-recovery soak simulate simulate-bugs fuzz engines lint wire install clean
+.PHONY: demo test test-rdma test-gpu test-engines test-dist bench bench-master bench-rdma bench-ttft bench-hits \
+	bench-disk bench-recovery soak simulate simulate-bugs fuzz engines lint wire dist install clean
 
 demo: install
 	$(BIN)/kvferry demo
@@ -108,6 +108,19 @@ FLATC ?= flatc
 wire:
 	$(FLATC) --rust -o core/wire/src core/wire/wire.fbs
 
+# Wheels and source packages, in dist/. Zig is the linker, since it can link against an older glibc than this host's.
+dist:
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet 'maturin[zig]>=1.9.4,<2' build
+	rm -rf dist
+	PATH=$(abspath $(BIN)):$$PATH maturin build --release --strip --zig --compatibility manylinux_2_28 --out dist
+	$(BIN)/maturin sdist --out dist
+	$(BIN)/python -m build --outdir dist py/compat
+
+# Installs those, and the last commit, in every way that the manual gives.
+test-dist: install dist
+	$(BIN)/pytest py/package_tests $(ARGS)
+
 install: $(VENV)/.installed
 
 $(VENV)/.installed: $(SOURCES)
@@ -116,4 +129,4 @@ $(VENV)/.installed: $(SOURCES)
 	touch $@
 
 clean:
-	rm -rf $(VENV) target .cache
+	rm -rf $(VENV) target dist .cache

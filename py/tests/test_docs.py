@@ -1,4 +1,4 @@
-"""The manual's examples, and the names that the migration guide promises."""
+"""The manual's Python examples, its links, and the names that the migration guide promises."""
 
 import inspect
 import re
@@ -13,11 +13,22 @@ from support import run, script
 DOCS = Path(__file__).parents[2] / "docs"
 
 
-def test_the_manuals_examples_run():
-    examples = re.findall(r"(?s)```python\n(.*?)```", (DOCS / "python.md").read_text("utf-8"))
+@pytest.mark.parametrize("page", ["../README.md", "python.md"])
+def test_the_python_examples_run(page):
+    examples = re.findall(r"(?s)```python\n(.*?)```", (DOCS / page).read_text("utf-8"))
     assert examples
     result = run(*script("\n".join(examples)))
     assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("page", [*DOCS.parent.glob("*.md"), *DOCS.glob("*.md")], ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, section in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if section:
+            titles = re.findall(r"(?m)^#+ (.*)", target.read_text("utf-8"))
+            assert section in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
 
 
 @pytest.mark.parametrize("owner", [MooncakeDistributedStore, MooncakeHostMemAllocator, TransferEngine])

@@ -4,6 +4,7 @@ import importlib.util
 import signal
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from kvferry import _native
 
@@ -15,7 +16,14 @@ def master(arguments: Sequence[str] | None = None) -> int:
 
 def kvferry() -> int:
     _release_ctrl_c()
-    return _native.run_kvferry(sys.argv, [sys.executable, sys.argv[0]])
+    status = _native.run_kvferry(sys.argv, [sys.executable, sys.argv[0]])
+    if sys.argv[1:2] == ["doctor"]:
+        from kvferry._installation import clash
+
+        # If Mooncake was installed second, none of the drop-in's code runs to say so.
+        if problem := clash(Path(__file__).parents[1]):
+            sys.exit(f"kvferry: {problem}")
+    return status
 
 
 def transfer_bench(arguments: Sequence[str] | None = None) -> int:

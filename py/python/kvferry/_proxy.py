@@ -216,7 +216,8 @@ def _url(text: str) -> str:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser("kvferry-proxy", description=__doc__)
+    example = "Example: kvferry-proxy --prefill http://p1:8000 --decode http://d1:8000"
+    parser = argparse.ArgumentParser("kvferry-proxy", description=__doc__, epilog=example)
     for role in ("prefill", "decode"):
         parser.add_argument(f"--{role}", type=_url, nargs="+", action="extend", required=True, metavar="URL")
     parser.add_argument("--host", default="127.0.0.1", help="where to listen (default: %(default)s)")
