@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use kvferry_auto::Choice;
 use kvferry_engine::Engine;
 use kvferry_link::{Address, HOW_TO_SET, Network, warn_of_strangers};
-use kvferry_master::{Master, Policy};
+use kvferry_master::{Eviction, Master, Policy};
 use kvferry_memory::{Region, RemoteAccess};
 use kvferry_node::{Node, NodeConfig};
 use kvferry_shard::{raise_descriptor_limit, warn_throttled};
@@ -102,7 +102,8 @@ fn prepare(
     let (engine, memory) = (Engine::start(network, here.into())?, committed(span_bytes)?);
     let address = memory.address();
     engine.register(vec![Region::of(Arc::new(memory), RemoteAccess::ReadWrite)])?;
-    let master = Master::start(network, here, Policy::default())?;
+    // A case reads back its last writes, which only this policy is sure to keep.
+    let master = Master::start(network, here, Policy { eviction: Eviction::Lru, ..Policy::default() })?;
     let (capacity_bytes, connect_timeout) = (POOL_SPANS * span_bytes, Duration::from_secs(3));
     let config =
         NodeConfig { master: master.address().into(), address: here.into(), capacity_bytes, connect_timeout };

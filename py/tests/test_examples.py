@@ -78,13 +78,16 @@ def site(tmp_path_factory):
             "/nvme": str(folder),
             r"\d+(Gi|Ti|G)B\b": "256MiB",
             "100Gb/s": "1Mb/s",
+            "--tokens 8192": "--tokens 256",
         }
 
         def words(line):
             for theirs, ours in here.items():
                 line = re.sub(theirs, ours, line)
             name, *rest = shlex.split(line)
-            flags = [flag for pattern, flag in BRIEFLY.items() if re.match(pattern, line)]
+            flags = [flag for pattern, flag in BRIEFLY.items() if re.match(pattern, line)] * (
+                "--duration" not in line
+            )
             return [
                 *idle.prefix,
                 "env",

@@ -37,6 +37,8 @@ pub(super) struct Member {
     pub(super) standing: Standing,
     pub(super) capacity_bytes: u64,
     pub(super) claimed_bytes: u64,
+    /// How many times running a large value that was due for eviction has been passed over.
+    pub(super) reprieves: u32,
     pub(super) last_heard: Millis,
     /// The sequence of the first claim that may be written to it.
     pub(super) floor: u64,

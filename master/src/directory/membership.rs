@@ -76,6 +76,7 @@ impl Directory {
                     came_from,
                     errands: request.runs_errands.then(Errands::default),
                     drain: None,
+                    reprieves: 0,
                     tier,
                     version: request.version,
                     throughput: Default::default(),

@@ -128,14 +128,14 @@ impl Directory {
     }
 
     fn make_room(&mut self, plan: &mut Plan, slot: usize, needed: u64) -> Result<(), Status> {
-        let member = &self.members[slot];
-        if needed > member.capacity_bytes {
+        if needed > self.members[slot].capacity_bytes {
             return Err(Status::NoSpace);
         }
         if let Some((_, verdict)) = plan.refused.get(&slot).filter(|(least, _)| needed >= *least) {
             return Err(*verdict);
         }
         let victims = self.victims_for(slot, needed).map_err(|short| {
+            let member = &self.members[slot];
             let foreign_claims = member.claimed_bytes.saturating_sub(*plan.claimed_on(member.info.id));
             let verdict = if short <= foreign_claims { Status::Busy } else { Status::NoSpace };
             plan.refused.insert(slot, (needed, verdict));

@@ -14,6 +14,8 @@ pub(super) type Victims = SmallVec<[u32; 4]>;
 const CHOICE: usize = 64;
 /// A value is passed over only for those that have been unused for at least this share of its own time.
 const PATIENCE_DIVISOR: u64 = 64;
+/// And only so many times in a row, or a stream of small values would evict each other beside stale large ones.
+const MOST_REPRIEVES: u32 = 16;
 
 impl Directory {
     pub(super) fn in_line(&self, slot: usize) -> impl Iterator<Item = (u32, Rank)> {
@@ -27,7 +29,7 @@ impl Directory {
     }
 
     /// The error is what would still be lacking if all went that may.
-    pub(super) fn victims_for(&self, slot: usize, needed: u64) -> Result<Victims, u64> {
+    pub(super) fn victims_for(&mut self, slot: usize, needed: u64) -> Result<Victims, u64> {
         let (short, mut freed) = (self.shortage(slot, needed), 0);
         let (mut victims, mut in_line) = (Victims::new(), self.in_line(slot));
         while freed < short {
@@ -35,6 +37,7 @@ impl Directory {
             freed += self.footprint(entry);
             victims.push(entry);
         }
+        drop(in_line);
         let gap = Gap { bytes: short, capacity: self.members[slot].capacity_bytes };
         if gap.waste(freed, victims.len()) == 0 || self.policy.eviction == Eviction::Lru {
             return Ok(victims);
@@ -47,7 +50,12 @@ impl Directory {
             is_needed
         });
         let waste = gap.waste(freed, victims.len());
-        Ok((waste > 0).then(|| self.closer_victims(slot, gap, waste)).flatten().unwrap_or(victims))
+        let reprieves = self.members[slot].reprieves;
+        let may_choose = waste > 0 && reprieves < MOST_REPRIEVES;
+        let closer = may_choose.then(|| self.closer_victims(slot, gap, waste)).flatten();
+        let is_spared = closer.as_ref().is_some_and(|closer| !closer.contains(&victims[0]));
+        self.members[slot].reprieves = if is_spared { reprieves + 1 } else { 0 };
+        Ok(closer.unwrap_or(victims))
     }
 
     fn closer_victims(&self, slot: usize, gap: Gap, than: u64) -> Option<Victims> {

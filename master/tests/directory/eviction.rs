@@ -76,11 +76,12 @@ fn a_flood_of_leases_leaves_half_of_the_pool_to_puts_and_the_latest_leases_hold(
 }
 
 #[test]
-fn a_large_value_is_not_evicted_for_a_small_one_but_does_not_stay_for_ever() {
-    let mut master = Harness::new(&[300 * 64]);
+fn a_large_value_is_not_evicted_for_a_few_small_ones_but_for_a_stream_of_them() {
+    let (mut master, later) = (Harness::new(&[300 * 64]), names("later", 250));
     master.put(claim(&["large"], 100 * 64));
-    names("small", 250).iter().for_each(|name| drop(master.put(claim(&[name], 64))));
+    names("small", 210).iter().for_each(|name| drop(master.put(claim(&[name], 64))));
     assert!(master.has("large") && !master.has("small0"));
-    names("later", 15_000).chunks(10).for_each(|batch| drop(master.put(claim(&strs(batch), 64))));
+    later.iter().for_each(|name| drop(master.put(claim(&[name], 64))));
     assert!(!master.has("large"));
+    assert_eq!(present(&mut master, &later), [true; 250]);
 }
