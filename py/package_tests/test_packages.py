@@ -114,9 +114,9 @@ def test_a_mixed_installation_is_named_with_the_command_that_mends_it(is_mooncak
     if is_mooncake_first:
         attempts += [attempt("env/bin/python", "-c", DROP_IN), attempt("env/bin/mooncake_master", "--help")]
     assert all(result.returncode == 1 for result in attempts)
-    (remedy,) = {result.stderr.splitlines()[-1] for result in attempts}
-    assert MOONCAKE in remedy
-    output("sh", "-c", remedy)
+    remedies = [result.stderr.splitlines()[-1] for result in attempts]
+    assert all(f"uninstall --yes {MOONCAKE} && " in remedy for remedy in remedies)
+    output("sh", "-c", remedies[-1])
     check("env/bin/python")
     assert "kvferry" in output("env/bin/mooncake_master", "--help")
     output("env/bin/kvferry", "doctor", "--offline")
