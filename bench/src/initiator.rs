@@ -3,10 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use kvferry_client::{Client, ClientConfig};
 use kvferry_engine::Engine;
 use kvferry_link::{Address, Network};
+use kvferry_memory::Mapping;
 use kvferry_wire::limits;
 
 use crate::control::{Control, Prepared, Request};
@@ -28,6 +29,8 @@ pub(crate) fn run(target: &Address, sweep: &Sweep) -> Result<()> {
     let shapes = shapes(sweep)?;
     let span_bytes =
         shapes.iter().map(|shape| shape.least_span()).fold(sweep.span.0.max(limits::MIB), u64::max);
+    Mapping::check_affordable(span_bytes.saturating_mul(2))
+        .context("lower --span, --block, --batch or --threads")?;
     let (source, back) = (Arc::new(committed(span_bytes)?), Arc::new(committed(span_bytes)?));
     let network = crate::network(&sweep.choice)?;
     let mut control = Control::connect(target, network.token.as_deref())?;

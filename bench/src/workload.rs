@@ -23,6 +23,7 @@ pub(crate) fn committed(bytes: u64) -> Result<Mapping> {
         ByteSize(bytes),
         ByteSize(LARGEST_SPAN)
     );
+    Mapping::check_affordable(bytes)?;
     let mut memory = Mapping::new(bytes)?;
     memory.as_mut_slice().fill(1);
     Ok(memory)

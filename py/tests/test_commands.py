@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import re
 import signal
 
@@ -84,6 +85,17 @@ def test_a_bad_command_line_fails_with_its_cause(refusing, taken, line, message)
     assert result.returncode in (1, 2)
     assert message.format(**names) in result.stderr
     assert not re.search("panic|Traceback", result.stderr)
+
+
+@pytest.mark.parametrize(
+    ("line", "flag"), [("transfer_bench --span 32GiB", "--span"), ("kvferry demo --tokens 131072", "--tokens")]
+)
+def test_a_run_that_outgrows_the_machine_is_refused(line, flag):
+    if os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") > 48 << 30:
+        pytest.skip("this machine has room for it")
+    result = run_command(*line.split())
+    assert result.returncode == 1
+    assert re.search(f"{flag}.* to spare", result.stderr)
 
 
 SERVERS = {

@@ -78,6 +78,7 @@ def site(tmp_path_factory):
             "/nvme": str(folder),
             r"\d+(Gi|Ti|G)B\b": "256MiB",
             "100Gb/s": "1Mb/s",
+            r"--batch \d{4}": "--batch 4",
             "--tokens 8192": "--tokens 256",
         }
 

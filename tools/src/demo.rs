@@ -53,6 +53,7 @@ pub(crate) fn run(arguments: &Arguments, launcher: &[OsString]) -> Result<()> {
 }
 
 fn conduct(network: &Network, prompt: Prompt, launcher: &[OsString]) -> Result<()> {
+    Mapping::check_affordable(3 * prompt.bytes()).context("lower --tokens")?;
     let master = Master::start(network, (Ipv4Addr::LOCALHOST, 0).into(), Policy::default())?;
     let (tokens, size, piece) =
         (prompt.blocks * BLOCK_TOKENS, ByteSize(prompt.bytes()), ByteSize(PIECE_BYTES));

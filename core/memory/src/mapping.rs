@@ -4,6 +4,7 @@
 use std::ffi::c_void;
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
+use std::path::Path;
 use std::ptr;
 
 use kvferry_shard::{Piece, Process};
@@ -11,7 +12,7 @@ use kvferry_wire::limits::MIB;
 use kvferry_wire::{Error, Result};
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous, munmap};
 
-use crate::ByteSize;
+use crate::{ByteSize, spare_bytes};
 
 pub(crate) const HUGE_PAGE_BYTES: u64 = 2 * MIB;
 /// From Linux 6.1. It gives a file huge pages even where the host's default for shared memory is none.
@@ -31,6 +32,18 @@ impl Mapping {
     /// Zeroed memory of this process alone.
     pub fn new(length: u64) -> Result<Self> {
         Self::reserve(length, ProtFlags::READ | ProtFlags::WRITE).map(Self::advised)
+    }
+
+    /// Refuses `bytes` that are about to be touched, if the kernel would have to kill something for them.
+    pub fn check_affordable(bytes: u64) -> Result<()> {
+        let spare = spare_bytes(Path::new("/"));
+        if bytes > spare {
+            let (needed, spare) = (ByteSize(bytes), ByteSize(spare));
+            return Err(Error::invalid(format!(
+                "it needs {needed} of memory, and its machine or cgroup has {spare} to spare"
+            )));
+        }
+        Ok(())
     }
 
     /// All of a file in memory, which must not be able to shrink.

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Weak, mpsc};
 
 use event_listener::Event;
-use kvferry_shard::{Piece, Source, block_on};
+use kvferry_shard::{Piece, Source, block_on, is_simulated};
 use kvferry_wire::limits::MIB;
 use kvferry_wire::{self as wire, Error, Result};
 use parking_lot::Mutex;
@@ -59,7 +59,9 @@ impl Pool {
         is_shared: bool,
         prepare: impl FnMut(wire::Range) + Send + 'static,
     ) -> Result<Arc<Self>> {
-        Self::within(bytes, is_shared, prepare, || headroom::spare_bytes(Path::new("/")))
+        // A simulated world replays from its seed alone, whatever else the real machine does.
+        let spare_bytes = || if is_simulated() { u64::MAX } else { headroom::spare_bytes(Path::new("/")) };
+        Self::within(bytes, is_shared, prepare, spare_bytes)
     }
 
     fn within(

@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use crate::now;
+use crate::{is_simulated, now};
 
 const SMALL_BYTES: u64 = 64 << 10;
 /// A sighting counts until the end of the next spell.
@@ -30,7 +30,8 @@ pub fn note_peers_small_calls() {
 
 /// Whether this process has made or served any.
 pub fn has_small_calls() -> bool {
-    OWN.is_fresh(now())
+    // Simulated worlds share this process, and must not hear of each other.
+    !is_simulated() && OWN.is_fresh(now())
 }
 
 pub(crate) fn are_about(time: Instant) -> bool {
