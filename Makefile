@@ -13,11 +13,11 @@ CARGO := PYO3_PYTHON=$(abspath $(BIN))/python cargo
 demo: install
 	$(BIN)/kvferry demo
 
-# The Rust tests run once on each driver. The Python tests see to both themselves.
+# The Rust tests run once on each driver. The Python tests see to both themselves, and mostly wait.
 test: install
 	$(CARGO) test --locked --workspace --exclude kvferry-py --exclude kvferry-simulator
 	KVFERRY_DRIVER=epoll $(CARGO) test --locked --workspace --exclude kvferry-py --exclude kvferry-simulator --tests
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 # A thousand seeds. ARGS='--seeds 100000' runs more, and ARGS='--replay SEED' shows one.
 simulate:

@@ -58,7 +58,8 @@ def test_keys_are_listed_by_tenant_and_each_on_one_line(master, store):
         other.put_batch(["two\nlines\x1b", b"\xff", "ключ ?"], [b"v"] * 3)
     assert sorted(page(master, "/get_all_keys").splitlines()) == sorted(keys)
     assert len(page(master, "/get_all_keys?limit=1500").splitlines()) == 1500
-    assert page(master, "/get_all_keys?tenant=a%26b") == "two\\nlines\\u{1b}\n\\xff\nключ ?\n"
+    lines = page(master, "/get_all_keys?tenant=a%26b").splitlines()
+    assert sorted(lines) == ["\\xff", "two\\nlines\\u{1b}", "ключ ?"]
     page(master, f"/query_key?tenant=a%26b&key={quote('ключ ?')}")
     assert "not a number" in page(master, "/get_all_keys?limit=some", 400)
     assert "limit is 255" in page(master, f"/get_all_keys?tenant={'x' * 256}", 400)

@@ -88,7 +88,8 @@ def test_a_bad_command_line_fails_with_its_cause(refusing, taken, line, message)
 
 
 @pytest.mark.parametrize(
-    ("line", "flag"), [("transfer_bench --span 32GiB", "--span"), ("kvferry demo --tokens 131072", "--tokens")]
+    ("line", "flag"),
+    [("transfer_bench --span 32GiB", "--span"), ("kvferry demo --tokens 131072", "--tokens")],
 )
 def test_a_run_that_outgrows_the_machine_is_refused(line, flag):
     if os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") > 48 << 30:

@@ -188,7 +188,7 @@ def test_what_is_removed_while_a_node_is_cut_off_does_not_come_back(lone, master
         client("store.remove_batch(list(values('gone'))); upsert('replaced', 'better')")
         lone.last_master.stop()
     lone.master()
-    absent.expect("drops its values")
+    absent.expect("drops the values in its memory")
     assert client("lacks('gone') and has('replaced', 'better') and has('kept')")
 
 
@@ -236,7 +236,7 @@ def test_with_etcd_an_expulsion_needs_no_witness(elected, blow):
     with elected.node_hosts[0].deaf_to(elected.master_hosts[0]):
         client("store.remove_batch(list(values('gone')))")
         elected.leader.strike(blow)
-        node.expect("drops its values")
+        node.expect("drops the values in its memory")
     assert client("lacks('gone')")
 
 
@@ -300,9 +300,8 @@ def test_a_leaver_waits_for_a_master_that_is_restarting(lone):
 
 def test_a_leaver_displaces_nothing_unless_pinned_and_says_what_it_loses(lone):
     leaver, full, client = lone.node(0), lone.node(1, lend="2MiB"), lone.client()
-    client(
-        "store.put_batch(['cold', 'warm'], [noise(MIB, 1), noise(MIB, 2)], prefer=[full])", full=full.address
-    )
+    client("store.put('cold', noise(MIB, 1), prefer=[full])", full=full.address)
+    client("store.put('warm', noise(MIB, 2), prefer=[full])")
     client("store.put('plain', noise(MIB, 3)); store.put('pinned', noise(MIB, 4), pin='hard')")
     assert leaver.stop(signal.SIGTERM) == 0
     assert "with 1 values that no other has room for" in leaver.log

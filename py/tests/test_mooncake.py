@@ -43,7 +43,7 @@ def test_a_failed_setup_gives_a_code_and_can_be_tried_again(unset, master, taken
         {"global_segment_size": "1023"},
         {"global_segment_size": "50%"},
         {"local_hostname": taken},
-        {"master_server_addr": f"etcd://{taken}"},
+        {"master_server_addr": f"redis://{taken}"},
     ):
         assert unset.setup(good | bad) == -600
     assert unset.setup(good) == 0

@@ -20,7 +20,8 @@ def flood(store):
 
 
 def test_a_full_pool_evicts_what_was_used_longest_ago(small):
-    small.put_batch(["a", "b", "c", "d"], [QUARTER] * 4)
+    for key in "abcd":
+        small.put(key, QUARTER)
     small.get("a")
     assert small.exists("b")
     small.put("e", QUARTER)

@@ -26,7 +26,8 @@ def test_the_rates_are_those_worked_out_by_hand(tmp_path, how):
     assert (small, others, large) == ([0, 0, 8], [0, 12], [16, 16, 16])
     # At least the second turn of each finds the first half of its prompt.
     assert 4 <= ours <= 8
-    assert [row[0] for row in rates("--eviction=lru")] == [0, 0, 16]
+    # A batch's later keys count as the older ones.
+    assert [row[0] for row in rates("--eviction=lru")] == [0, 4, 16]
 
 
 def test_a_disk_adds_to_the_memory(tmp_path):

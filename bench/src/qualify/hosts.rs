@@ -127,6 +127,12 @@ impl Asker {
         join_all(hosts.into_iter().map(meet)).await
     }
 
+    /// Why it no longer answers this process, if so.
+    pub(super) async fn fault_of(&self, host: &Host) -> Option<String> {
+        let (peer, call) = (self.peers.get(&host.address), self.call.renewed(2 * self.patience));
+        peer.ask::<Rails>(&call, self.terms(), ListRails {}).await.err().map(|error| error.to_string())
+    }
+
     /// One outcome for each peer. An error is the sender's own.
     pub(super) async fn trial(
         &self,

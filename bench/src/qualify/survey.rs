@@ -110,12 +110,21 @@ impl Survey<'_> {
                 let is_doubted = |link: &usize| ends(link).iter().any(|host| doubted.contains(host));
                 let (links, done) =
                     (waiting.iter().copied().filter(is_doubted).collect(), self.progress.position());
+                self.blame_the_silent(&doubted).await;
                 self.probe_twice(links).await;
                 waiting.retain(|link| self.findings.can_try(*link));
                 self.progress.set_position(done);
                 self.progress.set_length(done + waiting.len() as u64);
             }
         }
+    }
+
+    /// A host that has nothing left to send would otherwise pass for a row of dead links.
+    async fn blame_the_silent(&mut self, doubted: &HashSet<usize>) {
+        let (asker, hosts) = (self.asker, &self.findings.hosts);
+        let unblamed = doubted.iter().copied().filter(|host| hosts[*host].fault.is_none());
+        let faults = join_all(unblamed.map(async |host| (host, asker.fault_of(&hosts[host]).await))).await;
+        faults.into_iter().for_each(|(host, fault)| self.findings.hosts[host].fault = fault);
     }
 
     /// The links have one sender and one rail.

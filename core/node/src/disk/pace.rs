@@ -26,6 +26,14 @@ impl Pace {
         outcome
     }
 
+    /// For a step that says nothing of the disk's rate, but may hang.
+    pub(super) fn watch<T>(&self, step: impl FnOnce() -> T) -> T {
+        let was_late = self.0.lock().was_late;
+        let outcome = self.time(0, step);
+        self.0.lock().was_late |= was_late;
+        outcome
+    }
+
     pub(super) fn is_slow(&self) -> bool {
         let state = self.0.lock();
         state.was_late || state.due.is_some_and(|due| Instant::now() > due)

@@ -162,7 +162,9 @@ impl Writer {
         if !places.is_empty() {
             self.shared.pace.time(0, || self.erase(places)).map_err(fatal)?;
         }
-        chores.stamp.into_iter().try_for_each(|stamp| self.shared.folder.set_stamp(stamp)).map_err(fatal)?;
+        if let Some(stamp) = chores.stamp {
+            self.shared.pace.watch(|| self.shared.folder.set_stamp(stamp)).map_err(fatal)?;
+        }
         if !chores.dead.is_empty() {
             let mut ledger = self.shared.ledger.lock();
             for (version, tells_master) in chores.dead {
@@ -214,7 +216,7 @@ impl Writer {
         };
         let places: Vec<_> = entries.iter().map(place).collect();
         // Even after a failure, some of these entries may be in the file.
-        let written = open.index.0.write_all_at(&index, open.index.1);
+        let written = self.shared.pace.watch(|| open.index.0.write_all_at(&index, open.index.1));
         let mut ledger = self.shared.ledger.lock();
         for (entry, place) in entries.iter().zip(places) {
             let is_emptied = ledger.chores.empties;
@@ -276,10 +278,10 @@ impl Writer {
         let number = self.next_number;
         self.next_number = number.wrapping_add(1);
         self.segments.push_back(Segment { number, bytes: 0, versions: Vec::new() });
-        let values = self.shared.folder.values(number, private().create(true))?;
-        Ok(Open {
-            values: (values, 0),
-            index: (private().create_new(true).open(self.shared.folder.file(number, INDEX))?, 0),
+        self.shared.pace.watch(|| {
+            let values = self.shared.folder.values(number, private().create(true))?;
+            let index = private().create_new(true).open(self.shared.folder.file(number, INDEX))?;
+            Ok(Open { values: (values, 0), index: (index, 0) })
         })
     }
 
