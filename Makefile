@@ -14,10 +14,12 @@ demo: install
 	$(BIN)/kvferry demo
 
 # The Rust tests run once on each driver. The Python tests see to both themselves, and mostly wait.
+# Those of the disk run alone, since its writer steps back for any other work.
 test: install
 	$(CARGO) test --locked --workspace --exclude kvferry-py --exclude kvferry-simulator
 	KVFERRY_DRIVER=epoll $(CARGO) test --locked --workspace --exclude kvferry-py --exclude kvferry-simulator --tests
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --ignore py/tests/test_disk.py
+	$(BIN)/pytest py/tests/test_disk.py
 
 # A thousand seeds. ARGS='--seeds 100000' runs more, and ARGS='--replay SEED' shows one.
 simulate:
