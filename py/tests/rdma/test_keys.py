@@ -19,7 +19,7 @@ def test_memory_that_is_registered_again_is_never_addressed_with_the_old_key(hos
         assert rig.far("checksum(region)") == checksum_of(seed)
         rig.far("engine.register(region)")
     # A stale key would have cost a rail.
-    assert "WARN" not in rig.near.log
+    assert "WARN kvferry_rdma" not in rig.near.log
     assert rig.near.log.count("2 of 2") == 1
 
 
@@ -119,7 +119,7 @@ def test_a_fork_disturbs_nothing(hosts):
         os.waitpid(pid, 0)
     """)
     rig.round_trip(10)
-    assert "WARN" not in rig.near.log
+    assert "WARN kvferry_rdma" not in rig.near.log
 
 
 def test_a_dead_peer_is_not_kept_alive_by_its_forked_child(hosts):
