@@ -59,6 +59,12 @@ vllm_package() {
 
 vllm_link() { cp vllm-0.32.0/_C_AVX2.abi3.so vllm/lib/python3.11/site-packages/vllm/; }
 
+# Only those kernels are built, and on a newer processor vLLM would ask for others.
+vllm_avx2_only() {
+  local asks='torch\.cpu\._is_(avx512|amx)[a-z0-9_]*_supported\(\)'
+  grep -rlZE --include='*.py' "$asks" vllm/lib/python3.11/site-packages/vllm | xargs -0 sed -Ei "s/$asks/False/g"
+}
+
 model() {
   "$python" - <<'PYTHON'
 from huggingface_hub import snapshot_download
@@ -82,6 +88,6 @@ others() {
     aiofile aiofiles nvtx redis sortedcontainers
 }
 
-for step in base vllm_source vllm_package model vllm_kernels vllm_link others; do
+for step in base vllm_source vllm_package model vllm_kernels vllm_link vllm_avx2_only others; do
   once $step
 done
