@@ -7,6 +7,17 @@ import pytest
 import kvferry
 from support import PATIENCE, eventually, promptly, run, script, unread_bytes
 
+# The child ends when the test closes its input. It must not read any, since that is meant for its parent.
+FORK = """
+import select
+if os.fork() == 0:
+    os.write(2, b"forked")
+    closed = select.poll()
+    closed.register(0, select.POLLHUP)
+    closed.poll()
+    os._exit(0)
+"""
+
 
 @pytest.fixture
 def caller(processes, target):
@@ -118,8 +129,7 @@ def test_forks_while_other_threads_are_in_calls():
 
 def test_a_forked_child_does_not_keep_its_parents_port(caller):
     address = caller("engine.address")
-    # The child ends when the test closes its input.
-    caller("if os.fork() == 0: os.write(2, b'forked'); os.read(0, 1); os._exit(0)")
+    caller(FORK)
     caller.expect("forked")
     caller("engine.close()")
     with kvferry.Engine(address) as successor:
@@ -128,7 +138,7 @@ def test_a_forked_child_does_not_keep_its_parents_port(caller):
 
 def test_a_forked_child_does_not_keep_a_killed_parents_connections(engine, target):
     engine.write(target.address, b"1", target.base)
-    target("if os.fork() == 0: os.write(2, b'forked'); os.read(0, 1); os._exit(0)")
+    target(FORK)
     target.expect("forked")
     target.stop()
     with pytest.raises(kvferry.UnreachableError):
