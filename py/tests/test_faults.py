@@ -208,6 +208,17 @@ def test_a_standby_takes_over_and_calls_ride_it_out(elected, blow):
     assert client("has('kept') and has('new') and lacks('gone') and has('replaced', 'better')")
 
 
+def test_a_starting_node_waits_for_a_master_that_answers_but_does_not_lead_yet(elected):
+    words = [*elected.node_hosts[0].prefix, command("kvferry"), "node", "--lend=8MiB"]
+    words += ["--master", elected.master_hosts[1].at(PORT)]
+    hasty = elected.processes.start(*words, "--connect-timeout=1s")
+    patient = elected.processes.start(*words, "--connect-timeout=60s")
+    hasty.expect("kvferry: .* it is a standby")
+    patient.expect("waits to join: .* it is a standby")
+    elected.leader.stop(signal.SIGTERM)
+    patient.expect("lends")
+
+
 def test_a_client_whose_calls_are_all_short_still_finds_the_next_leader(elected, blow):
     _, client = elected.node(0), elected.client()
     client("put('kept')")

@@ -28,7 +28,7 @@ use kvferry_link::{
     Address, Call, Direct, MasterAddress, Masters, Network, Operation, Peers, Scope, Server, Terms,
 };
 use kvferry_memory::{ByteSize, Pool, Region, RemoteAccess};
-use kvferry_shard::{Driver, block_on, is_simulated};
+use kvferry_shard::{Driver, block_on, is_simulated, now};
 use kvferry_trial::WithTrials;
 use kvferry_wire::{Done, Drain, Draining, Error, ErrorKind, Leave, Range, Result, Role};
 use parking_lot::Mutex;
@@ -126,6 +126,7 @@ impl Node {
     ) -> Result<Self> {
         let masters = Arc::new(Masters::new(network, config.master.clone(), &scope));
         let call = scope.call(2 * config.connect_timeout)?;
+        let give_up = now() + config.connect_timeout;
         let route = masters.greet(&call, config.connect_timeout).await?;
         let place = call.bound(announce::choose(&network.listening.name(config.address), route)).await?;
         let direct = holdings.direct.clone();
@@ -142,7 +143,7 @@ impl Node {
             address.to_string(),
             place.beside_master,
         );
-        membership.enter(&call).await?;
+        membership.first_enter(&call, give_up).await?;
         let nodes = Peers::new(network.clone(), Role::Node, &scope);
         let courier = Courier {
             holdings: holdings.clone(),

@@ -25,6 +25,7 @@ const SLICE: usize = 2048;
 /// For a disk to erase what was removed, if the TTL allows.
 const ERASE_PATIENCE: Duration = Duration::from_secs(3);
 const POLL_PATIENCE: Duration = Duration::from_secs(1);
+const ENTRY_PAUSE: Duration = Duration::from_millis(100);
 
 pub(crate) struct Membership {
     holdings: Arc<Holdings>,
@@ -106,8 +107,25 @@ impl Membership {
         }
     }
 
+    /// A master that answers may still be taking over, or be replaced before the node is in.
+    pub(crate) async fn first_enter(&mut self, call: &Call, give_up: Instant) -> Result<()> {
+        use ErrorKind::{NotFound, Timeout, Unreachable};
+        let mut has_waited = false;
+        loop {
+            match self.enter(call).await {
+                Err(error) if matches!(error.kind(), Unreachable | Timeout | NotFound) && now() < give_up => {
+                    if !std::mem::replace(&mut has_waited, true) {
+                        tracing::info!("node {} waits to join: {error}", self.address);
+                    }
+                    call.pause(ENTRY_PAUSE).await.map_err(|_| error)?
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
     /// Joins, reports what the node holds, and takes the first orders.
-    pub(crate) async fn enter(&mut self, call: &Call) -> Result<()> {
+    async fn enter(&mut self, call: &Call) -> Result<()> {
         // It slept through a whole TTL, so it may have been expelled without anyone left to say so.
         if self.was_paused {
             self.start_afresh("it was paused for longer than its TTL").await;
