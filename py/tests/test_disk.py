@@ -63,7 +63,12 @@ def kept(store, keys, size=SIZE):
 
 
 def written(disk, key):
-    eventually(lambda: any(key.encode() in index.read_bytes() for index in disk.glob("*.index")))
+    def is_listed():
+        # An old index may go meanwhile.
+        with contextlib.suppress(FileNotFoundError):
+            return any(key.encode() in index.read_bytes() for index in disk.glob("*.index"))
+
+    eventually(is_listed)
 
 
 def contents(disk):
@@ -361,14 +366,31 @@ def test_seeded_calls_and_kills_never_give_a_stale_or_wrong_value(start, store):
     assert hits > 1000
 
 
+@contextlib.contextmanager
+def without_descriptors(node):
+    limits = resource.prlimit(node.popen.pid, resource.RLIMIT_NOFILE)
+    resource.prlimit(node.popen.pid, resource.RLIMIT_NOFILE, (3, limits[1]))
+    yield
+    resource.prlimit(node.popen.pid, resource.RLIMIT_NOFILE, limits)
+
+
+def test_the_tier_outlasts_a_lack_of_descriptors_while_it_spills(start, store, disk):
+    node, keys = start(), fill(store, "value")
+    written(disk, keys[-1])
+    with without_descriptors(node):
+        # Each of these fills a segment.
+        for number in range(3):
+            with contextlib.suppress(kvferry.Error):
+                store.put(f"large-{number}", bytes(MIB), timeout=1)
+        node.expect("cannot write for now")
+    assert kept(store, keys) == keys
+
+
 def test_a_value_outlasts_a_lack_of_descriptors(start, store, disk):
     node, keys = start(), fill(store, "value")
     written(disk, keys[-1])
     assert kept(store, keys[1:2])
-    limits = resource.prlimit(node.popen.pid, resource.RLIMIT_NOFILE)
-    resource.prlimit(node.popen.pid, resource.RLIMIT_NOFILE, (3, limits[1]))
-    with contextlib.suppress(kvferry.Error):
+    with without_descriptors(node), contextlib.suppress(kvferry.Error):
         store.get(keys[0], timeout=1)
-    resource.prlimit(node.popen.pid, resource.RLIMIT_NOFILE, limits)
     node.expect("cannot read a value for now")
     assert kept(store, keys) == keys

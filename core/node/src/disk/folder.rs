@@ -125,6 +125,11 @@ pub(super) fn private() -> OpenOptions {
     OpenOptions::new().write(true).mode(0o600).clone()
 }
 
+/// Whether the process lacks descriptors or memory, which says nothing against the disk.
+pub(super) fn is_shortage(cause: &io::Error) -> bool {
+    matches!(Errno::from_io_error(cause), Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM))
+}
+
 pub(super) fn unless_gone(outcome: io::Result<()>) -> io::Result<()> {
     outcome.or_else(|cause| if cause.kind() == ErrorKind::NotFound { Ok(()) } else { Err(cause) })
 }

@@ -11,9 +11,9 @@ use futures_lite::future::block_on;
 use kvferry_memory::scatter;
 use kvferry_shard::{Descriptor, Source, warn_throttled};
 use kvferry_wire::Value;
-use rustix::io::Errno;
 
 use super::Shared;
+use super::folder::is_shortage;
 use super::format::{BLOCK_BYTES, Checksum};
 use super::ledger::Place;
 use super::reads::{READ_BYTES, Reads};
@@ -121,7 +121,7 @@ fn end(shared: &Shared, Loading { load, checksum, outcome, .. }: Loading) {
 }
 
 fn fail(shared: &Shared, load: &Load, cause: &io::Error) {
-    if matches!(Errno::from_io_error(cause), Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM)) {
+    if is_shortage(cause) {
         return warn_throttled!("{shared} cannot read a value for now, and keeps it: {cause}");
     }
     // Its segment has just been deleted to make room, most likely.

@@ -5,12 +5,14 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read};
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use kvferry_memory::{ByteSize, Mapping};
+use kvferry_shard::warn_throttled;
 use kvferry_wire::limits::MIB;
 use kvferry_wire::{NodeId, Value, Version};
 
-use super::folder::{INDEX, VALUES, private, unless_gone};
+use super::folder::{INDEX, VALUES, is_shortage, private, unless_gone};
 use super::format::{BLOCK_BYTES, Checksum, ERASED, Entry};
 use super::ledger::{Ledger, Place};
 use super::{SLICE, Shared};
@@ -26,6 +28,9 @@ const SEGMENT_BYTES: u64 = 1024 * MIB;
 
 /// For more indexes than this, one flush of the whole file system is quicker.
 const MOST_SYNCS: usize = 128;
+
+const SHORTAGE_WAITS: u32 = 600;
+const SHORTAGE_PAUSE: Duration = Duration::from_millis(50);
 
 /// On Linux it applies to one thread.
 const NICENESS: i32 = 10;
@@ -155,7 +160,7 @@ impl Writer {
         let fatal = |cause: io::Error| io::Error::other(cause.to_string());
         if chores.empties {
             (self.open, self.segments, self.used_bytes) = Default::default();
-            self.shared.pace.time(0, || self.shared.folder.empty()).map_err(fatal)?;
+            self.shared.pace.time(0, || self.patiently(|| self.shared.folder.empty())).map_err(fatal)?;
             let mut ledger = self.shared.ledger.lock();
             ledger.is_emptying = ledger.chores.empties;
         }
@@ -163,7 +168,8 @@ impl Writer {
             self.shared.pace.time(0, || self.erase(places)).map_err(fatal)?;
         }
         if let Some(stamp) = chores.stamp {
-            self.shared.pace.watch(|| self.shared.folder.set_stamp(stamp)).map_err(fatal)?;
+            let set = || self.shared.folder.set_stamp(stamp);
+            self.shared.pace.watch(|| self.patiently(set)).map_err(fatal)?;
         }
         if !chores.dead.is_empty() {
             let mut ledger = self.shared.ledger.lock();
@@ -185,7 +191,8 @@ impl Writer {
             .for_each(|place| by_segment.entry(place.segment).or_default().push(place.position));
         let are_many = by_segment.len() > MOST_SYNCS;
         by_segment.into_iter().try_for_each(|(segment, positions)| {
-            unless_gone(private().open(self.shared.folder.file(segment, INDEX)).and_then(|index| {
+            let open = || private().open(self.shared.folder.file(segment, INDEX));
+            unless_gone(self.patiently(open).and_then(|index| {
                 positions.into_iter().try_for_each(|position| index.write_all_at(&ERASED, position))?;
                 if are_many { Ok(()) } else { index.sync_data() }
             }))
@@ -278,11 +285,26 @@ impl Writer {
         let number = self.next_number;
         self.next_number = number.wrapping_add(1);
         self.segments.push_back(Segment { number, bytes: 0, versions: Vec::new() });
-        self.shared.pace.watch(|| {
+        let open = || {
             let values = self.shared.folder.values(number, private().create(true))?;
             let index = private().create_new(true).open(self.shared.folder.file(number, INDEX))?;
             Ok(Open { values: (values, 0), index: (index, 0) })
-        })
+        };
+        self.shared.pace.watch(|| self.patiently(open))
+    }
+
+    /// Repeats a step that opens files, since a burst of connections is no reason to lose the tier.
+    fn patiently<T>(&self, step: impl Fn() -> io::Result<T>) -> io::Result<T> {
+        for _ in 0..SHORTAGE_WAITS {
+            match step() {
+                Err(cause) if is_shortage(&cause) => {
+                    warn_throttled!("{} cannot write for now, and waits: {cause}", self.shared);
+                    std::thread::sleep(SHORTAGE_PAUSE);
+                }
+                outcome => return outcome,
+            }
+        }
+        step()
     }
 
     fn make_room(&mut self, bytes: u64) -> io::Result<()> {
