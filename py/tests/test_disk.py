@@ -95,14 +95,14 @@ def test_evicted_values_of_any_size_come_through_the_same_get(start, master, mon
 
 
 def test_the_oldest_make_way_and_the_master_hears_of_it(start, store, disk):
-    start("4MiB")
-    keys = fill(store, "key", 256)
+    node, keys = start("4MiB"), fill(store, "key", 256)
     written(disk, keys[-1])
     eventually(
         lambda: store.exists_batch(keys) == [key in found for found in [kept(store, keys)] for key in keys]
     )
     assert 40 <= len(kept(store, keys)) <= 80
     assert not store.exists(keys[0])
+    node.stop()
     assert sum(path.stat().st_size for path in disk.iterdir()) <= 4 * MIB + KIB
 
 
