@@ -1,4 +1,4 @@
-# Needs Rust, Python 3.10 or later with venv, a C compiler and make. Everything else goes into .venv.
+# Needs Rust, Python 3.10 or later with venv, a C compiler, make and git. Everything else goes into .venv.
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
