@@ -5,6 +5,7 @@ import contextlib
 import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -83,8 +84,9 @@ def test_the_local_socket_asks_for_the_token_too(target, token, processes, same_
     hello, request = frames.record_write(target.address, b"stranger", target.base)
     token(TOKEN)
     guarded = processes.target(8)
-    sockets = run("ss", "-xlpH").stdout
-    (name,) = re.findall(rf"@(kvferry-\w+) .*pid={guarded.popen.pid},", sockets)
+    held = {fd.resolve().name for fd in Path(f"/proc/{guarded.popen.pid}/fd").iterdir()}
+    sockets = re.findall(r"(\d+) @(kvferry-\w+)$", Path("/proc/net/unix").read_text(), re.MULTILINE)
+    (name,) = {name for inode, name in sockets if f"socket:[{inode}]" in held}
     with socket.socket(socket.AF_UNIX) as connection:
         connection.connect(f"\0{name}")
         assert b"the cluster token is required" in frames.answer_to(connection, hello + request)
