@@ -127,8 +127,13 @@ impl Initiator<'_> {
         let written = measure(&mut self.control, duration(Direction::Write), writers.collect())?;
 
         // Each thread's last round of writes is what the target still holds.
-        let kept: Vec<_> =
+        let mut kept: Vec<_> =
             written.calls.iter().map(|calls| calls.saturating_sub(layout.rows)..*calls).collect();
+        if suite == Suite::Store && shape.threads > 1 {
+            // Unless a thread that stopped later has evicted it. One more round from each fits whatever their pace.
+            kept = kept.iter().map(|last| last.end..2 * last.end - last.start).collect();
+            workload.put_side_by_side(layout, &kept)?;
+        }
         let readers = kept.iter().enumerate().map(|(thread, kept)| {
             move |call| workload.read(suite, layout, thread, kept.start + call % (kept.end - kept.start))
         });

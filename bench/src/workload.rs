@@ -1,6 +1,7 @@
 //! The calls that a case makes through kvferry, and the check of their bytes.
 
 use std::sync::Arc;
+use std::{ops, thread};
 
 use anyhow::{Result, ensure};
 use kvferry_client::{Client, PutOptions, Wanted};
@@ -108,6 +109,17 @@ impl Workload {
         let results =
             self.client.put(layout.keys(thread, call), sizes, buffers, PutOptions::default()).wait()?;
         Ok(results.into_iter().collect::<Result<(), _>>()?)
+    }
+
+    /// Each thread makes the writes of these numbers to the store.
+    pub(crate) fn put_side_by_side(&self, layout: &Layout, calls: &[ops::Range<u64>]) -> Result<()> {
+        let put = |thread: usize| {
+            calls[thread].clone().try_for_each(|call| self.write(Suite::Store, layout, thread, call))
+        };
+        thread::scope(|scope| {
+            let writers: Vec<_> = (0..calls.len()).map(|thread| scope.spawn(move || put(thread))).collect();
+            writers.into_iter().try_for_each(|writer| writer.join().expect("a writer panicked"))
+        })
     }
 
     /// Reads back what the write of the same number wrote.

@@ -177,6 +177,14 @@ def test_the_bench_runs_both_ends_and_prints_each_case_as_json():
         assert row["plain"]["gb_per_s"] > 0
 
 
+def test_the_bench_reads_back_on_a_busy_host_where_its_writers_stop_far_apart(processes):
+    one_core = ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0)))]
+    processes.python(one_core).send("while True: pass")
+    sweep = ["--suite", "store", "--block", "64KiB", "--batch", "1", "--threads", ",".join(["8"] * 16)]
+    result = run(*one_core, command("transfer_bench"), *sweep, "--duration", "20ms", "--span", "1MiB")
+    assert result.returncode == 0, result.stderr
+
+
 def test_a_bench_target_serves_one_initiator_after_another(processes):
     target = bench_target(processes)
     for suite in ("engine", "store"):
