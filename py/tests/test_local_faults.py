@@ -26,15 +26,15 @@ def resident(python, kind):
     return int(re.search(rf"Rss{kind}:\s+(\d+)", status)[1]) * 1024
 
 
-def frozen_midway(start, statement, kind="Shmem"):
-    """A process from `start`, stopped when the statement has touched some of its memory and not all."""
+def frozen_midway(start, statement, kind="Shmem", past=8 * MIB):
+    """A process from `start`, stopped once the statement has touched `past` bytes of its memory, not all."""
     for _ in range(10):
         python = start()
         before = resident(python, kind)
         python.pause()
         python.send(statement)
         deadline = time.monotonic() + 20
-        while resident(python, kind) - before < 8 * MIB:
+        while resident(python, kind) - before < past:
             assert time.monotonic() < deadline, "it never began to copy"
             python.resume()
             time.sleep(0.0005)
@@ -50,7 +50,7 @@ def client(processes, store):
     """Starts a client that has its connections, a large `buffer`, and a forked child that outlives it."""
 
     def start():
-        python = processes.python()
+        python = processes.python(KVFERRY_SHARDS="2")
         python(
             "store, buffer = kvferry.Store(master), bytearray(b'!') * size", master=store.master, size=LARGE
         )
@@ -102,7 +102,8 @@ def test_a_frozen_writer_that_wakes_spoils_no_value(store, client):
 def test_a_frozen_reader_gets_its_value_though_it_was_removed(store, client):
     value = noise(MIB) * (LARGE // MIB)
     store.put("large", value)
-    reader = frozen_midway(client, "store.get_into('large', buffer)")
+    # Past the half, both of its stripes hold the value. One that had yet to ask for it would find it gone.
+    reader = frozen_midway(client, "store.get_into('large', buffer)", past=LARGE // 2 + 8 * MIB)
     with promptly():
         assert store.remove("large", force=True)
     values = churn(store)
