@@ -154,7 +154,8 @@ impl Stripe {
             {
                 return Ok((copy_through(&pool, request, &payload, &local, connection).await?, Path::Local));
             }
-            let statuses = statuses_of(request, connection.ask(&message, &pieces.sources).await?)?;
+            connection.send_in_place(&message, &pieces.sources).await?;
+            let statuses = statuses_of(request, connection.reply(message.name()).await?)?;
             if statuses.iter().all(|status| *status == Status::Ok) {
                 connection.receive_payload(&pieces.sinks).await?;
             } else if !request.write {

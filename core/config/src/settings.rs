@@ -162,6 +162,10 @@ table![
         Setting::new("tcp_congestion", Process, Kind::Text, "The congestion control of kvferry's sockets")
             .variables(&["KVFERRY_TCP_CONGESTION"])
             .otherwise("the host's, but CUBIC in place of BBR"),
+    TCP_ZERO_COPY =
+        Setting::new("tcp_zero_copy", Process, Kind::Number(0, 1), "0 copies large payloads into the socket")
+            .variables(&["KVFERRY_TCP_ZERO_COPY"])
+            .default("1"),
     CLUSTER_ID = Setting::new("cluster_id", Process, Kind::Text, "The cluster's name in etcd")
         .variables(&["MC_STORE_CLUSTER_ID"])
         .default("mooncake_cluster"),

@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use futures_lite::future::or;
 use kvferry_memory::{PoolView, Rounds};
-use kvferry_shard::{Cursor, Sink, Source, timeout};
-use kvferry_wire::{Error, ErrorKind, FrameDecoder, FrameError, Message, Result, encode, limits};
+use kvferry_shard::{Cursor, Pipe, Sink, Source, timeout};
+use kvferry_wire::{Error, ErrorKind, FrameDecoder, FrameError, Hello, Message, Result, encode, limits};
 
 use crate::detour::Detours;
 use crate::room::{Guest, Room, Seat};
-use crate::{Stream, staging};
+use crate::{Stream, splicing, staging};
 
 /// The most that one system call moves, so that a shard's other connections get their turn.
 const WINDOW_BYTES: usize = 512 << 10;
@@ -35,6 +35,12 @@ pub struct Connection {
     pub(crate) foreign: Option<FrameError>,
     /// Whether a payload went out that no frame has answered since.
     pub(crate) payload_in_flight: bool,
+    /// Whether the peer can receive spliced payloads.
+    pub(crate) takes_spliced: bool,
+    /// Whether the payload that is arriving is one.
+    is_spliced: bool,
+    /// Whether the kernel may still read one that this end sent.
+    pub(crate) has_pages_out: bool,
     /// The peer's pool, which stays mapped while any connection has it.
     pub(crate) pool: Option<Arc<PoolView>>,
     /// Why the peer, though on this host, is better reached over TCP.
@@ -56,6 +62,9 @@ impl Connection {
             vigil: Vigil::default(),
             foreign: None,
             payload_in_flight: false,
+            takes_spliced: false,
+            is_spliced: false,
+            has_pages_out: false,
             pool: None,
             estranged: None,
             headers: None,
@@ -63,7 +72,8 @@ impl Connection {
         }
     }
 
-    pub(crate) fn greeted(&mut self) {
+    pub(crate) fn greeted(&mut self, theirs: &Hello) {
+        self.takes_spliced = theirs.capabilities & splicing::CAPABILITY != 0;
         self.decoder = FrameDecoder::new(limits::HEADER_BYTES);
     }
 
@@ -96,13 +106,26 @@ impl Connection {
     }
 
     pub(crate) async fn send_bytes(&mut self, head: &[u8], payload: &[Source<'_>]) -> Result<()> {
+        self.send_through(None, head, payload).await
+    }
+
+    pub(crate) async fn send_through(
+        &mut self,
+        mut pipe: Option<&mut Pipe>,
+        head: &[u8],
+        payload: &[Source<'_>],
+    ) -> Result<()> {
         self.doing = Some("sending");
         let (mut head, mut payload, mut window) = (head, Cursor::new(payload), Vec::new());
         while !head.is_empty() || !payload.is_done() {
             window.clear();
             window.extend((!head.is_empty()).then(|| Source::from(head)));
             payload.peek_into(&mut window, WINDOW_BYTES);
-            let sent = self.vigil.step(&*self.stream, moved(self.stream.send(&window))).await?;
+            let sending = match pipe.as_mut().zip(self.stream.socket()) {
+                Some((pipe, socket)) => Box::pin(pipe.send(socket, &window)),
+                None => self.stream.send(&window),
+            };
+            let sent = self.vigil.step(&*self.stream, moved(sending)).await?;
             payload.advance(sent.saturating_sub(head.len()));
             head = &head[sent.min(head.len())..];
         }
@@ -123,6 +146,7 @@ impl Connection {
                 Ok(Some(frame)) => {
                     (self.doing, self.unread_bytes, self.payload_in_flight) =
                         (None, frame.payload_bytes, false);
+                    self.is_spliced = frame.is_spliced;
                     return frame.message;
                 }
                 Err(cause) => return Err(Error::protocol(self.foreign.insert(cause).to_string())),
@@ -146,17 +170,25 @@ impl Connection {
         Reply: TryFrom<Message, Error = Message>,
     {
         self.send(request, payload).await?;
+        self.reply(request.name()).await
+    }
+
+    /// The second half of [`ask`](Self::ask). `asked` names the request in errors.
+    pub async fn reply<Reply>(&mut self, asked: &str) -> Result<Reply>
+    where
+        Reply: TryFrom<Message, Error = Message>,
+    {
         let mut reply = self.receive().await?;
         while matches!(reply, Message::Progress(_)) {
             reply = self.receive().await?;
         }
         Reply::try_from(reply).map_err(|other| match other {
             Message::Failure(failure) => Error::new(failure.kind, printable(&failure.message)),
-            other => Error::protocol(format!("it answered {} with {}", request.name(), other.name())),
+            other => Error::protocol(format!("it answered {asked} with {}", other.name())),
         })
     }
 
-    /// Receives the next bytes of the payload.
+    /// Receives the next bytes of the payload. None of it may be relied on until all of it has been received.
     pub async fn receive_payload(&mut self, sinks: &[Sink<'_>]) -> Result<()> {
         let wanted: u64 = sinks.iter().map(Sink::length).sum();
         if wanted > self.unread_bytes {
@@ -177,6 +209,9 @@ impl Connection {
             let received = self.vigil.step(&*self.stream, moved(self.stream.receive(&window))).await?;
             sinks.advance(received);
             self.unread_bytes -= received as u64;
+        }
+        if self.unread_bytes == 0 && std::mem::take(&mut self.is_spliced) {
+            Box::pin(self.await_vouching()).await?;
         }
         self.doing = None;
         Ok(())

@@ -13,7 +13,7 @@
 use kvferry_wire::{Challenge, Error, ErrorKind, Hello, Incarnation, Message, Prove, Result, Role, VERSIONS};
 
 use crate::token::{HOW_TO_SET, Side, nonce};
-use crate::{Connection, Token};
+use crate::{Connection, Token, splicing};
 
 /// The dialler's part. Gives the listener's hello.
 pub(crate) async fn dial(
@@ -82,7 +82,7 @@ pub(crate) fn from_dialler(incarnation: Incarnation, lane: u16) -> Hello {
     Hello {
         min_version,
         max_version,
-        capabilities: 0,
+        capabilities: splicing::CAPABILITY,
         incarnation,
         lane,
         connection: 0,
@@ -98,7 +98,8 @@ pub(crate) fn from_listener(
     connection: u64,
     addresses: Vec<String>,
 ) -> Hello {
-    Hello { capabilities: role as u64, connection, addresses, ..from_dialler(incarnation, 0) }
+    let common = from_dialler(incarnation, 0);
+    Hello { capabilities: common.capabilities | role as u64, connection, addresses, ..common }
 }
 
 fn check_version(theirs: &Hello) -> Result<()> {

@@ -30,6 +30,7 @@ mod registry;
 mod retry;
 mod room;
 mod server;
+mod splicing;
 mod staging;
 mod stripes;
 mod token;

@@ -296,7 +296,7 @@ impl Exchange<'_> {
             kind => Error::new(kind, format!("no hello came: {error}; is it a kvferry {}?", self.peer.role)),
         })?;
         handshake::check_listener(&theirs, self.peer.role)?;
-        connection.greeted();
+        connection.greeted(&theirs);
         Ok((connection, theirs))
     }
 

@@ -165,6 +165,7 @@ impl<S: Service> Host<S> {
     /// Gives the shard for the connection, and this end's proof.
     async fn greet(&self, visit: &mut Visit) -> Result<(usize, Vec<u8>)> {
         let (hello, proof) = handshake::answer(&mut visit.connection, self.network.token.as_deref()).await?;
+        visit.connection.greeted(&hello);
         visit.seat = self.network.rooms.connections.enter(&visit.guest, 1).await;
         let moved = visit.connection.stream().detach();
         moved.map_err(|cause| Error::system("move a connection to its shard", cause))?;
@@ -175,7 +176,6 @@ impl<S: Service> Host<S> {
         let Visit { mut connection, guest, seat: _seat } = visit;
         let number = self.accepted.fetch_add(1, Relaxed) + 1;
         self.open.lock().insert(number, guest.gate.clone());
-        connection.greeted();
         connection.headers = Some((self.network.rooms.headers.clone(), guest.clone()));
         let hello =
             Hello { proof, ..handshake::from_listener(self.ours, S::ROLE, number, self.addresses.clone()) };

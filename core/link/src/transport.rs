@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use futures_util::future::LocalBoxFuture;
 use kvferry_metrics::Meters;
-use kvferry_shard::{Shards, Sink, Source};
+use kvferry_shard::{Shards, Sink, Socket, Source};
 use kvferry_wire::Result;
 
 use crate::{Direct, Fabric, Listening, Neighbour, Neighbourhood, Rooms, Scope, Token};
@@ -39,6 +39,11 @@ pub trait Stream: Send {
     fn detach(&self) -> io::Result<()>;
     /// Makes the drop discard whatever has not been sent yet.
     fn reset(&self);
+
+    /// Its socket, if payloads are to be spliced into that.
+    fn socket(&self) -> Option<&Socket> {
+        None
+    }
 
     fn neighbour(&self) -> Option<&dyn Neighbour> {
         None

@@ -118,7 +118,7 @@ impl Holdings {
                 object.memory.select(bytes_of(part), &mut sources);
             }
         }
-        connection.send(&served(statuses.clone()), &sources).await?;
+        connection.send_in_place(&served(statuses.clone()), &sources).await?;
         self.traffic.note(request, &statuses, connection.path());
         Ok(())
     }

@@ -27,6 +27,8 @@ pub struct Frame {
     /// An error if the header is unknown or inconsistent. The stream is still in step after the payload.
     pub message: Result<Message>,
     pub payload_bytes: u64,
+    /// Whether the payload counts only once its sender has vouched for it.
+    pub is_spliced: bool,
 }
 
 /// Bytes that are no frame. Nothing after them can be trusted.
@@ -44,10 +46,19 @@ pub enum FrameError {
 
 /// The prefix and header of a frame.
 pub fn encode(message: &Message, payload_bytes: u64) -> Bytes {
+    encode_as(message, payload_bytes, false)
+}
+
+/// The same for a frame that [`is_spliced`](Frame::is_spliced).
+pub fn encode_spliced(message: &Message, payload_bytes: u64) -> Bytes {
+    encode_as(message, payload_bytes, true)
+}
+
+fn encode_as(message: &Message, payload_bytes: u64, is_spliced: bool) -> Bytes {
     thread_local!(static BUILDER: RefCell<FlatBufferBuilder<'static>> = RefCell::default());
     let encode_with = |builder: &mut FlatBufferBuilder<'static>| {
         builder.reset();
-        let root = message.store(builder);
+        let root = message.store(builder, is_spliced);
         builder.finish_minimal(root);
         let header = builder.finished_data();
         let length = LEAST_BYTES.max(PREFIX_BYTES + header.len());
@@ -119,12 +130,12 @@ impl FrameDecoder {
         if self.filled < self.wanted {
             return Ok(None);
         }
-        let message = decode(&arrived[PREFIX_BYTES..], payload_bytes);
+        let frame = decode(&arrived[PREFIX_BYTES..], payload_bytes);
         (self.filled, self.wanted) = (0, LEAST_BYTES);
         if self.buffer.len() > KEPT_BYTES {
             self.buffer = Vec::new();
         }
-        Ok(Some(Frame { message, payload_bytes }))
+        Ok(Some(frame))
     }
 }
 
@@ -136,19 +147,21 @@ fn sized(part: &'static str, bytes: u64, least: u64, most: u64) -> Result<u64, F
     }
 }
 
-fn decode(header: &[u8], payload_bytes: u64) -> Result<Message> {
+fn decode(header: &[u8], payload_bytes: u64) -> Frame {
     // Offsets may share a target, so a small buffer could otherwise unfold into a huge message.
     let options = VerifierOptions { max_apparent_size: 4 * header.len(), ..VerifierOptions::default() };
     let verified = flatbuffers::root_with_opts::<fb::Header>(&options, header)
         .map_err(|cause| Error::protocol(cause.to_string().lines().next().unwrap_or_default()));
+    let is_spliced = verified.as_ref().is_ok_and(fb::Header::spliced);
     let checked = verified.and_then(Message::load).and_then(|message| {
         check(&message, payload_bytes)?;
         Ok(message)
     });
-    checked.map_err(|cause| match cause.kind() {
+    let message = checked.map_err(|cause| match cause.kind() {
         ErrorKind::Unsupported => cause,
         _ => Error::protocol(format!("bad header: {cause}")),
-    })
+    });
+    Frame { message, payload_bytes, is_spliced }
 }
 
 fn identify(start: &[u8]) -> FrameError {

@@ -26,7 +26,7 @@ mod wire_generated;
 pub use check::{check_replicas, check_value_size, total_length};
 pub use errand::Errand;
 pub use error::{Error, ErrorKind, Result};
-pub use frame::{Frame, FrameDecoder, FrameError, encode};
+pub use frame::{Frame, FrameDecoder, FrameError, encode, encode_spliced};
 pub use keys::{Keys, tenant_prefix};
 pub use message::*;
 pub use rdma::*;

@@ -42,14 +42,18 @@ macro_rules! messages {
                 match self { $(Self::$name(_) => stringify!($name),)+ }
             }
 
-            pub(crate) fn store<'a>(&self, builder: &mut FlatBufferBuilder<'a>) -> WIPOffset<fb::Header<'a>> {
+            pub(crate) fn store<'a>(
+                &self,
+                builder: &mut FlatBufferBuilder<'a>,
+                spliced: bool,
+            ) -> WIPOffset<fb::Header<'a>> {
                 let (body_type, body) = match self {$(
                     Self::$name($name { $($field),* }) => {
                         let fields = fb::$args { $($field: $field.store(builder)),* };
                         (fb::Body::$name, fb::$name::create(builder, &fields).as_union_value())
                     }
                 )+};
-                fb::Header::create(builder, &fb::HeaderArgs { body_type, body: Some(body) })
+                fb::Header::create(builder, &fb::HeaderArgs { body_type, body: Some(body), spliced })
             }
 
             pub(crate) fn load(header: fb::Header<'_>) -> Result<Self> {
@@ -69,7 +73,7 @@ messages! {
     Hello(HelloArgs, body_as_hello) {
         min_version: u16,
         max_version: u16,
-        /// Bits of [`Role`]. Unknown bits are ignored.
+        /// Bits of [`Role`], and 8 from an end that can receive spliced payloads. Unknown bits are ignored.
         capabilities: u64,
         incarnation: Incarnation,
         /// From the dialler: connections with different lanes want different shards.
@@ -258,7 +262,7 @@ messages! {
     Extents(ExtentsArgs, body_as_extents) { statuses: Vec<Status>, extents: Vec<Range> }
 
     /// The copy is complete. The answer shows that the memory was held throughout: [`Done`] from an engine, and
-    /// [`Served`] from a node.
+    /// [`Served`] from a node. After a spliced payload it is always [`Done`].
     Release(ReleaseArgs, body_as_release) {}
 
     /// The bytes must go as a payload: this time, or with `lasting` always.

@@ -9796,6 +9796,7 @@ impl<'a> ::flatbuffers::Follow<'a> for Header<'a> {
 impl<'a> Header<'a> {
   pub const VT_BODY_TYPE: ::flatbuffers::VOffsetT = 4;
   pub const VT_BODY: ::flatbuffers::VOffsetT = 6;
+  pub const VT_SPLICED: ::flatbuffers::VOffsetT = 8;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -9808,6 +9809,7 @@ impl<'a> Header<'a> {
   ) -> ::flatbuffers::WIPOffset<Header<'bldr>> {
     let mut builder = HeaderBuilder::new(_fbb);
     if let Some(x) = args.body { builder.add_body(x); }
+    builder.add_spliced(args.spliced);
     builder.add_body_type(args.body_type);
     builder.finish()
   }
@@ -9826,6 +9828,13 @@ impl<'a> Header<'a> {
     // Created from valid Table for this object
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Table<'a>>>(Header::VT_BODY, None)}
+  }
+  #[inline]
+  pub fn spliced(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Header::VT_SPLICED, Some(false)).unwrap()}
   }
   #[inline]
   #[allow(non_snake_case)]
@@ -10720,6 +10729,7 @@ impl ::flatbuffers::Verifiable for Header<'_> {
           _ => Ok(()),
         }
      })?
+     .visit_field::<bool>("spliced", Self::VT_SPLICED, false)?
      .finish();
     Ok(())
   }
@@ -10727,6 +10737,7 @@ impl ::flatbuffers::Verifiable for Header<'_> {
 pub struct HeaderArgs {
     pub body_type: Body,
     pub body: Option<::flatbuffers::WIPOffset<::flatbuffers::UnionWIPOffset>>,
+    pub spliced: bool,
 }
 impl<'a> Default for HeaderArgs {
   #[inline]
@@ -10734,6 +10745,7 @@ impl<'a> Default for HeaderArgs {
     HeaderArgs {
       body_type: Body::NONE,
       body: None,
+      spliced: false,
     }
   }
 }
@@ -10750,6 +10762,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> HeaderBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_body(&mut self, body: ::flatbuffers::WIPOffset<::flatbuffers::UnionWIPOffset>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Header::VT_BODY, body);
+  }
+  #[inline]
+  pub fn add_spliced(&mut self, spliced: bool) {
+    self.fbb_.push_slot::<bool>(Header::VT_SPLICED, spliced, false);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> HeaderBuilder<'a, 'b, A> {
@@ -11161,6 +11177,7 @@ impl ::core::fmt::Debug for Header<'_> {
           ds.field("body", &x)
         },
       };
+      ds.field("spliced", &self.spliced());
       ds.finish()
   }
 }

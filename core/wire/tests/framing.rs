@@ -157,13 +157,14 @@ proptest! {
     ) {
         let mut bytes = Vec::new();
         for (index, (message, payload_bytes)) in frames.iter().enumerate() {
-            bytes.extend(encode(message, *payload_bytes));
+            bytes.extend([encode, encode_spliced][index % 2](message, *payload_bytes));
             bytes.extend(vec![index as u8 + 1; *payload_bytes as usize]);
         }
         let (mut decoder, mut stream, mut cuts) = (FrameDecoder::new(1 << 20), &bytes[..], cuts.into_iter().cycle());
         for (index, (message, payload_bytes)) in frames.into_iter().enumerate() {
             let frame = read_frame(&mut decoder, &mut stream, &mut cuts).unwrap();
-            prop_assert_eq!(frame, Some(Frame { message: Ok(message), payload_bytes }));
+            let is_spliced = index % 2 == 1;
+            prop_assert_eq!(frame, Some(Frame { message: Ok(message), payload_bytes, is_spliced }));
             let payload = stream.split_off(..payload_bytes as usize).unwrap();
             prop_assert!(payload.iter().all(|byte| *byte == index as u8 + 1));
         }
@@ -185,9 +186,9 @@ proptest! {
         for (at, byte) in damage {
             *at.get_mut(&mut bytes) = byte;
         }
-        if let Ok(Some(Frame { message: Ok(message), payload_bytes })) = decode(&bytes) {
+        if let Ok(Some(Frame { message: Ok(message), payload_bytes, .. })) = decode(&bytes) {
             let again = decode(&encode(&message, payload_bytes));
-            prop_assert_eq!(again, Ok(Some(Frame { message: Ok(message), payload_bytes })));
+            prop_assert_eq!(again, Ok(Some(Frame { message: Ok(message), payload_bytes, is_spliced: false })));
         }
     }
 }

@@ -3,7 +3,7 @@
 
 use std::io::Read;
 
-use kvferry_wire::{Frame, FrameDecoder, encode, limits};
+use kvferry_wire::{Frame, FrameDecoder, encode, encode_spliced, limits};
 
 fn next_frame(decoder: &mut FrameDecoder, stream: &mut &[u8], piece_bytes: usize) -> Option<Frame> {
     loop {
@@ -21,6 +21,7 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let piece_bytes = 1 + data.last().map_or(0, |byte| 4 * usize::from(*byte));
     while let Some(frame) = next_frame(&mut decoder, &mut stream, piece_bytes) {
         if let Ok(message) = &frame.message {
+            let encode = if frame.is_spliced { encode_spliced } else { encode };
             let again = encode(message, frame.payload_bytes);
             assert_eq!(next_frame(&mut decoder, &mut &again[..], usize::MAX), Some(frame));
         }

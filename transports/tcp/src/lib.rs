@@ -1,7 +1,7 @@
 //! The transport that is always there.
 //!
-//! Payloads go through `sendmsg` and `recvmsg`, straight between the socket and scattered memory. Buffer
-//! sizes are left to the kernel, which tunes them to the path.
+//! Payloads go through `sendmsg` or `splice`, and `recvmsg`, straight between the socket and scattered memory.
+//! Buffer sizes are left to the kernel, which tunes them to the path.
 
 mod congestion;
 mod holder;
@@ -186,5 +186,9 @@ impl Stream for TcpStream {
     fn reset(&self) {
         // It fails only on a socket that is already broken.
         let _ = self.socket.set_linger(Some(Duration::ZERO));
+    }
+
+    fn socket(&self) -> Option<&Socket> {
+        Some(&self.socket)
     }
 }

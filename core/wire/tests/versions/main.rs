@@ -39,7 +39,7 @@ fn from_a_later_build(message_type: u8) -> Vec<u8> {
     let (body, start) = (builder.end_table(start), builder.start_table());
     builder.push_slot_always(4, message_type);
     builder.push_slot_always(6, body);
-    builder.push_slot_always(8, true);
+    builder.push_slot_always(10, true);
     let header = builder.end_table(start);
     builder.finish_minimal(header);
     let mut frame = [&encode(&Ping {}.into(), 0)[..16], builder.finished_data()].concat();

@@ -1,0 +1,69 @@
+//! Payloads whose pages go to the socket without a copy.
+//!
+//! ```text
+//! sender                              receiver
+//! header { spliced }, payload   ->
+//!                               <-    Release       it has every byte
+//! Done                          ->                  the memory was held until then
+//! ```
+//!
+//! The kernel reads the pages until the receiver has them, also after the sender has given up and reused them. So
+//! the bytes count only once the sender has vouched for them, and receiving the last of them waits for that.
+
+use kvferry_memory::is_on_host;
+use kvferry_shard::{Pipe, Source};
+use kvferry_wire::limits::{KIB, MIB};
+use kvferry_wire::{Done, Message, Release, Result, encode, encode_spliced};
+
+use crate::Connection;
+
+/// The bit of a hello's capabilities by which an end says that it can receive these.
+pub(crate) const CAPABILITY: u64 = 1 << 3;
+/// Fewer bytes are copied sooner than the further round trip would take.
+const LEAST_BYTES: u64 = 2 * MIB;
+/// Pieces that are shorter on average cost as much to refer to as to copy.
+const LEAST_PIECE_BYTES: u64 = 8 * KIB;
+
+impl Connection {
+    /// As [`send`](Self::send), but spares a large payload its copy.
+    ///
+    /// If it fails, the peer may still receive what the memory holds later. So the peer must make no use of a
+    /// payload that failed, which rules out a write to an engine's target.
+    pub async fn send_in_place(&mut self, message: &Message, payload: &[Source<'_>]) -> Result<()> {
+        let bytes: u64 = payload.iter().map(Source::length).sum();
+        let is_worth_it = bytes >= LEAST_BYTES.max(payload.len() as u64 * LEAST_PIECE_BYTES);
+        let can = || self.takes_spliced && self.stream().socket().is_some() && is_on_host(payload);
+        match (is_worth_it && can()).then(Pipe::open).flatten() {
+            // Boxed, so that the futures of small calls stay small.
+            Some(pipe) => Box::pin(self.splice(&encode_spliced(message, bytes), payload, pipe)).await,
+            None => self.send(message, payload).await,
+        }
+    }
+
+    async fn splice(&mut self, head: &[u8], payload: &[Source<'_>], mut pipe: Pipe) -> Result<()> {
+        (self.payload_in_flight, self.has_pages_out) = (true, true);
+        self.send_bytes(head, &[]).await?;
+        self.send_through(Some(&mut pipe), &[], payload).await?;
+        drop(pipe);
+        let released = self.reply::<Release>("a payload").await;
+        released.inspect_err(|_| self.doing = Some("waiting for it to receive the payload"))?;
+        self.has_pages_out = false;
+        self.send_bytes(&encode(&Done { count: 0 }.into(), 0), &[]).await
+    }
+
+    /// The receiver's part, after the last byte.
+    pub(crate) async fn await_vouching(&mut self) -> Result<()> {
+        self.send_bytes(&encode(&Release {}.into(), 0), &[]).await?;
+        let vouched = self.reply::<Done>("Release").await;
+        vouched.map(drop).inspect_err(|_| self.doing = Some("waiting for it to vouch for the payload"))
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        // Or the kernel would go on sending memory that has another use by now.
+        if self.has_pages_out {
+            self.stream().reset();
+        }
+    }
+}

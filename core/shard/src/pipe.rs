@@ -1,0 +1,110 @@
+//! Sending pages instead of copies of them, with `vmsplice` and `splice`.
+//!
+//! io_uring would run a splice on a thread of its own, so both are plain non-blocking calls. `MSG_ZEROCOPY` counts
+//! against the lockable memory, and copies after all between the containers of one host.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+
+use futures_lite::future::yield_now;
+use rustix::io::Errno;
+use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with, splice};
+
+use crate::{Descriptor, Interest, Socket, Source, variable, warn_throttled};
+
+const SETTING: &str = "KVFERRY_TCP_ZERO_COPY";
+const PIPE_BYTES: usize = 256 << 10;
+/// Once a user's pipes hold 64 MiB, the kernel shrinks every new one, in other programs too.
+const MOST_PIPES: usize = 16;
+
+static PIPES: AtomicUsize = AtomicUsize::new(0);
+static IS_DENIED: AtomicBool = AtomicBool::new(false);
+
+/// Carries one payload to a socket.
+///
+/// The kernel reads the pages until the peer has received them, which may be long after they were sent.
+pub struct Pipe {
+    outlet: Descriptor<OwnedFd>,
+    inlet: Descriptor<OwnedFd>,
+    held_bytes: usize,
+    /// After a refusal, the rest of the payload is copied.
+    is_refused: bool,
+}
+
+impl Pipe {
+    /// `None` means that this payload must be copied.
+    pub fn open() -> Option<Self> {
+        let is_off = variable(SETTING).is_some_and(|value| value.trim() == "0");
+        if is_off || IS_DENIED.load(Relaxed) || !is_broken_pipe_ignored() {
+            return None;
+        }
+        let (outlet, inlet) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK).ok()?;
+        let (outlet, inlet) = (Descriptor::new(outlet), Descriptor::new(inlet));
+        let has_turn = PIPES.fetch_add(1, Relaxed) < MOST_PIPES;
+        let pipe = Self { outlet, inlet, held_bytes: 0, is_refused: false };
+        (has_turn && fcntl_setpipe_size(&*pipe.inlet, PIPE_BYTES).is_ok()).then_some(pipe)
+    }
+
+    /// As [`Socket::send`]. Each call must begin with the bytes that the last one left.
+    pub async fn send(&mut self, socket: &Socket, pieces: &[Source<'_>]) -> io::Result<usize> {
+        if self.held_bytes == 0 && !self.is_refused {
+            // A socket that is always ready must not keep the thread from its other tasks.
+            yield_now().await;
+            self.fill(pieces);
+        }
+        if !self.is_refused {
+            let drain = |socket: &socket2::Socket| {
+                Ok(splice(&*self.outlet, None, socket, None, self.held_bytes, SpliceFlags::NONBLOCK)?)
+            };
+            match socket.when_ready(Interest::Write, drain).await {
+                Err(cause) if is_denial(&cause) => self.refuse(&cause),
+                sent => return sent.inspect(|bytes| self.held_bytes -= bytes),
+            }
+        }
+        socket.send(pieces).await
+    }
+
+    /// The kernel refuses memory that a driver has mapped, and bad addresses, which the copy then reports.
+    fn fill(&mut self, pieces: &[Source<'_>]) {
+        let (inlet, flags) = (self.inlet.as_raw_fd(), libc::SPLICE_F_NONBLOCK);
+        // SAFETY: a piece is an `iovec`. The kernel only reads the pages, and keeps them alive by itself.
+        let taken = unsafe { libc::vmsplice(inlet, pieces.as_ptr().cast(), pieces.len(), flags) };
+        match usize::try_from(taken) {
+            Ok(bytes) => self.held_bytes = bytes,
+            Err(_) => self.refuse(&io::Error::last_os_error()),
+        }
+    }
+
+    fn refuse(&mut self, cause: &io::Error) {
+        self.is_refused = true;
+        if is_denial(cause) && !IS_DENIED.swap(true, Relaxed) {
+            warn_throttled!(
+                "large TCP payloads take a further copy: {cause}; allow vmsplice and splice in the seccomp \
+                 profile, or silence this with {SETTING}=0"
+            );
+        }
+    }
+}
+
+impl Drop for Pipe {
+    fn drop(&mut self) {
+        PIPES.fetch_sub(1, Relaxed);
+    }
+}
+
+fn is_denial(cause: &io::Error) -> bool {
+    matches!(Errno::from_io_error(cause), Some(Errno::PERM | Errno::ACCESS | Errno::NOSYS))
+}
+
+/// A splice has no `MSG_NOSIGNAL`. Python and Rust ignore the signal unless their program says otherwise.
+fn is_broken_pipe_ignored() -> bool {
+    // SAFETY: all zeros is a `sigaction`, and without a new action the call only fills in the present one.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(libc::SIGPIPE, std::ptr::null(), &mut action) == 0
+            && action.sa_sigaction == libc::SIG_IGN
+    }
+}
