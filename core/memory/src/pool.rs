@@ -41,7 +41,8 @@ pub struct Pool {
     to_commit: mpsc::Sender<Range<u64>>,
     committed_bytes: AtomicU64,
     prepared_bytes: AtomicU64,
-    prepared: Event,
+    /// Either of those two has grown.
+    advanced: Event,
     spare_bytes: fn() -> u64,
 }
 
@@ -107,6 +108,7 @@ impl Pool {
         let state = pool.state.get_mut();
         state.opened_bytes = state.capacity_bytes;
         state.allocator.free(Extent { offset: 0, length: state.capacity_bytes });
+        *pool.committed_bytes.get_mut() = range.length;
         *pool.prepared_bytes.get_mut() = range.length;
         Ok(Arc::new(pool))
     }
@@ -128,7 +130,7 @@ impl Pool {
             to_commit,
             committed_bytes: AtomicU64::new(0),
             prepared_bytes: AtomicU64::new(0),
-            prepared: Event::new(),
+            advanced: Event::new(),
             spare_bytes,
         }
     }
@@ -204,12 +206,13 @@ fn commit(
             let Some((pool, mapping)) = pool.upgrade().zip(mapping.upgrade()) else { return };
             let end = range.end.min(start + CHUNK_BYTES);
             mapping.commit(start..end);
-            pool.committed_bytes.store(end, Relaxed);
+            pool.committed_bytes.store(end, SeqCst);
+            pool.advanced.notify(usize::MAX);
             let prepared = pool.prepared_bytes.load(SeqCst);
             if end == range.end || end - prepared >= PREPARE_BYTES {
                 prepare(wire::Range { address: mapping.address() + prepared, length: end - prepared });
                 pool.prepared_bytes.store(end, SeqCst);
-                pool.prepared.notify(usize::MAX);
+                pool.advanced.notify(usize::MAX);
             }
         }
     }
@@ -242,13 +245,22 @@ impl Allocation {
         self.size
     }
 
+    /// Returns once writing it takes no page faults.
+    pub async fn committed(&self) {
+        self.passed_by(&self.pool.committed_bytes).await;
+    }
+
     /// Returns once the pool's `prepare` has had all of it.
     pub async fn prepared(&self) {
+        self.passed_by(&self.pool.prepared_bytes).await;
+    }
+
+    async fn passed_by(&self, mark: &AtomicU64) {
         let end = self.extents.iter().map(|extent| extent.offset + extent.length).max().unwrap_or(0);
-        let is_prepared = || self.pool.prepared_bytes.load(SeqCst) >= end;
-        while !is_prepared() {
-            let more = self.pool.prepared.listen();
-            if !is_prepared() {
+        let is_passed = || mark.load(SeqCst) >= end;
+        while !is_passed() {
+            let more = self.pool.advanced.listen();
+            if !is_passed() {
                 more.await;
             }
         }
@@ -292,6 +304,10 @@ impl Drop for Allocation {
 mod tests {
     use super::*;
 
+    fn is_ready(wait: impl Future<Output = ()>) -> bool {
+        block_on(futures_lite::future::poll_once(wait)).unwrap().is_some()
+    }
+
     #[test]
     fn the_whole_capacity_can_be_used_and_used_again() {
         let pool = Pool::within(9 * MIB + 100, true, drop, || u64::MAX).unwrap();
@@ -300,6 +316,19 @@ mod tests {
         drop(values);
         assert!(pool.allocate(9 * MIB + 64).is_some());
         assert!(pool.allocate(9 * MIB + 65).is_none());
+    }
+
+    #[test]
+    fn memory_is_committed_before_it_is_prepared_and_in_order() {
+        let (proceed, held) = mpsc::channel::<()>();
+        let pool = Pool::within(64 * MIB, true, move |_| _ = held.recv(), || u64::MAX).unwrap();
+        let first = pool.allocate(MIB).unwrap();
+        block_on(first.committed()).unwrap();
+        let second = pool.allocate(8 * MIB).unwrap();
+        assert!(!is_ready(first.prepared()) && !is_ready(second.committed()));
+        drop(proceed);
+        block_on(second.prepared()).unwrap();
+        assert!(is_ready(second.committed()));
     }
 
     #[test]

@@ -7,7 +7,7 @@ use kvferry_link::Connection;
 use kvferry_wire::{Access, Extents, Range, Result, Status};
 
 use crate::offers::with_progress;
-use crate::service::{Holdings, Objects, bytes_of, served};
+use crate::service::{Holdings, Objects, bytes_of, committed, served};
 use crate::table::Admission;
 
 impl Holdings {
@@ -17,7 +17,7 @@ impl Holdings {
             let admissions = self.admit(request).await?;
             let objects: Objects = admissions.iter().map(Admission::object).collect();
             // Pages that a client touches first are small, and count against its memory limit.
-            with_progress(connection, committed(&objects)).await?;
+            with_progress(connection, committed(&admissions)).await?;
             let status = |admission: &Admission| match admission {
                 Admission::Write(_) => Status::Ok,
                 Admission::Skip(Status::Ok) => Status::Exists,
@@ -32,12 +32,6 @@ impl Holdings {
         };
         self.traffic.note(request, &statuses, connection.path());
         connection.send(&served(statuses), &[]).await
-    }
-}
-
-async fn committed(objects: &Objects) {
-    for object in objects.iter().flatten() {
-        object.memory.prepared().await;
     }
 }
 

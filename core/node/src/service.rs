@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 
 use kvferry_link::{Connection, Direct, Service, serve_other};
 use kvferry_memory::Pool;
-use kvferry_shard::{has_small_calls, note_call, now};
+use kvferry_shard::{has_small_calls, is_simulated, note_call, now, timeout};
+use kvferry_wire::limits::KIB;
 use kvferry_wire::{Access, Error, ErrorKind, Message, NodeId, Part, Result, Role, Served, Status};
 use parking_lot::{Mutex, MutexGuard};
 
@@ -19,6 +20,10 @@ use crate::traffic::Traffic;
 /// The master has made room for every write, but its orders to evict may still be on their way. This is
 /// well below the second after which a client takes the node for frozen.
 pub(crate) const ROOM_TIMEOUT: Duration = Duration::from_millis(500);
+/// Together with that, it is still below the second.
+const COMMIT_TIMEOUT: Duration = Duration::from_millis(200);
+/// A smaller write takes its few page faults sooner than it would wait.
+const LEAST_AWAITED_BYTES: u64 = 64 * KIB;
 
 /// For each value of a request, its memory if its bytes are to be moved.
 pub(crate) type Objects = Vec<Option<Arc<Object>>>;
@@ -125,6 +130,10 @@ impl Holdings {
 
     async fn write(&self, request: &Access, connection: &mut Connection) -> Result<()> {
         let admissions = self.admit(request).await?;
+        // The committer is a real thread, which a simulated world cannot wait for.
+        if connection.unread_bytes() >= LEAST_AWAITED_BYTES && !is_simulated() {
+            timeout(COMMIT_TIMEOUT, committed(&admissions)).await;
+        }
         let mut sinks = Vec::with_capacity(request.parts.len());
         for part in &request.parts {
             match &admissions[part.value as usize] {
@@ -180,6 +189,15 @@ impl Holdings {
             }
         }
         Ok(statuses)
+    }
+}
+
+/// A write that overtakes the pool's committer gets small pages, which that must then copy into huge ones.
+pub(crate) async fn committed(admissions: &[Admission]) {
+    for admission in admissions {
+        if let Admission::Write(object) = admission {
+            object.memory.committed().await;
+        }
     }
 }
 
