@@ -67,14 +67,11 @@ vllm_avx2_only() {
 
 model() {
   "$python" - <<'PYTHON'
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 
-snapshot_download(
-    "HuggingFaceTB/SmolLM2-135M-Instruct",
-    local_dir="SmolLM2-135M-Instruct",
-    allow_patterns=["*.json", "model.safetensors", "merges.txt"],
-    ignore_patterns=["*/*"],
-)
+# By name, since some mirrors of the hub cannot list a model's files.
+for name in ["config.json", "generation_config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]:
+    hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", name, local_dir="SmolLM2-135M-Instruct")
 PYTHON
 }
 
