@@ -4,12 +4,12 @@ use std::ops;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use kvferry_link::{self as link, Answer, Call, Connection, Direct, Network, Peer, Terms};
-use kvferry_memory::{Buffers, is_on_host, within};
+use kvferry_link::{self as link, Call, Connection, Direct, Network, Peer, Terms};
+use kvferry_memory::{Buffers, is_on_host};
 use kvferry_metrics::{CallMeter, Direction, Meters, Path, TrafficMeter};
 use kvferry_shard::{Readable, Sink, Source, Writable};
 use kvferry_wire::limits::KIB;
-use kvferry_wire::{Declined, Done, Error, Hold, Incarnation, Pull, Range, Result, Transfer, total_length};
+use kvferry_wire::{Done, Error, Incarnation, Range, Result, Transfer, total_length};
 
 /// A target that refuses connections has lost its memory, so there is little to wait for.
 const GRACE: Duration = Duration::from_millis(200);
@@ -39,7 +39,7 @@ pub(crate) struct Batch {
     call: Call,
     peer: Arc<Peer>,
     local: Local,
-    remote: Vec<Range>,
+    pub(crate) remote: Vec<Range>,
     bytes: u64,
     /// Addresses mean something in one process only, so every stripe and retry must reach the same.
     target: OnceLock<Incarnation>,
@@ -71,7 +71,7 @@ impl Batch {
         direct: Option<Arc<dyn Direct>>,
     ) -> Result<()> {
         let done = match direct.filter(|_| self.bytes > 0) {
-            Some(direct) => self.move_directly(&*direct).await?,
+            Some(direct) => Box::pin(self.move_directly(&*direct)).await?,
             None => 0,
         };
         if done == self.bytes {
@@ -103,7 +103,7 @@ impl Batch {
     }
 
     /// One of the two is empty.
-    fn pieces(&self, bytes: ops::Range<u64>) -> (Vec<Source<'_>>, Vec<Sink<'_>>) {
+    pub(crate) fn pieces(&self, bytes: ops::Range<u64>) -> (Vec<Source<'_>>, Vec<Sink<'_>>) {
         let (mut sources, mut sinks) = (Vec::new(), Vec::new());
         match &self.local {
             Local::From(buffers) => buffers.select(bytes, &mut sources),
@@ -123,8 +123,8 @@ impl Batch {
                 && is_on_host(&sinks)
             {
                 let copied = match write {
-                    true => self.be_pulled(start..end, &sources, connection).await?,
-                    false => self.pull(start..end, &sinks, connection).await?,
+                    true => Box::pin(self.write_near(start..end, &sources, connection)).await?,
+                    false => Box::pin(self.read_near(start..end, connection)).await?,
                 };
                 if connection.accepted(copied).is_some() {
                     return Ok(Path::Local);
@@ -139,38 +139,5 @@ impl Batch {
         let path = self.peer.exchange(&self.call, terms, talk).await?;
         self.meters.traffic.note(path, Direction::sent_if(write), end - start);
         Ok(())
-    }
-
-    /// A write to a neighbour. Only its owner may copy into memory, since only it knows when to stop.
-    async fn be_pulled(
-        &self,
-        ops::Range { start, end }: ops::Range<u64>,
-        sources: &[Source<'_>],
-        connection: &mut Connection,
-    ) -> Result<Result<(), Declined>> {
-        let sources = link::Local::From(sources).ranges().collect();
-        let request = Pull { ranges: self.remote.clone(), start, end, sources };
-        let Answer::<Done>(answer) = connection.ask(&request.into(), &[]).await?;
-        Ok(answer.map(drop))
-    }
-
-    /// A read from a neighbour.
-    async fn pull(
-        &self,
-        stripe: ops::Range<u64>,
-        sinks: &[Sink<'_>],
-        connection: &mut Connection,
-    ) -> Result<Result<(), Declined>> {
-        let request = Hold { ranges: self.remote.clone(), start: stripe.start, end: stripe.end };
-        if let Answer::<Done>(Err(declined)) = connection.ask(&request.into(), &[]).await? {
-            return Ok(Err(declined));
-        }
-        let (from, mut copied): (Vec<_>, _) = (within(self.remote.iter().copied(), stripe).collect(), Ok(()));
-        let copy = async |connection: &Connection| {
-            copied = connection.neighbour()?.read(&from, sinks).await;
-            Ok(())
-        };
-        connection.release_after::<Done>(copy).await?;
-        Ok(copied)
     }
 }

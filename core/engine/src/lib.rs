@@ -11,6 +11,7 @@
 //!   succeeds or the target unregisters the region.
 
 mod initiator;
+mod near;
 mod notes;
 mod target;
 

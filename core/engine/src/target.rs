@@ -2,10 +2,10 @@
 
 use futures_lite::future::or;
 use kvferry_link::{Connection, Registry, Service, serve_other};
-use kvferry_memory::{Held, RemoteAccess, is_on_host};
+use kvferry_memory::{Held, Parcel, RemoteAccess, is_on_host};
 use kvferry_metrics::{Direction, Path, TrafficMeter};
 use kvferry_shard::note_call;
-use kvferry_wire::{Declined, Done, Error, ErrorKind, Hold, Message, Pull, Result, Role, Transfer};
+use kvferry_wire::{Declined, Done, Error, ErrorKind, Extents, Hold, Message, Pull, Result, Role, Transfer};
 use parking_lot::Mutex;
 
 use crate::notes::Notes;
@@ -74,11 +74,16 @@ impl Target {
     async fn hold(&self, hold: Hold, connection: &mut Connection) -> Result<()> {
         connection.neighbour()?;
         let held = self.registry.regions.hold(&hold.ranges, RemoteAccess::Read)?;
-        if !is_on_host(&held.sources(hold.start..hold.end)) {
+        let sources = held.sources(hold.start..hold.end);
+        if !is_on_host(&sources) {
             return connection.send(&on_gpu().into(), &[]).await;
         }
         let done = Done { count: hold.end - hold.start }.into();
-        unless_revoked(&held, connection.hold_until_released(&done)).await?;
+        let parcel = hold.packed.then(|| Parcel::pack(&sources)).flatten();
+        let packed =
+            parcel.as_ref().map(|it| Extents { statuses: Vec::new(), extents: vec![it.range()] }.into());
+        unless_revoked(&held, connection.hold_until_released(packed.as_ref().unwrap_or(&done))).await?;
+        parcel.into_iter().for_each(Parcel::recycle);
         drop(held);
         self.traffic.note(Path::Local, Direction::Sent, hold.end - hold.start);
         connection.send(&done, &[]).await

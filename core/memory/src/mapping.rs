@@ -83,6 +83,10 @@ impl Mapping {
         self.length
     }
 
+    pub(crate) fn is_of_this_process(&self) -> bool {
+        self.process.is_current()
+    }
+
     pub fn as_mut_slice(&mut self) -> &mut [u8] {
         assert!(self.process.is_current(), "the mapping belongs to the parent process");
         assert!(!self.is_shared, "another process could change the slice");

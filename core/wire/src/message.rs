@@ -252,7 +252,13 @@ messages! {
 
     /// Keeps the ranges registered until [`Release`], while the asker copies its stripe from them. Answered by
     /// [`Done`] or [`Declined`].
-    Hold(HoldArgs, body_as_hold) { ranges: Vec<Range>, start: u64, end: u64 }
+    Hold(HoldArgs, body_as_hold) {
+        ranges: Vec<Range>,
+        start: u64,
+        end: u64,
+        /// The target may lay the stripe end to end first. It then answers with [`Extents`], which say where.
+        packed: bool,
+    }
 
     /// Asks for the node's pool. Answered by [`Declined`], or by [`Done`] and then a byte with the descriptor.
     Share(ShareArgs, body_as_share) {}

@@ -6753,6 +6753,7 @@ impl<'a> Hold<'a> {
   pub const VT_RANGES: ::flatbuffers::VOffsetT = 4;
   pub const VT_START: ::flatbuffers::VOffsetT = 6;
   pub const VT_END: ::flatbuffers::VOffsetT = 8;
+  pub const VT_PACKED: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -6767,6 +6768,7 @@ impl<'a> Hold<'a> {
     builder.add_end(args.end);
     builder.add_start(args.start);
     if let Some(x) = args.ranges { builder.add_ranges(x); }
+    builder.add_packed(args.packed);
     builder.finish()
   }
 
@@ -6792,6 +6794,13 @@ impl<'a> Hold<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Hold::VT_END, Some(0)).unwrap()}
   }
+  #[inline]
+  pub fn packed(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Hold::VT_PACKED, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Hold<'_> {
@@ -6803,6 +6812,7 @@ impl ::flatbuffers::Verifiable for Hold<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Range>>>("ranges", Self::VT_RANGES, false)?
      .visit_field::<u64>("start", Self::VT_START, false)?
      .visit_field::<u64>("end", Self::VT_END, false)?
+     .visit_field::<bool>("packed", Self::VT_PACKED, false)?
      .finish();
     Ok(())
   }
@@ -6811,6 +6821,7 @@ pub struct HoldArgs<'a> {
     pub ranges: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Range>>>,
     pub start: u64,
     pub end: u64,
+    pub packed: bool,
 }
 impl<'a> Default for HoldArgs<'a> {
   #[inline]
@@ -6819,6 +6830,7 @@ impl<'a> Default for HoldArgs<'a> {
       ranges: None,
       start: 0,
       end: 0,
+      packed: false,
     }
   }
 }
@@ -6841,6 +6853,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> HoldBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u64>(Hold::VT_END, end, 0);
   }
   #[inline]
+  pub fn add_packed(&mut self, packed: bool) {
+    self.fbb_.push_slot::<bool>(Hold::VT_PACKED, packed, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> HoldBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     HoldBuilder {
@@ -6861,6 +6877,7 @@ impl ::core::fmt::Debug for Hold<'_> {
       ds.field("ranges", &self.ranges());
       ds.field("start", &self.start());
       ds.field("end", &self.end());
+      ds.field("packed", &self.packed());
       ds.finish()
   }
 }

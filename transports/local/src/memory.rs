@@ -5,6 +5,7 @@ use std::io;
 use std::os::fd::AsRawFd;
 
 use futures_lite::future::yield_now;
+use kvferry_memory::Parcel;
 use kvferry_shard::{Cursor, Sink, Source};
 use kvferry_wire::{Declined, Range};
 use socket2::Socket;
@@ -52,20 +53,33 @@ impl Process {
             if !waits() {
                 return Err(Declined { reason: "the call has ended".into(), lasting: false });
             }
-            let copied = self.copy(&theirs, &ours).map_err(|cause| self.explain(&cause))?;
+            let bytes = ours.iter().map(Sink::length).sum();
+            let copied = match Parcel::suits(ours.len(), bytes).then(|| Parcel::empty(bytes)).flatten() {
+                None => self.copy(&theirs, &ours)?,
+                Some(parcel) => {
+                    let copied = self.copy(&theirs, &[parcel.sink()])?;
+                    ours.clear();
+                    into.peek_into(&mut ours, copied);
+                    parcel
+                        .unpack(&ours)
+                        .map_err(|why| Declined { reason: why.to_string(), lasting: false })?;
+                    parcel.recycle();
+                    copied
+                }
+            };
             from.advance(copied);
             into.advance(copied);
         }
         Ok(())
     }
 
-    fn copy(&self, theirs: &[Source<'_>], ours: &[Sink<'_>]) -> io::Result<usize> {
+    fn copy(&self, theirs: &[Source<'_>], ours: &[Sink<'_>]) -> Result<usize, Declined> {
         let (local, remote) = (ours.as_ptr().cast(), theirs.as_ptr().cast());
         // SAFETY: a piece is an `iovec`, and sinks may be written.
         match unsafe { libc::process_vm_readv(self.0, local, ours.len() as _, remote, theirs.len() as _, 0) }
         {
-            0 => Err(io::ErrorKind::UnexpectedEof.into()),
-            copied => usize::try_from(copied).map_err(|_| io::Error::last_os_error()),
+            0 => Err(self.explain(&io::ErrorKind::UnexpectedEof.into())),
+            copied => usize::try_from(copied).map_err(|_| self.explain(&io::Error::last_os_error())),
         }
     }
 

@@ -167,7 +167,7 @@ pub fn all() -> Vec<Message> {
         ListNodes {}.into(),
         Nodes { nodes: vec![node()] }.into(),
         Pull { ranges: vec![RANGE], start: 0, end: 4096, sources: vec![RANGE] }.into(),
-        Hold { ranges: vec![RANGE], start: 1, end: 2 }.into(),
+        Hold { ranges: vec![RANGE], start: 1, end: 2, packed: false }.into(),
         Share {}.into(),
         Extents { statuses: statuses(), extents: vec![RANGE] }.into(),
         Release {}.into(),
