@@ -16,6 +16,7 @@ use crate::{Location, Outcomes, Session, Wanted};
 /// Up to here, copying the values to where they belong costs less than a second call would.
 const MOST_FETCHED_BYTES: u64 = 128 * KIB;
 
+#[derive(Clone)]
 pub enum Fetched {
     Value(Bytes),
     /// The caller makes a buffer, and gets the value into that.
@@ -60,7 +61,22 @@ async fn attempt(
     keys: &Keys,
     intent: Intent,
 ) -> Result<Option<Outcomes<Option<Fetched>>>> {
-    let found = locate_all(session, call, keys, intent).await?;
+    let lookup = locate_all(session, call, keys, intent);
+    let key = (keys.len() == 1).then(|| keys.get(0));
+    let hunch = key.and_then(|key| Some((key, session.hunches.take(key)?)));
+    let has_hunch = hunch.is_some();
+    let (found, early) = match hunch {
+        Some((key, hunch)) => hunch.follow(session, call, key, lookup).await,
+        None => (lookup.await, None),
+    };
+    let found = found?;
+    // After a hunch has failed, the next get goes without.
+    if let (Some(key), [Ok(Some(location))]) = (key.filter(|_| early.is_some() || !has_hunch), &found[..]) {
+        session.hunches.remember(key, location);
+    }
+    if let Some(bytes) = early {
+        return Ok(Some(vec![Ok(Some(Fetched::Value(bytes)))]));
+    }
     let size = |found: &Result<Option<Location>>| found.iter().flatten().map(Location::size).sum::<u64>();
     let sizes: Vec<_> = found.iter().map(size).collect();
     let total = sizes.iter().sum();

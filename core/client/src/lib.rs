@@ -9,6 +9,7 @@ mod batch;
 mod fetch;
 mod get;
 mod health;
+mod hunch;
 mod lookup;
 mod meters;
 mod put;
@@ -31,6 +32,7 @@ pub use lookup::Location;
 pub use put::PutOptions;
 
 use crate::health::Health;
+use crate::hunch::Hunches;
 use crate::meters::ClientMeters;
 
 /// One result for each key of a batch, in order.
@@ -56,6 +58,7 @@ struct Session {
     masters: Masters,
     nodes: Arc<Peers>,
     health: Arc<Health>,
+    hunches: Hunches,
     registry: Registry,
     meters: ClientMeters,
 }
@@ -81,6 +84,7 @@ impl Client {
             masters: Masters::new(network, config.master, &scope),
             nodes: Peers::new(network.clone(), Role::Node, &scope),
             health: Arc::default(),
+            hunches: Hunches::default(),
             registry: Registry::new(network, &scope),
             meters: ClientMeters::new(&network.meters),
             scope,

@@ -203,7 +203,11 @@ impl Put<'_> {
         let versions = claims.iter().map(|(_, location)| location.value.version).collect();
         let Statuses { statuses } = self.session.ask_master(self.call, Commit { versions, landed }).await?;
         check_answers(claims.len(), statuses.len())?;
-        for ((key, _), _) in claims.iter().zip(statuses).filter(|(_, status)| *status == Status::Ok) {
+        for ((key, location), _) in claims.iter().zip(statuses).filter(|(_, status)| *status == Status::Ok) {
+            // What is put in a batch is read in one, whose keys share their lookup.
+            if self.sizes.len() == 1 {
+                self.session.hunches.remember(self.batch.key(*key), location);
+            }
             self.batch.settle(*key, Ok(false));
         }
         Ok(())

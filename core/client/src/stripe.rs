@@ -145,14 +145,18 @@ impl Stripe {
         let bytes: u64 = local.iter().map(|bytes| bytes.end - bytes.start).sum();
         let talk = async |connection: &mut Connection| {
             if let Some(direct) = &direct
-                && let Some(statuses) = offer(&**direct, request, pieces.local(), connection).await?
+                && let Some(statuses) =
+                    Box::pin(offer(&**direct, request, pieces.local(), connection)).await?
             {
                 return Ok((statuses, Path::Rdma));
             }
             if bytes >= LEAST_MAPPED_BYTES
                 && let Some(pool) = connection.pool().await?
             {
-                return Ok((copy_through(&pool, request, &payload, &local, connection).await?, Path::Local));
+                return Ok((
+                    Box::pin(copy_through(&pool, request, &payload, &local, connection)).await?,
+                    Path::Local,
+                ));
             }
             connection.send_in_place(&message, &pieces.sources).await?;
             let statuses = statuses_of(request, connection.reply(message.name()).await?)?;

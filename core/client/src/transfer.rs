@@ -13,7 +13,7 @@ use crate::batch::Batch;
 use crate::stripe::{Payload, Pieces, Span, Stripe};
 
 /// Fewer bytes arrive sooner inside the request or reply than by a further round trip of the devices.
-const LEAST_DIRECT_BYTES: u64 = 16 * KIB;
+pub(crate) const LEAST_DIRECT_BYTES: u64 = 16 * KIB;
 
 /// One key's value on one node.
 struct Leg {

@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use kvferry_client::{Client, PutOptions, Wanted};
+use kvferry_client::{Client, Fetched, PutOptions, Wanted};
 use kvferry_link::Operation;
 use kvferry_memory::{Buffers, Mapping};
 use kvferry_shard::now;
@@ -61,7 +61,14 @@ impl User {
         intent: Intent,
         timeout: Duration,
     ) -> Vec<Result<bool>> {
-        let (started, memory) = (self.history.lock().tick(), self.lend(&vec![0; keys.len() * capacity]));
+        let started = self.history.lock().tick();
+        if let [key] = keys
+            && started.is_multiple_of(2)
+            && let Some(outcome) = self.fetch(key, intent, timeout).await
+        {
+            return vec![outcome];
+        }
+        let memory = self.lend(&vec![0; keys.len() * capacity]);
         let wanted = vec![Wanted::Whole { capacity: capacity as u64 }; keys.len()];
         let get = self.client.get(keys.iter().collect(), wanted, memory.buffers(), intent, None);
         let outcomes = self.for_each(keys.len(), get, timeout).await;
@@ -74,6 +81,21 @@ impl User {
             }
         }
         outcomes.into_iter().map(|outcome| outcome.map(|size| size.is_some())).collect()
+    }
+
+    /// A get with no buffer, which may follow a hunch. `None` if the value is too large for that.
+    async fn fetch(&self, key: &str, intent: Intent, timeout: Duration) -> Option<Result<bool>> {
+        let started = self.history.lock().tick();
+        let outcome =
+            self.for_each(1, self.client.fetch([key].iter().collect(), intent), timeout).await.remove(0);
+        let mut history = self.history.lock();
+        history.note((self.host, "fetch", key, outcome.as_ref().ok().map(Option::is_some)));
+        match &outcome {
+            Ok(Some(Fetched::Located(_))) => return None,
+            Ok(Some(Fetched::Value(bytes))) => history.check_read(key, started, bytes),
+            _ => {}
+        }
+        Some(outcome.map(|fetched| fetched.is_some()))
     }
 
     pub async fn remove(&self, keys: &[String], force: bool, timeout: Duration) {
