@@ -9,8 +9,8 @@ import sys
 
 # The same on every architecture: io_uring_setup, _enter and _register.
 IO_URING = 425, 427
-NUMBERS = {"x86_64": (310, 319, 275, 278), "aarch64": (270, 279, 76, 75)}
-PROCESS_VM_READV, MEMFD_CREATE, SPLICE, VMSPLICE = NUMBERS[os.uname().machine]
+NUMBERS = {"x86_64": (310, 319, 275, 278, 293), "aarch64": (270, 279, 76, 75, 59)}
+PROCESS_VM_READV, MEMFD_CREATE, SPLICE, VMSPLICE, PIPE2 = NUMBERS[os.uname().machine]
 LOAD_WORD, JUMP_IF_ABOVE, JUMP_IF_AT_LEAST, RETURN = 0x20, 0x25, 0x35, 0x06
 FAIL, ALLOW = 0x0005_0000, 0x7FFF_0000
 PR_SET_SECCOMP, PR_SET_NO_NEW_PRIVS, SECCOMP_MODE_FILTER = 22, 38, 2
@@ -46,6 +46,7 @@ RESTRICTIONS = {
     "seccomp": lambda: deny(*IO_URING),
     "process_vm_readv": lambda: deny(PROCESS_VM_READV, PROCESS_VM_READV),
     "memfd_create": lambda: deny(MEMFD_CREATE, MEMFD_CREATE),
+    "pipe2": lambda: deny(PIPE2, PIPE2),
     "splice": lambda: deny(SPLICE, SPLICE),
     "vmsplice": lambda: deny(VMSPLICE, VMSPLICE),
     "memlock": limit_lockable_memory,

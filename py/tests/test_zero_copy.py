@@ -27,7 +27,7 @@ def pipes_of(python):
     return sum(os.readlink(f"{folder}/{name}").startswith("pipe:") for name in os.listdir(folder))
 
 
-@pytest.mark.parametrize("denied", ["vmsplice", "splice"])
+@pytest.mark.parametrize("denied", ["vmsplice", "splice", "pipe2"])
 @pytest.mark.parametrize(("setting", "complaints"), [("1", 1), ("0", 0)])
 def test_where_splicing_is_denied_the_bytes_are_copied(processes, master, store, denied, setting, complaints):
     python = client_of(processes.python(confined(denied), KVFERRY_TCP_ZERO_COPY=setting), master)

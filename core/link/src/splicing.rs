@@ -20,7 +20,9 @@ use crate::Connection;
 /// The bit of a hello's capabilities by which an end says that it can receive these.
 pub(crate) const CAPABILITY: u64 = 1 << 3;
 /// Fewer bytes are copied sooner than the further round trip would take.
-const LEAST_BYTES: u64 = 2 * MIB;
+const LEAST_REPLY_BYTES: u64 = 512 * KIB;
+/// A request's sender then still has its reply to wait for.
+const LEAST_REQUEST_BYTES: u64 = 2 * MIB;
 /// Pieces that are shorter on average cost as much to refer to as to copy.
 const LEAST_PIECE_BYTES: u64 = 8 * KIB;
 
@@ -31,7 +33,9 @@ impl Connection {
     /// payload that failed, which rules out a write to an engine's target.
     pub async fn send_in_place(&mut self, message: &Message, payload: &[Source<'_>]) -> Result<()> {
         let bytes: u64 = payload.iter().map(Source::length).sum();
-        let is_worth_it = bytes >= LEAST_BYTES.max(payload.len() as u64 * LEAST_PIECE_BYTES);
+        let least =
+            if matches!(message, Message::Access(_)) { LEAST_REQUEST_BYTES } else { LEAST_REPLY_BYTES };
+        let is_worth_it = bytes >= least.max(payload.len() as u64 * LEAST_PIECE_BYTES);
         let can = || self.takes_spliced && self.stream().socket().is_some() && is_on_host(payload);
         match (is_worth_it && can()).then(Pipe::open).flatten() {
             // Boxed, so that the futures of small calls stay small.

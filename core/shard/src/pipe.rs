@@ -22,6 +22,7 @@ const MOST_PIPES: usize = 16;
 
 static PIPES: AtomicUsize = AtomicUsize::new(0);
 static IS_DENIED: AtomicBool = AtomicBool::new(false);
+static HAS_LACKED: AtomicBool = AtomicBool::new(false);
 
 /// Carries one payload to a socket.
 ///
@@ -41,11 +42,23 @@ impl Pipe {
         if is_off || IS_DENIED.load(Relaxed) || !is_broken_pipe_ignored() {
             return None;
         }
-        let (outlet, inlet) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK).ok()?;
-        let (outlet, inlet) = (Descriptor::new(outlet), Descriptor::new(inlet));
-        let has_turn = PIPES.fetch_add(1, Relaxed) < MOST_PIPES;
-        let pipe = Self { outlet, inlet, held_bytes: 0, is_refused: false };
-        (has_turn && fcntl_setpipe_size(&*pipe.inlet, PIPE_BYTES).is_ok()).then_some(pipe)
+        PIPES.fetch_update(Relaxed, Relaxed, |open| (open < MOST_PIPES).then_some(open + 1)).ok()?;
+        let make = || {
+            let (outlet, inlet) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
+            let (outlet, inlet) = (Descriptor::new(outlet), Descriptor::new(inlet));
+            fcntl_setpipe_size(&*inlet, PIPE_BYTES)?;
+            Ok(Self { outlet, inlet, held_bytes: 0, is_refused: false })
+        };
+        let give_up = |cause: &Errno| {
+            PIPES.fetch_sub(1, Relaxed);
+            if !HAS_LACKED.swap(true, Relaxed) {
+                warn_throttled!(
+                    "large TCP payloads take a further copy, for lack of a pipe: {cause}; raise `ulimit -n` or \
+                     the sysctl fs.pipe-user-pages-soft, or silence this with {SETTING}=0"
+                );
+            }
+        };
+        make().inspect_err(give_up).ok()
     }
 
     /// As [`Socket::send`]. Each call must begin with the bytes that the last one left.
