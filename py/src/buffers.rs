@@ -12,6 +12,7 @@ use pyo3::types::{PyBytes, PyInt, PyList, PyTuple};
 use crate::cuda_array::CudaArray;
 use crate::errors::OrRaise;
 use crate::interpreter::{View, unfilled_bytes};
+use crate::lists::{items_of, push_items};
 
 /// Host or GPU memory by its address. You must keep it allocated while kvferry uses it.
 #[pyclass(frozen, get_all, module = "kvferry")]
@@ -65,10 +66,9 @@ impl Memory {
     /// One item for each address.
     #[staticmethod]
     fn at(addresses: &Bound<'_, PyAny>, sizes: &Bound<'_, PyAny>) -> PyResult<Self> {
-        let mut memory = Self::default();
-        memory.push_pointers(addresses, sizes)?;
-        memory.ends.extend(1..=memory.pieces.len());
-        Ok(memory)
+        check_pointers(0, addresses, sizes)?;
+        let pieces = to_ranges(&items_of(addresses)?, &items_of(sizes)?)?;
+        Ok(Self { ends: (1..=pieces.len()).collect(), pieces, ..Self::default() })
     }
 
     /// One item for each list of addresses.
@@ -77,10 +77,15 @@ impl Memory {
         limits::same_length(("lists of addresses", addresses.len()?), ("of sizes", sizes.len()?))
             .or_raise()?;
         let mut memory = Self::default();
-        for (addresses, sizes) in addresses.try_iter()?.zip(sizes.try_iter()?) {
-            memory.push_pointers(&addresses?, &sizes?)?;
-            memory.end_item().or_raise()?;
+        limits::within(addresses.len()? as u64, limits::BATCH_PIECES, "pieces in a batch").or_raise()?;
+        let (mut all_addresses, mut all_sizes) = (Vec::new(), Vec::new());
+        for (addresses, sizes) in items_of(addresses)?.iter().zip(&items_of(sizes)?) {
+            check_pointers(all_addresses.len(), addresses, sizes)?;
+            push_items(addresses, &mut all_addresses)?;
+            push_items(sizes, &mut all_sizes)?;
+            memory.ends.push(all_addresses.len());
         }
+        memory.pieces = to_ranges(&all_addresses, &all_sizes)?;
         Ok(memory)
     }
 
@@ -159,18 +164,6 @@ impl Memory {
         )
     }
 
-    fn push_pointers(&mut self, addresses: &Bound<'_, PyAny>, sizes: &Bound<'_, PyAny>) -> PyResult<()> {
-        let count = addresses.len()?;
-        limits::same_length(("addresses", count), ("sizes", sizes.len()?)).or_raise()?;
-        limits::within((self.pieces.len() + count) as u64, limits::BATCH_PIECES, "pieces in a batch")
-            .or_raise()?;
-        self.pieces.reserve(count);
-        for (address, size) in addresses.try_iter()?.zip(sizes.try_iter()?) {
-            self.pieces.push(Range { address: unsigned(&address?)?, length: unsigned(&size?)? });
-        }
-        Ok(())
-    }
-
     fn push_object(&mut self, object: &Bound<'_, PyAny>) -> PyResult<()> {
         if let Ok(pointer) = object.cast::<Pointer>() {
             self.pieces.push(Range { address: pointer.get().address, length: pointer.get().size });
@@ -228,6 +221,22 @@ impl Memory {
     }
 }
 
+/// `earlier` pieces of the batch come before these.
+fn check_pointers(earlier: usize, addresses: &Bound<'_, PyAny>, sizes: &Bound<'_, PyAny>) -> PyResult<()> {
+    let count = addresses.len()?;
+    limits::same_length(("addresses", count), ("sizes", sizes.len()?)).or_raise()?;
+    limits::within(earlier.saturating_add(count) as u64, limits::BATCH_PIECES, "pieces in a batch").or_raise()
+}
+
+fn to_ranges(addresses: &[Bound<'_, PyAny>], sizes: &[Bound<'_, PyAny>]) -> PyResult<Vec<Range>> {
+    limits::same_length(("addresses", addresses.len()), ("sizes", sizes.len())).or_raise()?;
+    let mut ranges = Vec::with_capacity(addresses.len());
+    for (address, size) in addresses.iter().zip(sizes) {
+        ranges.push(Range { address: unsigned(address)?, length: unsigned(size)? });
+    }
+    Ok(ranges)
+}
+
 fn total_size(pieces: &[Range]) -> u64 {
     pieces.iter().fold(0, |size, piece| size.saturating_add(piece.length))
 }
@@ -262,8 +271,8 @@ pub(crate) fn placed_at(pieces: &[Range], starts: &Bound<'_, PyAny>) -> PyResult
     limits::same_length(("buffers", pieces.len()), ("remote addresses or offsets", starts.len()?))
         .or_raise()?;
     let mut ranges = Vec::with_capacity(pieces.len());
-    for (piece, start) in pieces.iter().zip(starts.try_iter()?) {
-        ranges.push(Range { address: unsigned(&start?)?, length: piece.length });
+    for (piece, start) in pieces.iter().zip(items_of(starts)?) {
+        ranges.push(Range { address: unsigned(&start)?, length: piece.length });
     }
     Ok(ranges)
 }

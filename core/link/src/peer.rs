@@ -1,6 +1,7 @@
 //! The connections to one address.
 
 use std::net::IpAddr;
+use std::pin::pin;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, OnceLock};
@@ -156,7 +157,12 @@ impl Peer {
         }];
         let mut exchange =
             Exchange { peer: self, lane, terms, link: None, doing: "waiting for a connection" };
-        let outcome = call.bound(exchange.run(talk)).await.unwrap_or_else(|ended| {
+        // Pinned here, so that the layers around it neither hold nor move copies of it.
+        let outcome = {
+            let run = pin!(exchange.run(talk));
+            call.bound(run).await
+        };
+        let outcome = outcome.unwrap_or_else(|ended| {
             let doing =
                 exchange.link.as_ref().and_then(|link| link.connection.doing()).unwrap_or(exchange.doing);
             let remedy = "; check that it is running and reachable, or raise the timeout";
@@ -254,8 +260,12 @@ impl Exchange<'_> {
         let is_usable = |link: &Link| now() - link.used < TRUSTED_IDLE || link.connection.stream().is_open();
         self.link = std::iter::from_fn(|| self.lane.idle.lock().pop()).find(is_usable);
         if self.link.is_none() {
-            let far = self.dial().await?;
-            let link = self.move_closer(far).await?;
+            // Boxed, so that the futures of small calls stay small.
+            let link = Box::pin(async {
+                let far = self.dial().await?;
+                self.move_closer(far).await
+            })
+            .await?;
             self.peer.is_near.store(link.connection.is_near(), SeqCst);
             self.link = Some(link);
             *self.peer.down_since.lock() = None;
@@ -351,7 +361,7 @@ impl Exchange<'_> {
         connection.vigil.patience = self.terms.patience;
         connection.vigil.detours = detours.clone().map(|detours| (detours, self.terms.held));
         if self.peer.any_abandoned.load(SeqCst) {
-            retire_abandoned(self.peer, connection, theirs.incarnation).await?;
+            Box::pin(retire_abandoned(self.peer, connection, theirs.incarnation)).await?;
         }
         talk(connection).await
     }

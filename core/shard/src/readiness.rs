@@ -71,6 +71,11 @@ impl Readiness {
         .await
     }
 
+    /// Whether [`changed`](Self::changed) also returns for a socket that has been ready all along.
+    pub(crate) fn sees_levels(&self) -> bool {
+        self.epoll.is_none()
+    }
+
     pub(crate) fn forget(&self, socket: BorrowedFd<'_>) -> io::Result<()> {
         self.epoll.as_ref().map_or(Ok(()), |epoll| Ok(epoll::delete(&**epoll, socket)?))
     }

@@ -37,9 +37,9 @@ impl Ring {
     /// The thread that makes the ring must be the one that uses it.
     pub(crate) fn new() -> io::Result<Self> {
         // From Linux 6.1, completions can wait until we ask for them instead of interrupting the thread.
-        let deferred =
-            IoUring::builder().dontfork().setup_single_issuer().setup_defer_taskrun().build(ENTRIES);
-        let ring = deferred.or_else(|_| IoUring::builder().dontfork().build(ENTRIES))?;
+        let mut deferring = IoUring::builder();
+        deferring.dontfork().setup_single_issuer().setup_defer_taskrun().setup_taskrun_flag();
+        let ring = deferring.build(ENTRIES).or_else(|_| IoUring::builder().dontfork().build(ENTRIES))?;
         if !ring.params().is_feature_ext_arg() {
             return Err(io::Error::other("its io_uring is older than that of Linux 5.11"));
         }
@@ -76,6 +76,9 @@ impl Ring {
     }
 
     pub(crate) fn wait(&self, mailbox: &Mailbox, timeout: Option<Duration>) -> io::Result<()> {
+        if timeout == Some(Duration::ZERO) && self.is_quiet() {
+            return Ok(());
+        }
         if timeout != Some(Duration::ZERO) && !self.doorbell_armed.replace(true) {
             let bell = Fd(mailbox.doorbell().as_raw_fd());
             // SAFETY: a poll points to no memory.
@@ -89,6 +92,16 @@ impl Ring {
             mailbox.silence_doorbell();
         }
         Ok(())
+    }
+
+    /// Whether entering would submit and find nothing. The kernel says so in shared memory, for no system call.
+    fn is_quiet(&self) -> bool {
+        let mut ring = self.ring.borrow_mut();
+        let (_, submissions, completions) = ring.split();
+        submissions.is_empty()
+            && completions.is_empty()
+            && !submissions.taskrun()
+            && !submissions.cq_overflow()
     }
 
     /// # Safety

@@ -30,6 +30,8 @@ pub struct Socket {
     registered: Cell<bool>,
     /// Whether the last operation was a receive, whose message may go on.
     is_mid_message: Cell<bool>,
+    /// Whether it was a send, whose answer cannot be there yet.
+    has_just_sent: Cell<bool>,
 }
 
 impl Socket {
@@ -39,6 +41,7 @@ impl Socket {
             socket: Descriptor::new(socket),
             registered: Cell::new(false),
             is_mid_message: Cell::new(false),
+            has_just_sent: Cell::new(false),
         })
     }
 
@@ -93,6 +96,11 @@ impl Socket {
         let mut goes_first = (interest == Interest::Write || self.is_mid_message.get()) && is_small();
         // Every other receive still takes the ring, so that a peer that never pauses cannot keep the shard.
         self.is_mid_message.set(interest == Interest::Read && !goes_first);
+        let awaits_answer =
+            self.has_just_sent.replace(interest == Interest::Write) && interest == Interest::Read;
+        if awaits_answer && matches!(&reactor.io, Io::Readiness(readiness) if readiness.sees_levels()) {
+            self.changed(&reactor, interest).await?;
+        }
         loop {
             let moved = match &reactor.io {
                 Io::Ring(_) if std::mem::take(&mut goes_first) => {
