@@ -16,7 +16,7 @@ const LEAST_PIECES: usize = 16;
 
 thread_local!(static SPARE: Cell<Option<Mapping>> = const { Cell::new(None) });
 
-/// Dropping it unmaps it, so a neighbour that is late finds nothing there.
+/// Dropping it gives up its memory, since a neighbour that is late may still be reading that.
 pub struct Parcel {
     mapping: Mapping,
     length: u64,
