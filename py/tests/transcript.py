@@ -21,15 +21,14 @@ SLOT, SLOTS = 8192, 32
 KEYS = [*(f"model@{n}" for n in range(10)), "ключ", "a b/c", "k" * 300]
 SIZES = [1, 7, 64, 65, 1000, 4096, SLOT]
 
+#: It comes last, since Mooncake then evicts some key at a time of its own choosing.
+TOO_LARGE = "a.batch_put_session_start(['vast'], [65 << 20]), a.batch_put_session_end(['vast'])"
 #: Calls on which the two differ on purpose, with Mooncake's result and ours. `ten` has ten bytes.
 DIFFERENCES = {
     "a.put('large', bytes(5 << 20))": (-600, 0),
     "a.batch_get_into_multi_buffers(['ten'], [[at]], [[11]])": ([-800], [10]),
     "a.put_from('twice', at, 64), a.get_batch(['twice'] * 2) == [near[:64]] * 2": ([0, False], [0, True]),
-    "a.batch_put_session_start(['vast'], [65 << 20]), a.batch_put_session_end(['vast'])": (
-        [[-200], [-600]],
-        [[0], [-200]],
-    ),
+    TOO_LARGE: ([[-200], [-600]], [[0], [-200]]),
     "a.get_batch([])": ([repr(b"")], []),
     "a.put_from_with_metadata('bare', at, at, 0, 3), a.get_size('bare')": ([0, -704], [0, 3]),
     "a.get_into_ranges([far], [['ten']], [[[0]]], [[[0]]], [[[2]]])": ([[[-600]]], [[[2]]]),
@@ -218,7 +217,7 @@ def main(port, seeds, output):
             return type(error).__name__
 
     assert a.put("ten", b"0123456789") == 0
-    differences = {call: result_of(call) for call in DIFFERENCES}
+    differences = {call: result_of(call) for call in DIFFERENCES if call != TOO_LARGE}
     rows = []
     for seed in range(int(seeds)):
         rng = random.Random(seed)
@@ -227,6 +226,7 @@ def main(port, seeds, output):
         for _ in range(CALLS):
             call = (store_call if rng.random() < 0.75 else engine_call)(rng)
             rows.append([seed, call, result_of(call), zlib.crc32(near), zlib.crc32(distant)])
+    differences[TOO_LARGE] = result_of(TOO_LARGE)
     with open(output, "w") as file:
         json.dump({"rows": rows, "differences": differences}, file, default=brief)
     # Mooncake takes many seconds to exit in good order.
