@@ -8,7 +8,7 @@ import random
 import pytest
 
 import kvferry
-from support import MIB, address_of, eventually, noise, tcp_connections
+from support import LOOPBACK, MIB, address_of, eventually, noise, tcp_connections
 
 pytestmark = pytest.mark.usefixtures("same_host")
 
@@ -22,9 +22,9 @@ def scattered(count, seed):
     return [(near, far, chance.randrange(SLOT)) for near, far in zip(here, there, strict=True)]
 
 
-def move(call, target, buffer, pieces, **options):
+def move(call, target, buffer, pieces):
     local = [kvferry.Pointer(address_of(buffer) + near, length) for near, _, length in pieces]
-    call(target.address, local, [target.base + far for _, far, _ in pieces], **options)
+    call(target.address, local, [target.base + far for _, far, _ in pieces])
 
 
 @pytest.mark.parametrize("count", [40, 600, 4000])
@@ -65,7 +65,7 @@ def test_a_forked_child_does_not_use_its_parents_parcel(engine, target):
     if (child := os.fork()) == 0:
         code = 1
         try:
-            move(kvferry.Engine("127.0.0.1").write, target, source, pieces)
+            move(kvferry.Engine(LOOPBACK).write, target, source, pieces)
             code = 0
         finally:
             os._exit(code)
