@@ -41,7 +41,7 @@ impl Drop for Entered {
 }
 
 impl Reactor {
-    pub(crate) fn new(mailbox: Arc<Mailbox>, io: Io) -> Rc<Self> {
+    pub(crate) fn new(mailbox: Arc<Mailbox>, io: Io, pace: Pace) -> Rc<Self> {
         Rc::new(Self {
             mailbox,
             io,
@@ -49,7 +49,7 @@ impl Reactor {
             tasks: RefCell::default(),
             spawned: RefCell::default(),
             stopping: Cell::new(false),
-            pace: RefCell::new(Pace::new(now())),
+            pace: RefCell::new(pace),
         })
     }
 
