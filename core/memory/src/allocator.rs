@@ -26,6 +26,9 @@ pub struct Allocator {
     /// The length of each gap by its offset. No two gaps touch.
     by_offset: BTreeMap<u64, u64>,
     by_length: BTreeSet<(u64, u64)>,
+    /// What the last value left of its gap, and that value's footprint. It is still the best fit for another such,
+    /// so it stays out of the trees until something else is asked.
+    rest: Option<(Extent, u64)>,
     free_bytes: u64,
 }
 
@@ -40,12 +43,10 @@ impl Allocator {
         self.free_bytes = self.free_bytes.checked_sub(needed)?;
         let mut extents = Extents::new();
         while needed > 0 {
-            let gap = self.by_length.range((needed, 0)..).next().or(self.by_length.last());
-            let (gap_length, offset) = *gap.expect("the gaps add up to the free bytes");
+            let Extent { offset, length: gap_length } = self.take_gap(needed);
             let length = needed.min(gap_length);
-            self.remove_gap(offset, gap_length);
             if length < gap_length {
-                self.insert_gap(offset + length, gap_length - length);
+                self.rest = Some((Extent { offset: offset + length, length: gap_length - length }, length));
             }
             extents.push(Extent { offset, length });
             needed -= length;
@@ -56,6 +57,7 @@ impl Allocator {
     /// Gives back an extent, or adds new memory.
     pub fn free(&mut self, Extent { mut offset, mut length }: Extent) {
         assert!(length > 0 && (offset | length).is_multiple_of(GRANULE_BYTES));
+        self.list_rest();
         self.free_bytes += length;
         if let Some((&before, &before_length)) = self.by_offset.range(..offset + length).next_back() {
             assert!(before + before_length <= offset, "an extent was freed twice");
@@ -69,6 +71,23 @@ impl Allocator {
             length += after_length;
         }
         self.insert_gap(offset, length);
+    }
+
+    fn take_gap(&mut self, needed: u64) -> Extent {
+        if let Some((rest, _)) = self.rest.take_if(|(rest, last)| *last == needed && rest.length >= needed) {
+            return rest;
+        }
+        self.list_rest();
+        let gap = self.by_length.range((needed, 0)..).next().or(self.by_length.last());
+        let (length, offset) = *gap.expect("the gaps add up to the free bytes");
+        self.remove_gap(offset, length);
+        Extent { offset, length }
+    }
+
+    fn list_rest(&mut self) {
+        if let Some((Extent { offset, length }, _)) = self.rest.take() {
+            self.insert_gap(offset, length);
+        }
     }
 
     fn insert_gap(&mut self, offset: u64, length: u64) {

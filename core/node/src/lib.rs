@@ -16,6 +16,7 @@ mod service;
 mod table;
 mod tier;
 mod traffic;
+mod version_map;
 
 use std::net::SocketAddr;
 use std::sync::Arc;

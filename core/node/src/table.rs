@@ -1,12 +1,13 @@
 //! What a node holds. It owns no socket and reads no clock.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::ops::Bound;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use kvferry_memory::{Allocation, Pool};
 use kvferry_wire::{Inventory, NodeId, Part, Pin, Status, Value, Version};
 use smallvec::SmallVec;
+
+use crate::version_map::VersionMap;
 
 /// What its writer asked for. The node only passes it on to the next master.
 #[derive(Clone, Copy, Default)]
@@ -68,9 +69,8 @@ impl Admission {
 pub(crate) struct Table {
     id: NodeId,
     pool: Arc<Pool>,
-    /// A tree, which unlike a hash table never stops to grow.
-    sealed: BTreeMap<Version, Listed>,
-    arriving: BTreeMap<Version, Arriving>,
+    sealed: VersionMap<Listed>,
+    arriving: VersionMap<Arriving>,
     /// The least version that may be written. Its epoch is the only one that may.
     floor: Version,
     /// Versions from the floor up that were dropped, perhaps before their first byte came.
@@ -92,11 +92,7 @@ impl Table {
     }
 
     pub(crate) fn read(&self, key: &[u8], value: Value) -> Option<Arc<Object>> {
-        self.sealed
-            .get(&value.version)
-            .map(|listed| &listed.0)
-            .filter(|object| object.is(key, value))
-            .cloned()
+        self.sealed.get(value.version).map(|listed| &listed.0).filter(|object| object.is(key, value)).cloned()
     }
 
     pub(crate) fn admit(&mut self, key: &[u8], value: Value, wish: Wish) -> Admission {
@@ -105,10 +101,10 @@ impl Table {
             true => admission,
             false => Admission::Skip(Status::Revoked),
         };
-        if let Some(Listed(object)) = self.sealed.get(&version) {
+        if let Some(Listed(object)) = self.sealed.get(version) {
             return unless_other(object, Admission::Skip(Status::Ok));
         }
-        if let Some(Arriving { object: Listed(object), .. }) = self.arriving.get(&version) {
+        if let Some(Arriving { object: Listed(object), .. }) = self.arriving.get(version) {
             return unless_other(object, Admission::Write(object.clone()));
         }
         if version.epoch != self.floor.epoch || version < self.floor || self.revoked.contains(&version) {
@@ -123,9 +119,9 @@ impl Table {
     /// Notes that a part is in `object`, and seals the value if that was the last.
     pub(crate) fn received(&mut self, version: Version, object: &Arc<Object>, part: &Part) -> Status {
         let is_same = |other: &Listed| Arc::ptr_eq(&other.0, object);
-        let Some(arriving) = self.arriving.get_mut(&version).filter(|arriving| is_same(&arriving.object))
+        let Some(arriving) = self.arriving.get_mut(version).filter(|arriving| is_same(&arriving.object))
         else {
-            return if self.sealed.get(&version).is_some_and(is_same) { Status::Ok } else { Status::Revoked };
+            return if self.sealed.get(version).is_some_and(is_same) { Status::Ok } else { Status::Revoked };
         };
         let parts = &mut arriving.received;
         parts.insert(
@@ -137,8 +133,10 @@ impl Table {
             last.1 = if touches { last.1.max(next.1) } else { last.1 };
             touches
         });
-        if parts[..] == [(0, object.memory.size())] {
-            self.sealed.extend(self.arriving.remove(&version).map(|whole| (version, whole.object)));
+        if parts[..] == [(0, object.memory.size())]
+            && let Some(whole) = self.arriving.remove(version)
+        {
+            self.sealed.insert(version, whole.object);
         }
         Status::Ok
     }
@@ -158,13 +156,13 @@ impl Table {
     }
 
     pub(crate) fn has(&self, version: Version) -> bool {
-        self.sealed.contains_key(&version)
+        self.sealed.get(version).is_some()
     }
 
     /// Takes a value out, for the disk.
     pub(crate) fn spill(&mut self, version: Version) -> Option<Arc<Object>> {
         self.promoting.remove(&version);
-        self.sealed.remove(&version).map(|listed| listed.0.clone())
+        self.sealed.remove(version).map(|listed| listed.0.clone())
     }
 
     pub(crate) fn begin_promotion(&mut self, version: Version) {
@@ -186,8 +184,8 @@ impl Table {
     pub(crate) fn drop_version(&mut self, version: Version) {
         self.promoting.remove(&version);
         self.expected.remove(&version);
-        self.sealed.remove(&version);
-        self.arriving.remove(&version);
+        self.sealed.remove(version);
+        self.arriving.remove(version);
         if version.epoch == self.floor.epoch && version >= self.floor {
             self.revoked.insert(version);
         }
@@ -198,7 +196,7 @@ impl Table {
         if floor.epoch != self.floor.epoch {
             (self.arriving, self.revoked, self.expected, self.promoting) = Default::default();
         } else if floor > self.floor {
-            self.arriving = self.arriving.split_off(&floor);
+            while self.arriving.remove_first_if(|version| *version < floor) {}
             self.revoked = self.revoked.split_off(&floor);
         } else {
             return;
@@ -210,8 +208,7 @@ impl Table {
     pub(crate) fn inventory(&self, after: Option<Version>, most: usize) -> Inventory {
         let (keys, values, pins, replicas) = Default::default();
         let mut inventory = Inventory { node: self.id, keys, values, pins, replicas, on_disk: false };
-        let start = after.map_or(Bound::Unbounded, Bound::Excluded);
-        for (&version, Listed(object)) in self.sealed.range((start, Bound::Unbounded)).take(most) {
+        for (version, Listed(object)) in self.sealed.after(after).take(most) {
             object.wish.list(&mut inventory, &object.key, Value { version, size: object.memory.size() });
         }
         inventory
@@ -219,7 +216,7 @@ impl Table {
 
     /// Drops up to `most` values. False once there are none.
     pub(crate) fn drop_some(&mut self, most: usize) -> bool {
-        (0..most).all(|_| self.sealed.pop_first().is_some())
+        (0..most).all(|_| self.sealed.remove_first_if(|_| true))
     }
 }
 

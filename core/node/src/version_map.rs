@@ -1,0 +1,126 @@
+//! An ordered map by version.
+//!
+//! A batch's versions are neighbours, so they are kept in runs. The tree of those is small enough to stay in the
+//! caches, and unlike a hash table it never stops to grow.
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+
+use kvferry_wire::Version;
+
+const RUN: u64 = u64::BITS as u64;
+
+/// By the first version of each run. None is empty.
+pub(crate) struct VersionMap<T>(BTreeMap<Version, Run<T>>);
+
+struct Run<T> {
+    /// A bit for each version that has an item.
+    present: u64,
+    items: Vec<T>,
+}
+
+impl<T> Run<T> {
+    /// Where the item of that bit is, or else where it would be.
+    fn find(&self, bit: u64) -> Result<usize, usize> {
+        let index = (self.present & (bit - 1)).count_ones() as usize;
+        if self.present & bit != 0 { Ok(index) } else { Err(index) }
+    }
+}
+
+/// Its run, and its bit there.
+fn place(version: Version) -> (Version, u64) {
+    (Version { sequence: version.sequence / RUN * RUN, ..version }, 1 << (version.sequence % RUN))
+}
+
+impl<T> Default for VersionMap<T> {
+    fn default() -> Self {
+        Self(BTreeMap::new())
+    }
+}
+
+impl<T> VersionMap<T> {
+    pub(crate) fn get(&self, version: Version) -> Option<&T> {
+        let (first, bit) = place(version);
+        let run = self.0.get(&first)?;
+        run.items.get(run.find(bit).ok()?)
+    }
+
+    pub(crate) fn get_mut(&mut self, version: Version) -> Option<&mut T> {
+        let (first, bit) = place(version);
+        let run = self.0.get_mut(&first)?;
+        run.find(bit).ok().map(|index| &mut run.items[index])
+    }
+
+    pub(crate) fn insert(&mut self, version: Version, item: T) {
+        let (first, bit) = place(version);
+        let run = self.0.entry(first).or_insert(Run { present: 0, items: Vec::new() });
+        match run.find(bit) {
+            Ok(index) => run.items[index] = item,
+            Err(index) => run.items.insert(index, item),
+        }
+        run.present |= bit;
+    }
+
+    pub(crate) fn remove(&mut self, version: Version) -> Option<T> {
+        let (first, bit) = place(version);
+        let Entry::Occupied(mut listed) = self.0.entry(first) else { return None };
+        let run = listed.get_mut();
+        let item = run.items.remove(run.find(bit).ok()?);
+        run.present ^= bit;
+        if run.present == 0 {
+            listed.remove();
+        }
+        Some(item)
+    }
+
+    /// Removes the least version, if there is one and it is `wanted`.
+    pub(crate) fn remove_first_if(&mut self, wanted: impl FnOnce(&Version) -> bool) -> bool {
+        let first = self.after(None).next().map(|(version, _)| version);
+        first.filter(wanted).and_then(|version| self.remove(version)).is_some()
+    }
+
+    pub(crate) fn after(&self, last: Option<Version>) -> impl Iterator<Item = (Version, &T)> {
+        let runs = self.0.range(place(last.unwrap_or_default()).0..);
+        let all = runs.flat_map(|(first, run)| {
+            let offsets = (0..RUN).filter(|offset| run.present >> offset & 1 == 1);
+            offsets.map(|offset| Version { sequence: first.sequence + offset, ..*first }).zip(&run.items)
+        });
+        all.skip_while(move |(version, _)| Some(*version) <= last)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_agrees_with_a_plain_tree() {
+        let (mut map, mut tree, mut random) =
+            (VersionMap::default(), BTreeMap::new(), fastrand::Rng::with_seed(1));
+        for step in 0..20_000 {
+            let sequence = random.u64(..200).wrapping_sub(70);
+            let version = Version { epoch: random.u64(..2), sequence };
+            // It fills and empties by turns.
+            match random.u8(..4) + if step / 2000 % 2 == 0 { 0 } else { 3 } {
+                0..3 => {
+                    map.insert(version, step);
+                    tree.insert(version, step);
+                }
+                3..6 => assert_eq!(map.remove(version), tree.remove(&version)),
+                _ => {
+                    let first = tree.first_entry().filter(|first| *first.key() < version);
+                    assert_eq!(
+                        map.remove_first_if(|first| *first < version),
+                        first.map(|it| it.remove()).is_some()
+                    );
+                }
+            }
+            assert_eq!(map.get(version), tree.get(&version));
+            assert_eq!(map.get_mut(version), tree.get_mut(&version));
+            let last = (step % 8 > 0).then_some(version);
+            let later = tree.iter().map(|(version, item)| (*version, item)).filter(|it| Some(it.0) > last);
+            assert!(map.after(last).eq(later));
+            assert!(map.0.values().all(|run| !run.items.is_empty()));
+        }
+    }
+}
