@@ -5,7 +5,24 @@
 //! destination lies 16 bytes further into its page than the source, as numpy's arrays do.
 #![allow(unsafe_code)]
 
-pub(crate) use cpu::{copy, fence, prefetch};
+pub(crate) use cpu::{copy, fence};
+
+/// Starts loading the cache line at `address`, if there is one.
+#[inline]
+pub fn prefetch(address: usize) {
+    let address = std::ptr::without_provenance::<i8>(address);
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 has SSE, and a prefetch changes nothing that a program can see.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch(address, std::arch::x86_64::_MM_HINT_T0);
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch changes nothing that a program can see.
+    unsafe {
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+    let _ = address;
+}
 
 #[cfg(target_arch = "x86_64")]
 mod cpu {
@@ -19,7 +36,7 @@ mod cpu {
     const LEAST_WAY_BYTES: usize = 3 << 10;
     const AHEAD_BYTES: usize = 4 * LINE_BYTES;
 
-    static GAINS_FROM_WAYS: LazyLock<bool> = LazyLock::new(|| {
+    static IS_INTEL_WITH_AVX2: LazyLock<bool> = LazyLock::new(|| {
         #[allow(unused_unsafe, reason = "older compilers ask for it")]
         // SAFETY: every x86-64 CPU has it.
         let vendor = unsafe { __cpuid(0) }.ebx.to_le_bytes();
@@ -29,11 +46,15 @@ mod cpu {
     /// # Safety
     /// Both ranges must be mapped, and the destination free to be written. [`fence`] must follow.
     pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, length: usize, is_bulk: bool) {
+        if !is_bulk && *IS_INTEL_WITH_AVX2 {
+            // SAFETY: the caller's promise.
+            return unsafe { from.copy_to(to, length) };
+        }
         // Only whole lines are streamed, since a part of one would be written to memory by itself.
         let head = to.align_offset(LINE_BYTES).min(length);
         let end = length - (length - head) % LINE_BYTES;
         let way = (end - head) / (WAYS * LINE_BYTES) * LINE_BYTES;
-        let way = if is_bulk && way >= LEAST_WAY_BYTES && *GAINS_FROM_WAYS { way } else { 0 };
+        let way = if way >= LEAST_WAY_BYTES && *IS_INTEL_WITH_AVX2 { way } else { 0 };
         // SAFETY: every offset is below `length`, `to` is aligned from `head` on, and ways are taken only with AVX2.
         unsafe {
             from.copy_to(to, head);
@@ -60,7 +81,7 @@ mod cpu {
     unsafe fn stream_side_by_side(from: *const u8, to: *mut u8, way: usize) {
         for line in (0..way).step_by(LINE_BYTES) {
             for at in (0..WAYS).map(|number| number * way + line) {
-                prefetch(from.wrapping_add(at + AHEAD_BYTES));
+                super::prefetch(from.addr() + at + AHEAD_BYTES);
                 // SAFETY: the caller's promise.
                 unsafe {
                     let (from, to) = (from.add(at).cast::<__m256i>(), to.add(at).cast::<__m256i>());
@@ -70,12 +91,6 @@ mod cpu {
                 }
             }
         }
-    }
-
-    /// Starts loading a line. Any address will do.
-    pub(crate) fn prefetch(at: *const u8) {
-        // SAFETY: every x86-64 CPU has it, and it never faults.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(at.cast()) }
     }
 
     /// Makes streamed stores visible before any that follow.
@@ -93,8 +108,6 @@ mod cpu {
         // SAFETY: the caller's promise.
         unsafe { from.copy_to(to, length) }
     }
-
-    pub(crate) fn prefetch(_at: *const u8) {}
 
     pub(crate) fn fence() {}
 }

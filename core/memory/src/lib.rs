@@ -33,6 +33,7 @@ mod streaming;
 
 pub use allocator::{Allocator, Extent, Extents, footprint};
 pub use buffers::{Buffers, Scratch};
+pub use cpu_copy::prefetch;
 pub use device::{
     Area, DeviceMemory, Direction, DmaBuf, Gpu, Hop, Ordinal, PageLock, export_dma_buf, gpu_at,
     install_device_memory, lock_for_device, notice_devices,

@@ -9,7 +9,7 @@ use kvferry_shard::{Sink, Source};
 use kvferry_wire::limits::{KIB, MIB};
 use kvferry_wire::{Range, Result};
 
-use crate::{Mapping, host_copy, streaming};
+use crate::{Mapping, streaming};
 
 const MOST_PIECE_BYTES: u64 = 8 * KIB;
 const LEAST_PIECES: usize = 16;
@@ -46,9 +46,7 @@ impl Parcel {
         let mut at = 0;
         for some in pieces.chunks(libc::UIO_MAXIOV as usize) {
             let into = mapping.piece(at, some.iter().map(Source::length).sum());
-            if !streaming::pack(some, (&mapping, into)) {
-                host_copy::gather(some, into).ok()?;
-            }
+            streaming::gather(some, (&mapping, into), false).ok()?;
             at += into.length();
         }
         Some(Self { mapping, length })
@@ -61,11 +59,7 @@ impl Parcel {
     /// Fills the pieces from its start. They are in host memory, and no more than one system call takes.
     pub fn unpack(&self, into: &[Sink<'_>]) -> Result<()> {
         let from = self.mapping.piece(0, into.iter().map(Sink::length).sum());
-        if streaming::scatter((&self.mapping, from), into, true) {
-            Ok(())
-        } else {
-            host_copy::scatter(from, into)
-        }
+        streaming::scatter((&self.mapping, from), into, true)
     }
 
     pub fn range(&self) -> Range {

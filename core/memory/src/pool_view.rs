@@ -11,10 +11,8 @@ use kvferry_wire::{Error, Range, Result};
 use rustix::fs::{self, SealFlags};
 
 use crate::mapping::{HUGE_PAGE_BYTES, Mapping};
-use crate::{Hops, Round, Rounds, host_copy, streaming};
+use crate::{Hops, Round, Rounds, streaming};
 
-/// After this much, the thread's other tasks and the call's deadline get their turn.
-const TURN_BYTES: u64 = 512 * KIB;
 /// Fewer bytes are left in the CPU's caches, where their reader finds them.
 const LEAST_BULK_BYTES: u64 = 256 * KIB;
 
@@ -26,6 +24,9 @@ pub struct PoolView {
 }
 
 impl PoolView {
+    /// After this much, the thread's other tasks and the call's deadline get their turn.
+    pub const TURN_BYTES: u64 = 512 * KIB;
+
     pub fn new(file: BorrowedFd<'_>) -> Result<Self> {
         // Touching what was cut off a file would kill this process.
         if !fs::fcntl_get_seals(file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK)) {
@@ -41,14 +42,8 @@ impl PoolView {
     pub async fn read(&self, extents: &[Range], into: &[Sink<'_>]) -> Result<()> {
         let flat = self.pieces::<Readable, _>(extents, into)?;
         let is_bulk = into.iter().map(Sink::length).sum::<u64>() >= LEAST_BULK_BYTES;
-        let copy = |from: Source<'_>, into: &[Sink<'_>]| match streaming::scatter(
-            (&self.mapping, from),
-            into,
-            is_bulk,
-        ) {
-            true => Ok(()),
-            false => host_copy::scatter(from, into),
-        };
+        let copy =
+            |from: Source<'_>, into: &[Sink<'_>]| streaming::scatter((&self.mapping, from), into, is_bulk);
         let mut flat = Cursor::new(&flat);
         let Some(mut rounds) = Rounds::of(into) else { return self.walk(&mut flat, into, copy).await };
         let (stage, mut due) = (rounds.stage().await?, Hops::default());
@@ -63,11 +58,7 @@ impl PoolView {
     /// The reverse of [`read`](Self::read).
     pub async fn write(&self, from: &[Source<'_>], extents: &[Range]) -> Result<()> {
         let flat = self.pieces::<Writable, _>(extents, from)?;
-        let copy = |into: Sink<'_>, from: &[Source<'_>]| match streaming::gather(from, (&self.mapping, into))
-        {
-            true => Ok(()),
-            false => host_copy::gather(from, into),
-        };
+        let copy = |into: Sink<'_>, from: &[Source<'_>]| streaming::gather(from, (&self.mapping, into), true);
         let mut flat = Cursor::new(&flat);
         let Some(mut rounds) = Rounds::of(from) else { return self.walk(&mut flat, from, copy).await };
         let (stage, mut ready) = (rounds.stage().await?, Vec::new());
@@ -79,13 +70,29 @@ impl PoolView {
         self.walk(&mut flat, &ready, copy).await
     }
 
-    fn pieces<A, B>(&self, extents: &[Range], other: &[Piece<'_, B>]) -> Result<Vec<Piece<'_, A>>> {
+    /// As [`read`](Self::read), for one turn of a bulk copy to host memory.
+    pub fn read_turn(&self, extents: &[Range], into: &[Sink<'_>]) -> Result<()> {
+        self.walk_at_once(extents, into, |from, into| streaming::scatter((&self.mapping, from), into, true))
+    }
+
+    /// The reverse of [`read_turn`](Self::read_turn).
+    pub fn write_turn(&self, from: &[Source<'_>], extents: &[Range]) -> Result<()> {
+        self.walk_at_once(extents, from, |into, from| streaming::gather(from, (&self.mapping, into), true))
+    }
+
+    /// Refuses a node's extents unless they are so many bytes of its pool.
+    pub fn check(&self, extents: &[Range], bytes: u64) -> Result<()> {
         let is_inside =
             |extent: &Range| extent.address.saturating_add(extent.length) <= self.mapping.length();
-        let bytes = extents.iter().fold(0, |bytes: u64, extent| bytes.saturating_add(extent.length));
-        if !extents.iter().all(is_inside) || bytes != other.iter().map(Piece::length).sum::<u64>() {
+        let total = extents.iter().fold(0, |total: u64, extent| total.saturating_add(extent.length));
+        if !extents.iter().all(is_inside) || total != bytes {
             return Err(Error::protocol("its extents lie outside its pool, or do not match the values"));
         }
+        Ok(())
+    }
+
+    fn pieces<A, B>(&self, extents: &[Range], other: &[Piece<'_, B>]) -> Result<Vec<Piece<'_, A>>> {
+        self.check(extents, other.iter().map(Piece::length).sum())?;
         Ok(extents.iter().map(|extent| self.mapping.piece(extent.address, extent.length)).collect())
     }
 
@@ -96,12 +103,34 @@ impl PoolView {
         scattered: &[Piece<'_, B>],
         copy: impl Fn(Piece<'_, A>, &[Piece<'_, B>]) -> Result<()>,
     ) -> Result<()> {
-        let (mut scattered, mut window, mut room) = (Cursor::new(scattered), Vec::new(), TURN_BYTES);
-        while !scattered.is_done() {
-            if room == 0 {
-                yield_now().await;
-                room = TURN_BYTES;
-            }
+        let mut scattered = Cursor::new(scattered);
+        while !self.take_turn(flat, &mut scattered, &copy)? {
+            yield_now().await;
+        }
+        Ok(())
+    }
+
+    fn walk_at_once<A, B>(
+        &self,
+        extents: &[Range],
+        scattered: &[Piece<'_, B>],
+        copy: impl Fn(Piece<'_, A>, &[Piece<'_, B>]) -> Result<()>,
+    ) -> Result<()> {
+        let flat = self.pieces(extents, scattered)?;
+        let is_done = self.take_turn(&mut Cursor::new(&flat), &mut Cursor::new(scattered), copy)?;
+        assert!(is_done, "that is more than one turn");
+        Ok(())
+    }
+
+    /// Says whether it has reached the end of `scattered`.
+    fn take_turn<A, B>(
+        &self,
+        flat: &mut Cursor<'_, '_, A>,
+        scattered: &mut Cursor<'_, '_, B>,
+        copy: impl Fn(Piece<'_, A>, &[Piece<'_, B>]) -> Result<()>,
+    ) -> Result<bool> {
+        let (mut window, mut room) = (Vec::new(), Self::TURN_BYTES);
+        while room > 0 && !scattered.is_done() {
             let next = flat.peek().expect("the two sides are equally long");
             window.clear();
             scattered.peek_into(&mut window, next.length().min(room) as usize);
@@ -112,7 +141,7 @@ impl PoolView {
             scattered.advance(bytes as usize);
             room -= bytes;
         }
-        Ok(())
+        Ok(scattered.is_done())
     }
 
     fn populate(&self, address: u64, length: u64) {

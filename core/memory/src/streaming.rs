@@ -1,62 +1,57 @@
-//! The fastest copy between a mapping and a caller's pieces, for pieces that the kernel vouches for.
+//! The fastest copy between a mapping and a caller's pieces. The kernel copies those that it does not vouch for.
 #![allow(unsafe_code)]
 
 use std::ptr;
 
 use kvferry_shard::{Piece, Sink, Source};
+use kvferry_wire::Result;
 
 use crate::access::{Use, is_accessible};
-use crate::{Mapping, cpu_copy as cpu};
+use crate::{Mapping, cpu_copy as cpu, host_copy};
 
-/// False, with nothing copied, unless all of `from` is ordinary memory that can be read.
-pub(crate) fn gather(from: &[Source<'_>], (mapping, into): (&Mapping, Sink<'_>)) -> bool {
+/// The pieces are in host memory, and no more than one system call takes. Without `is_bulk`, the bytes stay in the
+/// caches for their reader.
+pub(crate) fn gather(
+    from: &[Source<'_>],
+    (mapping, into): (&Mapping, Sink<'_>),
+    is_bulk: bool,
+) -> Result<()> {
     check_flat(mapping, into, from);
     if !is_accessible(from, Use::Read) {
-        return false;
+        return host_copy::gather(from, into);
     }
     from.iter().fold(into.address(), |at, piece| {
         // SAFETY: both sides were just checked, and their borrows keep them mapped.
-        unsafe { copy(piece.address(), at, piece.length(), true) };
+        unsafe { copy(piece.address(), at, piece.length(), is_bulk) };
         at + piece.length()
     });
     cpu::fence();
-    true
+    Ok(())
 }
 
-/// As [`gather`], for small pieces. The bytes stay in the caches for their reader.
-pub(crate) fn pack(from: &[Source<'_>], (mapping, into): (&Mapping, Sink<'_>)) -> bool {
-    check_flat(mapping, into, from);
-    if !is_accessible(from, Use::Read) {
-        return false;
-    }
-    from.iter().fold(into.address(), |at, piece| {
-        let from = ptr::with_exposed_provenance::<u8>(piece.address() as usize);
-        // SAFETY: as in `gather`.
-        unsafe { from.copy_to(ptr::with_exposed_provenance_mut(at as usize), piece.length() as usize) };
-        at + piece.length()
-    });
-    true
-}
-
-/// The reverse of [`gather`]. Without `is_bulk`, the bytes stay in the caches for their reader.
-pub(crate) fn scatter((mapping, from): (&Mapping, Source<'_>), into: &[Sink<'_>], is_bulk: bool) -> bool {
+/// The reverse of [`gather`].
+pub(crate) fn scatter(
+    (mapping, from): (&Mapping, Source<'_>),
+    into: &[Sink<'_>],
+    is_bulk: bool,
+) -> Result<()> {
     check_flat(mapping, from, into);
     if !is_accessible(into, Use::Write) {
-        return false;
+        return host_copy::scatter(from, into);
     }
     into.iter().enumerate().fold(from.address(), |at, (index, piece)| {
         // The lines that a piece shares with its neighbours must be read before they can be written.
         for soon in
             into.get(index + 2).iter().flat_map(|soon| [soon.address(), soon.address() + soon.length()])
         {
-            cpu::prefetch(ptr::without_provenance(soon as usize));
+            cpu::prefetch(soon as usize);
         }
         // SAFETY: as in `gather`.
         unsafe { copy(at, piece.address(), piece.length(), is_bulk) };
         at + piece.length()
     });
     cpu::fence();
-    true
+    Ok(())
 }
 
 /// The same for memory that is known to be ordinary, such as a pool's own.
@@ -95,10 +90,11 @@ mod tests {
             (Mapping::new(4096).unwrap(), (1..=251).cycle().take(400).collect::<Vec<u8>>());
         for (offset, length) in (0..65).flat_map(|offset| (1..200).map(move |length| (offset, length))) {
             let (at, bytes) = (2 * offset as u64, &pattern[offset..offset + length]);
-            assert!(gather(&[Source::from(bytes)], (&mapping, mapping.piece(at, length as u64))));
+            gather(&[Source::from(bytes)], (&mapping, mapping.piece(at, length as u64)), offset % 2 == 0)
+                .unwrap();
             let mut back = vec![0; 400];
             let sinks = [Sink::from(&mut back[offset..offset + length])];
-            assert!(scatter((&mapping, mapping.piece(at, length as u64)), &sinks, length % 2 == 0));
+            scatter((&mapping, mapping.piece(at, length as u64)), &sinks, length % 2 == 0).unwrap();
             assert_eq!(&back[offset..offset + length], bytes);
             assert_eq!(back.iter().filter(|byte| **byte != 0).count(), length);
         }
@@ -110,10 +106,10 @@ mod tests {
             (Mapping::new(40_000).unwrap(), (1..=251).cycle().take(40_000).collect::<Vec<u8>>());
         for (offset, length) in (12_200..33_000).step_by(193).enumerate() {
             let (at, bytes) = (3 * offset as u64, &pattern[offset..offset + length]);
-            assert!(gather(&[Source::from(bytes)], (&mapping, mapping.piece(at, length as u64))));
+            gather(&[Source::from(bytes)], (&mapping, mapping.piece(at, length as u64)), true).unwrap();
             let mut back = vec![0; 40_000];
             let sinks = [Sink::from(&mut back[offset..offset + length])];
-            assert!(scatter((&mapping, mapping.piece(at, length as u64)), &sinks, true));
+            scatter((&mapping, mapping.piece(at, length as u64)), &sinks, true).unwrap();
             assert!(back[offset..offset + length] == *bytes);
             assert_eq!(back.iter().filter(|byte| **byte != 0).count(), length);
         }
@@ -125,7 +121,7 @@ mod tests {
         // SAFETY: only the kernel looks at them.
         let (unmapped, constant) =
             unsafe { (Source::from_raw(8, 4), Sink::from_raw("text".as_ptr() as u64, 4)) };
-        assert!(!gather(&[unmapped], (&mapping, mapping.piece(0, 4))));
-        assert!(!scatter((&mapping, mapping.piece(0, 4)), &[constant], true));
+        assert!(gather(&[unmapped], (&mapping, mapping.piece(0, 4)), true).is_err());
+        assert!(scatter((&mapping, mapping.piece(0, 4)), &[constant], true).is_err());
     }
 }

@@ -1,8 +1,7 @@
 //! Fetching many cache lines at once.
 
+use kvferry_memory::prefetch;
 use smallvec::SmallVec;
-
-use super::hints::prefetch;
 
 const LINE_BYTES: usize = 64;
 

@@ -1,4 +1,4 @@
-//! Advice to the processor and the kernel. It changes only speed.
+//! Advice to the kernel. It changes only speed.
 #![allow(unsafe_code)]
 
 use std::mem::MaybeUninit;
@@ -6,23 +6,6 @@ use std::mem::MaybeUninit;
 use rustix::mm::{Advice, madvise};
 
 const HUGE_PAGE_BYTES: usize = 2 << 20;
-
-/// Starts loading the cache line at `address`, if there is one.
-#[inline]
-pub(super) fn prefetch(address: usize) {
-    let address = std::ptr::without_provenance::<i8>(address);
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: every x86-64 has SSE, and a prefetch changes nothing that a program can see.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch(address, std::arch::x86_64::_MM_HINT_T0);
-    }
-    #[cfg(target_arch = "aarch64")]
-    // SAFETY: a prefetch changes nothing that a program can see.
-    unsafe {
-        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
-    }
-    let _ = address;
-}
 
 /// Asks for huge pages wherever a whole one fits.
 pub(super) fn prefer_huge_pages<T>(memory: &mut [MaybeUninit<T>]) {
