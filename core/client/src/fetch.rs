@@ -9,7 +9,7 @@ use kvferry_wire::limits::KIB;
 use kvferry_wire::{ErrorKind, Intent, Keys, Result};
 
 use crate::get::Get;
-use crate::lookup::locate_all;
+use crate::hunch::locate_or_read;
 use crate::meters::BatchMeter;
 use crate::{Location, Outcomes, Session, Wanted};
 
@@ -61,19 +61,7 @@ async fn attempt(
     keys: &Keys,
     intent: Intent,
 ) -> Result<Option<Outcomes<Option<Fetched>>>> {
-    let lookup = locate_all(session, call, keys, intent);
-    let key = (keys.len() == 1).then(|| keys.get(0));
-    let hunch = key.and_then(|key| Some((key, session.hunches.take(key)?)));
-    let has_hunch = hunch.is_some();
-    let (found, early) = match hunch {
-        Some((key, hunch)) => hunch.follow(session, call, key, lookup).await,
-        None => (lookup.await, None),
-    };
-    let found = found?;
-    // After a hunch has failed, the next get goes without.
-    if let (Some(key), [Ok(Some(location))]) = (key.filter(|_| early.is_some() || !has_hunch), &found[..]) {
-        session.hunches.remember(key, location);
-    }
+    let (found, early) = locate_or_read(session, call, keys, intent).await?;
     if let Some(bytes) = early {
         return Ok(Some(vec![Ok(Some(Fetched::Value(bytes)))]));
     }

@@ -16,11 +16,11 @@ use kvferry_link::Call;
 use kvferry_memory::Scratch;
 use kvferry_metrics::Direction;
 use kvferry_shard::{note_call, timeout};
-use kvferry_wire::{Keys, NodeInfo, Result, Status, Value};
+use kvferry_wire::{Intent, Keys, NodeInfo, Result, Status, Value};
 use parking_lot::Mutex;
 
-use crate::lookup::Location;
-use crate::stripe::{Payload, Span, Stripe};
+use crate::lookup::{Location, locate_all};
+use crate::stripe::{Payload, Stripe};
 use crate::transfer::LEAST_DIRECT_BYTES;
 use crate::{Outcomes, Session};
 
@@ -29,7 +29,7 @@ const GENERATION: usize = 28_000;
 /// After the lookup, the node gets this long. The usual way then deals with one that is slow or gone.
 const GRACE: Duration = Duration::from_millis(50);
 
-pub(crate) struct Hunch {
+struct Hunch {
     value: Value,
     node: Arc<NodeInfo>,
 }
@@ -50,7 +50,7 @@ impl Hunches {
         newer.insert(hash(key), Hunch { value: location.value, node: node.clone() });
     }
 
-    pub(crate) fn take(&self, key: &[u8]) -> Option<Hunch> {
+    fn take(&self, key: &[u8]) -> Option<Hunch> {
         let hash = hash(key);
         self.0.lock().iter_mut().find_map(|generation| generation.remove(&hash))
     }
@@ -62,9 +62,35 @@ fn hash(key: &[u8]) -> u64 {
 
 type Found = Result<Outcomes<Option<Location>>>;
 
+/// Looks the keys up. For a single key with a hunch that was right, it also gives the value.
+pub(crate) async fn locate_or_read(
+    session: &Session,
+    call: &Call,
+    keys: &Keys,
+    intent: Intent,
+) -> Result<(Outcomes<Option<Location>>, Option<Bytes>)> {
+    let lookup = locate_all(session, call, keys, intent);
+    if keys.len() != 1 {
+        return Ok((lookup.await?, None));
+    }
+    let key = keys.get(0);
+    let (found, bytes) = match session.hunches.take(key) {
+        None => (lookup.await?, None),
+        Some(hunch) => match hunch.follow(session, call, key, lookup).await {
+            // After a hunch has failed, the next get goes without.
+            (found, None) => return Ok((found?, None)),
+            (found, bytes) => (found?, bytes),
+        },
+    };
+    if let [Ok(Some(location))] = &found[..] {
+        session.hunches.remember(key, location);
+    }
+    Ok((found, bytes))
+}
+
 impl Hunch {
     /// Runs the lookup of the one key. Also gives the value, if the hunch was right.
-    pub(crate) async fn follow(
+    async fn follow(
         self,
         session: &Session,
         call: &Call,
@@ -80,18 +106,17 @@ impl Hunch {
         (found, bytes.filter(|_| is_right))
     }
 
-    /// It runs wholly on this thread, so dropping it stops it.
+    /// It runs wholly on this thread, so dropping it stops it. A failure says nothing of the node's health, since the
+    /// value may have left it long ago.
     async fn read(&self, session: &Session, call: &Call, key: &[u8]) -> Option<Bytes> {
         let peer = session.node(&self.node).ok().filter(|_| !session.health.is_sick(self.node.id))?;
-        let (length, scratch) = (self.value.size, Scratch::new(self.value.size));
-        let mut stripe =
+        let scratch = Scratch::new(self.value.size);
+        let mut qualified = Keys::with_capacity(1, session.prefix.len() + key.len());
+        qualified.push(&session.prefix, key);
+        let stripe =
             Stripe::new(call, &peer, None, self.node.id, true, &Arc::new(Payload::Get(scratch.buffers())));
-        stripe.fill(length, &mut Some((0, Span { offset: 0, length, local: 0 })), &mut std::iter::empty());
-        stripe.request.keys = Keys::with_capacity(1, session.prefix.len() + key.len());
-        stripe.request.keys.push(&session.prefix, key);
-        stripe.request.values.push(self.value);
-        note_call(length);
-        let delivery = stripe.run().await.ok()?;
+        note_call(self.value.size);
+        let delivery = stripe.with_whole(qualified, self.value).run().await.ok()?;
         session.meters.traffic.note(delivery.path, Direction::Received, delivery.bytes);
         (delivery.statuses == [Status::Ok]).then(|| scratch.into_bytes().into())
     }

@@ -6,6 +6,7 @@
 //! own result.
 
 mod batch;
+mod crew;
 mod fetch;
 mod get;
 mod health;

@@ -8,9 +8,10 @@ use kvferry_memory::{Buffers, PoolView, is_on_host};
 use kvferry_metrics::Path;
 use kvferry_shard::{Readable, Sink, Source, Writable, note_peers_small_calls};
 use kvferry_wire::limits::KIB;
-use kvferry_wire::{Access, Extents, Keys, Message, Moved, NodeId, Part, Pin, Result, Served, Status};
+use kvferry_wire::{Access, Extents, Keys, Message, Moved, NodeId, Part, Pin, Result, Served, Status, Value};
 
 use crate::batch::check_answers;
+use crate::crew::Crew;
 use crate::health::{LAST_PATIENCE, PATIENCE};
 
 /// Fewer bytes pass through the socket sooner than a further round trip would take.
@@ -26,8 +27,8 @@ pub(crate) enum Payload {
 /// Some of a payload. One of the two is empty.
 #[derive(Default)]
 pub(crate) struct Pieces<'a> {
-    sources: Vec<Source<'a>>,
-    sinks: Vec<Sink<'a>>,
+    pub(crate) sources: Vec<Source<'a>>,
+    pub(crate) sinks: Vec<Sink<'a>>,
 }
 
 impl Payload {
@@ -111,6 +112,14 @@ impl Stripe {
         Self { call, peer, direct, has_choice, payload, request, local }
     }
 
+    /// Adds a whole value, whose bytes are all of the payload.
+    pub(crate) fn with_whole(mut self, key: Keys, value: Value) -> Self {
+        (self.request.keys, self.request.values) = (key, vec![value]);
+        self.request.parts.push(Part { value: 0, offset: 0, length: value.size });
+        self.local.push(0..value.size);
+        self
+    }
+
     /// Takes `bytes` of the spans, and gives the legs that they belong to. `rest` carries what is left of a
     /// span that was cut over to the next stripe.
     pub(crate) fn fill(
@@ -153,13 +162,11 @@ impl Stripe {
             if bytes >= LEAST_MAPPED_BYTES
                 && let Some(pool) = connection.pool().await?
             {
-                return Ok((
-                    Box::pin(copy_through(&pool, request, &payload, &local, connection)).await?,
-                    Path::Local,
-                ));
+                let crew = pieces.is_on_host().then(|| Crew::recruit(peer.network(), bytes)).flatten();
+                let copy = copy_through(&pool, crew, request, &payload, &local, connection);
+                return Ok((Box::pin(copy).await?, Path::Local));
             }
-            connection.send_in_place(&message, &pieces.sources).await?;
-            let statuses = statuses_of(request, connection.reply(message.name()).await?)?;
+            let statuses = statuses_of(request, connection.ask_in_place(&message, &pieces.sources).await?)?;
             if statuses.iter().all(|status| *status == Status::Ok) {
                 connection.receive_payload(&pieces.sinks).await?;
             } else if !request.write {
@@ -198,9 +205,10 @@ async fn offer(
 
 /// Copies the bytes between the caller's buffers and the extents that the node holds meanwhile.
 async fn copy_through(
-    pool: &PoolView,
+    pool: &Arc<PoolView>,
+    crew: Option<Crew>,
     request: &Access,
-    payload: &Payload,
+    payload: &Arc<Payload>,
     local: &[Range<u64>],
     connection: &mut Connection,
 ) -> Result<Vec<Status>> {
@@ -208,7 +216,11 @@ async fn copy_through(
     let Extents { statuses, extents } = connection.ask(&mapped.into(), &[]).await?;
     let copy = async |_: &Connection| {
         check_answers(request.values.len(), statuses.len())?;
-        let pieces = payload.pieces(present(request, &statuses, local.iter().cloned()));
+        let local = present(request, &statuses, local.iter().cloned());
+        if let Some(crew) = crew {
+            return crew.copy((payload, local), (pool, &extents)).await;
+        }
+        let pieces = payload.pieces(local);
         match request.write {
             true => pool.write(&pieces.sources, &extents).await,
             false => pool.read(&extents, &pieces.sinks).await,

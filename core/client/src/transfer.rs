@@ -36,6 +36,17 @@ impl Route {
         payload.pieces(self.spans.iter().map(|(_, span)| span.local_bytes()))
     }
 
+    fn is_near(&self, peer: &Peer, payload: &Payload) -> bool {
+        peer.is_near() && self.pieces(payload).is_on_host()
+    }
+
+    /// The length of each, where the CPU moves the bytes. Within a host there is one, whose copy a crew shares.
+    fn stripes(&self, peer: &Peer, payload: &Payload) -> Vec<u64> {
+        let lengths: Vec<_> =
+            peer.network().stripes(self.bytes).map(|bytes| bytes.end - bytes.start).collect();
+        if lengths.len() > 1 && self.is_near(peer, payload) { vec![self.bytes] } else { lengths }
+    }
+
     async fn path(
         &self,
         session: &Session,
@@ -44,9 +55,8 @@ impl Route {
     ) -> Result<(Arc<Peer>, Option<Arc<dyn link::Route>>)> {
         let peer = session.node(&self.node)?;
         // Even within a host, a device reaches GPU memory sooner than a copy by way of the CPU.
-        let is_near = || peer.is_near() && self.pieces(payload).is_on_host();
         let direct = match &session.registry.direct {
-            Some(direct) if self.bytes >= LEAST_DIRECT_BYTES && !is_near() => {
+            Some(direct) if self.bytes >= LEAST_DIRECT_BYTES && !self.is_near(&peer, payload) => {
                 direct.route(call, &peer, self.has_choice).await?
             }
             _ => None,
@@ -106,7 +116,7 @@ impl Transfer {
                 }
                 None => {
                     copied_bytes += route.bytes;
-                    session.network.stripes(route.bytes).map(|bytes| bytes.end - bytes.start).collect()
+                    route.stripes(&peer, payload)
                 }
             };
             let mut spans = route.spans.iter().copied();

@@ -46,7 +46,7 @@ impl Target {
                 connection.receive_payload(&held.sinks(stripe)).await?;
                 connection.send(&done, &[]).await
             } else {
-                connection.send_in_place(&done, &held.sources(stripe)).await
+                connection.answer_in_place(&done, &held.sources(stripe)).await
             }
         };
         unless_revoked(&held, serve).await?;

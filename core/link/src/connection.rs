@@ -174,7 +174,7 @@ impl Connection {
     }
 
     /// The second half of [`ask`](Self::ask). `asked` names the request in errors.
-    pub async fn reply<Reply>(&mut self, asked: &str) -> Result<Reply>
+    pub(crate) async fn reply<Reply>(&mut self, asked: &str) -> Result<Reply>
     where
         Reply: TryFrom<Message, Error = Message>,
     {

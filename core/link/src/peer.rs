@@ -109,6 +109,10 @@ impl Peer {
         &self.address
     }
 
+    pub fn network(&self) -> &Network {
+        &self.network
+    }
+
     /// Waits up to `wait` for the peer to answer, and gives this host's address on the route to it.
     pub async fn greet(&self, call: &Call, wait: Duration) -> Result<IpAddr> {
         self.ping(call, Terms { patience: Some(wait), grace: wait, ..Terms::default() }).await

@@ -27,14 +27,25 @@ const LEAST_REQUEST_BYTES: u64 = 2 * MIB;
 const LEAST_PIECE_BYTES: u64 = 8 * KIB;
 
 impl Connection {
-    /// As [`send`](Self::send), but spares a large payload its copy.
+    /// Sends a reply as [`send`](Self::send) does, but spares a large payload its copy.
     ///
     /// If it fails, the peer may still receive what the memory holds later. So the peer must make no use of a
-    /// payload that failed, which rules out a write to an engine's target.
-    pub async fn send_in_place(&mut self, message: &Message, payload: &[Source<'_>]) -> Result<()> {
+    /// payload that failed.
+    pub async fn answer_in_place(&mut self, reply: &Message, payload: &[Source<'_>]) -> Result<()> {
+        self.send_in_place(reply, payload, LEAST_REPLY_BYTES).await
+    }
+
+    /// The same for [`ask`](Self::ask). An engine's target cannot take such a write, which it receives in place.
+    pub async fn ask_in_place<Reply>(&mut self, request: &Message, payload: &[Source<'_>]) -> Result<Reply>
+    where
+        Reply: TryFrom<Message, Error = Message>,
+    {
+        self.send_in_place(request, payload, LEAST_REQUEST_BYTES).await?;
+        self.reply(request.name()).await
+    }
+
+    async fn send_in_place(&mut self, message: &Message, payload: &[Source<'_>], least: u64) -> Result<()> {
         let bytes: u64 = payload.iter().map(Source::length).sum();
-        let least =
-            if matches!(message, Message::Access(_)) { LEAST_REQUEST_BYTES } else { LEAST_REPLY_BYTES };
         let is_worth_it = bytes >= least.max(payload.len() as u64 * LEAST_PIECE_BYTES);
         let can = || self.takes_spliced && self.stream().socket().is_some() && is_on_host(payload);
         match (is_worth_it && can()).then(Pipe::open).flatten() {

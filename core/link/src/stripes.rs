@@ -44,6 +44,16 @@ impl Network {
         join_all(jobs.enumerate().map(start)).await
     }
 
+    /// Starts a job on each shard that would take a stripe of so many bytes beside this thread.
+    pub fn recruit<F, J>(&self, bytes: u64, mut job: impl FnMut() -> J)
+    where
+        F: Future<Output = ()> + 'static,
+        J: FnOnce() -> F + Send + 'static,
+    {
+        let first = self.home_shard();
+        (1..self.stripes(bytes).count()).for_each(|index| self.shards.spawn(first + index, job()));
+    }
+
     /// A shard's own number. Any other thread keeps to one, whose connections are then warm, and threads differ.
     pub(crate) fn home_shard(&self) -> usize {
         static THREADS: AtomicUsize = AtomicUsize::new(0);

@@ -123,7 +123,7 @@ impl Holdings {
                 object.memory.select(bytes_of(part), &mut sources);
             }
         }
-        connection.send_in_place(&served(statuses.clone()), &sources).await?;
+        connection.answer_in_place(&served(statuses.clone()), &sources).await?;
         self.traffic.note(request, &statuses, connection.path());
         Ok(())
     }

@@ -30,7 +30,7 @@ impl Service for Witness {
             connection.receive_payload(&[Sink::from(&mut memory[..])]).await
         } else {
             let pieces: Vec<_> = memory.chunks(40_001).map(Source::from).collect();
-            connection.send_in_place(&done, &pieces).await
+            connection.answer_in_place(&done, &pieces).await
         };
         self.0.send(outcome.is_ok() && memory == pattern()).unwrap();
         outcome
