@@ -124,7 +124,7 @@ impl Batch {
             {
                 let copied = match write {
                     true => Box::pin(self.write_near(start..end, &sources, connection)).await?,
-                    false => Box::pin(self.read_near(start..end, connection)).await?,
+                    false => Box::pin(self.read_near(start..end, &sinks, connection)).await?,
                 };
                 if connection.accepted(copied).is_some() {
                     return Ok(Path::Local);

@@ -12,7 +12,10 @@ use crate::initiator::Batch;
 /// The inner error means that the bytes must go as a payload.
 type Copied = Result<Result<(), Declined>>;
 
-/// What one request moves.
+/// Ranges of the target, and the bytes of them to move.
+type Asked = (Vec<Range>, ops::Range<u64>);
+
+/// What one parcel carries.
 struct Portion {
     /// Of the batch.
     bytes: ops::Range<u64>,
@@ -40,17 +43,23 @@ impl Batch {
         sources: &[Source<'_>],
         connection: &mut Connection,
     ) -> Copied {
-        let is_packed = Parcel::suits(sources.len(), stripe.end - stripe.start);
-        for (number, portion) in self.portions(stripe, is_packed).into_iter().enumerate() {
+        if !Parcel::suits(sources.len(), stripe.end - stripe.start) {
+            return pull(
+                (self.remote.clone(), stripe),
+                link::Local::From(sources).ranges().collect(),
+                connection,
+            )
+            .await;
+        }
+        let remote = within(self.remote.iter().copied(), stripe.clone());
+        for (number, portion) in parcel_portions(stripe.start, remote).into_iter().enumerate() {
             let (sources, _) = self.pieces(portion.bytes.clone());
-            let parcel = is_packed.then(|| Parcel::pack(&sources)).flatten();
+            let parcel = Parcel::pack(&sources);
             let sources = match &parcel {
                 Some(parcel) => vec![parcel.range()],
                 None => link::Local::From(&sources).ranges().collect(),
             };
-            let (ranges, ops::Range { start, end }) = self.describe(&portion, number);
-            let request = Pull { ranges, start, end, sources };
-            if let Answer::<Done>(Err(declined)) = connection.ask(&request.into(), &[]).await? {
+            if let Err(declined) = pull(self.describe(&portion, number), sources, connection).await? {
                 return Ok(Err(declined));
             }
             parcel.into_iter().for_each(Parcel::recycle);
@@ -58,43 +67,27 @@ impl Batch {
         Ok(Ok(()))
     }
 
-    pub(crate) async fn read_near(&self, stripe: ops::Range<u64>, connection: &mut Connection) -> Copied {
-        let pieces = within(self.remote.iter().copied(), stripe.clone()).count();
-        let packed = Parcel::suits(pieces, stripe.end - stripe.start);
-        for (number, portion) in self.portions(stripe, packed).into_iter().enumerate() {
-            let (ranges, ops::Range { start, end }) = self.describe(&portion, number);
-            let from = match connection.ask(&Hold { ranges, start, end, packed }.into(), &[]).await? {
-                Answer(Ok(Held(parcel))) => parcel.unwrap_or(portion.remote),
-                Answer(Err(declined)) => return Ok(Err(declined)),
-            };
-            if let Err(declined) = copy_held(&from, &self.pieces(portion.bytes).1, connection).await? {
+    pub(crate) async fn read_near(
+        &self,
+        stripe: ops::Range<u64>,
+        sinks: &[Sink<'_>],
+        connection: &mut Connection,
+    ) -> Copied {
+        let remote: Vec<_> = within(self.remote.iter().copied(), stripe.clone()).collect();
+        if !Parcel::suits(remote.len(), stripe.end - stripe.start) {
+            return copy_held((self.remote.clone(), stripe), false, &remote, sinks, connection).await;
+        }
+        for (number, portion) in parcel_portions(stripe.start, remote).into_iter().enumerate() {
+            let (asked, (_, sinks)) = (self.describe(&portion, number), self.pieces(portion.bytes));
+            if let Err(declined) = copy_held(asked, true, &portion.remote, &sinks, connection).await? {
                 return Ok(Err(declined));
             }
         }
         Ok(Ok(()))
     }
 
-    fn portions(&self, stripe: ops::Range<u64>, is_packed: bool) -> Vec<Portion> {
-        let most_bytes = if is_packed { Parcel::MOST_BYTES } else { u64::MAX };
-        let (mut portions, mut at) = (Vec::<Portion>::new(), stripe.start);
-        for mut range in within(self.remote.iter().copied(), stripe) {
-            while range.length > 0 {
-                if portions.last().is_none_or(|last| at - last.bytes.start == most_bytes) {
-                    portions.push(Portion { bytes: at..at, remote: Vec::new() });
-                }
-                let last = portions.last_mut().expect("one was just made");
-                let length = range.length.min(most_bytes - (at - last.bytes.start));
-                last.remote.push(Range { length, ..range });
-                range = Range { address: range.address + length, length: range.length - length };
-                at += length;
-                last.bytes.end = at;
-            }
-        }
-        portions
-    }
-
     /// A stripe's first request carries all of the batch's ranges, so that one bad range stops them all.
-    fn describe(&self, portion: &Portion, number: usize) -> (Vec<Range>, ops::Range<u64>) {
+    fn describe(&self, portion: &Portion, number: usize) -> Asked {
         match number {
             0 => (self.remote.clone(), portion.bytes.clone()),
             _ => (portion.remote.clone(), 0..portion.bytes.end - portion.bytes.start),
@@ -102,10 +95,46 @@ impl Batch {
     }
 }
 
-async fn copy_held(from: &[Range], into: &[Sink<'_>], connection: &mut Connection) -> Copied {
+/// The ranges start at byte `at` of the batch.
+fn parcel_portions(mut at: u64, remote: impl IntoIterator<Item = Range>) -> Vec<Portion> {
+    let mut portions = Vec::<Portion>::new();
+    for mut range in remote {
+        while range.length > 0 {
+            if portions.last().is_none_or(|last| at - last.bytes.start == Parcel::MOST_BYTES) {
+                portions.push(Portion { bytes: at..at, remote: Vec::new() });
+            }
+            let last = portions.last_mut().expect("one was just made");
+            let length = range.length.min(Parcel::MOST_BYTES - (at - last.bytes.start));
+            last.remote.push(Range { length, ..range });
+            range = Range { address: range.address + length, length: range.length - length };
+            at += length;
+            last.bytes.end = at;
+        }
+    }
+    portions
+}
+
+async fn pull((ranges, bytes): Asked, sources: Vec<Range>, connection: &mut Connection) -> Copied {
+    let request = Pull { ranges, start: bytes.start, end: bytes.end, sources };
+    let Answer::<Done>(answer) = connection.ask(&request.into(), &[]).await?;
+    Ok(answer.map(drop))
+}
+
+async fn copy_held(
+    (ranges, bytes): Asked,
+    packed: bool,
+    in_place: &[Range],
+    into: &[Sink<'_>],
+    connection: &mut Connection,
+) -> Copied {
+    let request = Hold { ranges, start: bytes.start, end: bytes.end, packed };
+    let parcel = match connection.ask(&request.into(), &[]).await? {
+        Answer(Ok(Held(parcel))) => parcel,
+        Answer(Err(declined)) => return Ok(Err(declined)),
+    };
     let mut copied = Ok(());
     let copy = async |connection: &Connection| {
-        copied = connection.neighbour()?.read(from, into).await;
+        copied = connection.neighbour()?.read(parcel.as_deref().unwrap_or(in_place), into).await;
         Ok(())
     };
     connection.release_after::<Done>(copy).await?;
