@@ -1,18 +1,19 @@
 //! Python's objects and raw pointers as memory for one call.
 #![allow(unsafe_code)]
 
+use std::iter::Take;
+
 use kvferry_memory::{Buffers, Region, RemoteAccess};
 use kvferry_shard::{Readable, Writable};
 use kvferry_wire::{Error, Range, Result, limits};
 use pyo3::exceptions::{PyOverflowError, PyTypeError};
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyInt, PyList, PyTuple};
+use pyo3::types::{PyBytes, PyInt, PyIterator, PyList, PyTuple};
 
 use crate::cuda_array::CudaArray;
 use crate::errors::OrRaise;
 use crate::interpreter::{View, unfilled_bytes};
-use crate::lists::{items_of, push_items};
 
 /// Host or GPU memory by its address. You must keep it allocated while kvferry uses it.
 #[pyclass(frozen, get_all, module = "kvferry")]
@@ -66,9 +67,10 @@ impl Memory {
     /// One item for each address.
     #[staticmethod]
     fn at(addresses: &Bound<'_, PyAny>, sizes: &Bound<'_, PyAny>) -> PyResult<Self> {
-        check_pointers(0, addresses, sizes)?;
-        let pieces = to_ranges(&items_of(addresses)?, &items_of(sizes)?)?;
-        Ok(Self { ends: (1..=pieces.len()).collect(), pieces, ..Self::default() })
+        let mut memory = Self::default();
+        memory.push_pointers(addresses, sizes)?;
+        memory.ends = (1..=memory.pieces.len()).collect();
+        Ok(memory)
     }
 
     /// One item for each list of addresses.
@@ -78,14 +80,10 @@ impl Memory {
             .or_raise()?;
         let mut memory = Self::default();
         limits::within(addresses.len()? as u64, limits::BATCH_PIECES, "pieces in a batch").or_raise()?;
-        let (mut all_addresses, mut all_sizes) = (Vec::new(), Vec::new());
-        for (addresses, sizes) in items_of(addresses)?.iter().zip(&items_of(sizes)?) {
-            check_pointers(all_addresses.len(), addresses, sizes)?;
-            push_items(addresses, &mut all_addresses)?;
-            push_items(sizes, &mut all_sizes)?;
-            memory.ends.push(all_addresses.len());
+        for (addresses, sizes) in items_of(addresses)?.zip(items_of(sizes)?) {
+            memory.push_pointers(&addresses?, &sizes?)?;
+            memory.ends.push(memory.pieces.len());
         }
-        memory.pieces = to_ranges(&all_addresses, &all_sizes)?;
         Ok(memory)
     }
 
@@ -164,6 +162,18 @@ impl Memory {
         )
     }
 
+    fn push_pointers(&mut self, addresses: &Bound<'_, PyAny>, sizes: &Bound<'_, PyAny>) -> PyResult<()> {
+        let count = addresses.len()?;
+        limits::same_length(("addresses", count), ("sizes", sizes.len()?)).or_raise()?;
+        let total = self.pieces.len().saturating_add(count);
+        limits::within(total as u64, limits::BATCH_PIECES, "pieces in a batch").or_raise()?;
+        self.pieces.reserve(count);
+        for (address, size) in addresses.try_iter()?.zip(sizes.try_iter()?).take(count) {
+            self.pieces.push(Range { address: unsigned(&address?)?, length: unsigned(&size?)? });
+        }
+        Ok(())
+    }
+
     fn push_object(&mut self, object: &Bound<'_, PyAny>) -> PyResult<()> {
         if let Ok(pointer) = object.cast::<Pointer>() {
             self.pieces.push(Range { address: pointer.get().address, length: pointer.get().size });
@@ -221,20 +231,9 @@ impl Memory {
     }
 }
 
-/// `earlier` pieces of the batch come before these.
-fn check_pointers(earlier: usize, addresses: &Bound<'_, PyAny>, sizes: &Bound<'_, PyAny>) -> PyResult<()> {
-    let count = addresses.len()?;
-    limits::same_length(("addresses", count), ("sizes", sizes.len()?)).or_raise()?;
-    limits::within(earlier.saturating_add(count) as u64, limits::BATCH_PIECES, "pieces in a batch").or_raise()
-}
-
-fn to_ranges(addresses: &[Bound<'_, PyAny>], sizes: &[Bound<'_, PyAny>]) -> PyResult<Vec<Range>> {
-    limits::same_length(("addresses", addresses.len()), ("sizes", sizes.len())).or_raise()?;
-    let mut ranges = Vec::with_capacity(addresses.len());
-    for (address, size) in addresses.iter().zip(sizes) {
-        ranges.push(Range { address: unsigned(address)?, length: unsigned(size)? });
-    }
-    Ok(ranges)
+/// No more than its `len`, which the caller has checked against a limit.
+pub(crate) fn items_of<'py>(sequence: &Bound<'py, PyAny>) -> PyResult<Take<Bound<'py, PyIterator>>> {
+    Ok(sequence.try_iter()?.take(sequence.len()?))
 }
 
 fn total_size(pieces: &[Range]) -> u64 {
@@ -272,7 +271,7 @@ pub(crate) fn placed_at(pieces: &[Range], starts: &Bound<'_, PyAny>) -> PyResult
         .or_raise()?;
     let mut ranges = Vec::with_capacity(pieces.len());
     for (piece, start) in pieces.iter().zip(items_of(starts)?) {
-        ranges.push(Range { address: unsigned(&start)?, length: piece.length });
+        ranges.push(Range { address: unsigned(&start?)?, length: piece.length });
     }
     Ok(ranges)
 }

@@ -12,7 +12,6 @@ mod digest;
 mod engine;
 mod errors;
 mod interpreter;
-mod lists;
 mod operation;
 mod owners;
 mod runtime;

@@ -13,9 +13,8 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PySlice, PyString};
 
-use crate::buffers::{Memory, placed_at, unsigned};
+use crate::buffers::{Memory, items_of, placed_at, unsigned};
 use crate::errors::OrRaise;
-use crate::lists::items_of;
 use crate::operation::{Operation, list_of};
 use crate::owners::Owners;
 use crate::runtime::{self, Wish, duration, network};
@@ -317,6 +316,7 @@ fn to_keys(list: &Bound<'_, PyAny>) -> PyResult<Keys> {
     limits::within(count as u64, limits::BATCH_KEYS, "keys in a batch").or_raise()?;
     let mut keys = Keys::with_capacity(count, count * USUAL_KEY_BYTES);
     for key in items_of(list)? {
+        let key = key?;
         let bytes = if let Ok(text) = key.cast::<PyString>() {
             text.to_str()?.as_bytes()
         } else if let Ok(bytes) = key.cast::<PyBytes>() {

@@ -40,24 +40,13 @@ def fetch(
     deadline = time.monotonic() + timeout
     results = yield from step(client.fetch(keys, intent), timeout)
     if Location in map(type, results):
-        yield from fetch_large(client, keys, intent, results, deadline)
+
+        def load(keys: list[Key], found: list[Location], left: float) -> Steps[list[bytes | Error | None]]:
+            return step(client.fetch_located(keys, found), left)
+
+        # The keys may be a dict's view, which has no indexes.
+        yield from load_located(client, list(keys), intent, results, load, deadline)
     return cast("list[bytes | Error | None]", results)
-
-
-def fetch_large(
-    client: Client,
-    keys: Collection[Key],
-    intent: Intent,
-    results: list[bytes | Location | Error | None],
-    deadline: float,
-) -> Steps[None]:
-    """The second half of a fetch, for the values that were only located."""
-
-    def load(keys: list[Key], found: list[Location], left: float) -> Steps[list[bytes | Error | None]]:
-        return step(client.fetch_located(keys, found), left)
-
-    # The keys may be a dict's view, which has no indexes.
-    return load_located(client, list(keys), intent, results, load, deadline)
 
 
 def load_located(

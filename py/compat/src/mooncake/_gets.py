@@ -6,7 +6,7 @@ from typing import cast
 
 from kvferry import Error
 from kvferry._native import Location, Memory
-from kvferry._results import fetch_large, load_located
+from kvferry._results import fetch, load_located
 from kvferry._steps import Steps, run, step
 from kvferry._types import Key
 from mooncake import _codes, _host
@@ -52,14 +52,7 @@ class Gets(Connection):
         return _codes.for_each(keys, get, _codes.OBJECT_NOT_FOUND)
 
     def _fetch(self, keys: Sequence[str]) -> Sequence[bytes | Error | None]:
-        def fetch() -> "list[bytes | Error | None]":
-            client, deadline = self._core(), time.monotonic() + self._timeout
-            results = client.fetch(keys, "lease").wait(self._timeout)
-            if Location in map(type, results):
-                run(fetch_large(client, keys, "lease", results, deadline))
-            return cast("list[bytes | Error | None]", results)
-
-        return _codes.outcomes(keys, fetch)
+        return _codes.outcomes(keys, lambda: run(fetch(self._core(), keys, "lease", self._timeout)))
 
     def _load(self, keys: Sequence[str]) -> list[BufferHandle | Error | None]:
         def load(
