@@ -18,13 +18,17 @@ fn golden() -> Vec<(&'static str, Vec<u8>)> {
     lines.map(|line| line.split_once(' ').unwrap()).map(|(name, hex)| (name, frame(hex))).collect()
 }
 
-fn decode(mut bytes: &[u8]) -> Result<Message> {
+fn decode(bytes: &[u8]) -> Result<Message> {
+    frame_of(bytes).message
+}
+
+fn frame_of(mut bytes: &[u8]) -> Frame {
     let mut decoder = FrameDecoder::new(limits::HEADER_BYTES);
     loop {
         let received = std::io::Read::read(&mut bytes, decoder.spare()).unwrap();
         assert!(received > 0, "the frame is cut short");
         if let Some(frame) = decoder.advance(received).unwrap() {
-            return frame.message;
+            return frame;
         }
     }
 }
@@ -56,6 +60,13 @@ fn every_frame_that_was_ever_sent_still_means_the_same() {
         assert_eq!(decode(&encode(&sample, 0)).as_ref(), Ok(&sample));
         assert_eq!(decode(&frame), Ok(sample));
     }
+}
+
+#[test]
+fn only_the_frame_that_was_sent_as_spliced_is() {
+    let spliced = golden().into_iter().map(|(_, bytes)| frame_of(&bytes)).filter(|frame| frame.is_spliced);
+    let sent = Frame { message: Ok(Done { count: 7 }.into()), payload_bytes: 7, is_spliced: true };
+    assert_eq!(spliced.collect::<Vec<_>>(), [sent]);
 }
 
 #[test]

@@ -204,5 +204,8 @@ pub fn all() -> Vec<Message> {
         Orders { drops: vec![VERSION; 3], moves: vec![Move::Drop, Move::Spill, Move::Promote], ..orders() }
             .into(),
         Lost { node: NODE, epoch: 7, keys: ["key"].iter().collect(), versions: vec![VERSION] }.into(),
+        Hold { ranges: vec![RANGE], start: 1, end: 2, packed: true }.into(),
+        // The one with a spliced payload.
+        Done { count: 7 }.into(),
     ]
 }
