@@ -63,6 +63,9 @@ def check(*python):
 @pytest.mark.parametrize("pattern", ["*.whl", "*.tar.gz"], ids=["wheels", "source-packages"])
 def test_what_make_dist_built(pattern):
     assert len(built(pattern)) == 2
+    # A source package's files have an old date, so cargo would take an earlier build of them for fresh.
+    for fingerprint in Path(QUICKLY["CARGO_TARGET_DIR"]).glob("release/.fingerprint/kvferry-*"):
+        shutil.rmtree(fingerprint)
     install(*built(pattern))
     check("env/bin/python")
 
