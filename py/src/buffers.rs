@@ -171,7 +171,8 @@ impl Memory {
         for (address, size) in addresses.try_iter()?.zip(sizes.try_iter()?).take(count) {
             self.pieces.push(Range { address: unsigned(&address?)?, length: unsigned(&size?)? });
         }
-        Ok(())
+        let read = self.pieces.len() + count - total;
+        limits::same_length(("addresses", count), ("with a size, once they were read", read)).or_raise()
     }
 
     fn push_object(&mut self, object: &Bound<'_, PyAny>) -> PyResult<()> {

@@ -199,3 +199,15 @@ def test_a_transfer_holds_its_buffer_until_it_ends(engine, target, ending):
     else:
         getattr(transfer, ending)()
     assert can_resize(buffer)
+
+
+def test_a_list_of_pointers_that_ends_before_its_length_is_refused():
+    class Short(list):
+        def __len__(self):
+            return 2
+
+    for addresses, sizes in [(Short([8]), [1, 1]), ([8, 16], Short([1]))]:
+        with pytest.raises(kvferry.InvalidArgumentError):
+            kvferry._native.Memory.at(addresses, sizes)
+        with pytest.raises(kvferry.InvalidArgumentError):
+            kvferry._native.Memory.scattered([addresses], [sizes])
