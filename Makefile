@@ -33,10 +33,12 @@ fuzz:
 	$(PYTHON) tools/fuzz/run.py $(ARGS)
 
 # Real verbs without a NIC. Needs Debian on x86-64, and root the first time.
+# The tests end with 75 if a cable carries no ping though none of our processes is left. They then get a new lab, once.
 LAB := tools/rdma-lab/lab
+LAB_TESTS = KVFERRY_TEST_LAB=1 $(BIN)/pytest py/tests/rdma --timeout 400 $(ARGS)
 test-rdma: install
 	$(LAB) setup
-	KVFERRY_TEST_LAB=1 $(BIN)/pytest py/tests/rdma --timeout 400 $(ARGS)
+	$(LAB_TESTS) || { test $$? = 75 && $(LAB_TESTS); }
 
 in_lab = LIMIT=900 $(LAB) pair 'KVFERRY_LOG=error $(BIN)/python $(1) initiator' 'KVFERRY_LOG=error $(BIN)/python $(1) target'
 bench-rdma: install

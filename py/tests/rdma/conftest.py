@@ -14,11 +14,14 @@ def running_lab():
 
 
 @pytest.fixture
-def hosts(running_lab):
+def hosts(running_lab, request):
     """The two guests, with whole cables and no processes."""
+    failed_before = request.session.testsfailed
     yield running_lab.guests
     for guest in running_lab.guests:
         guest.reset()
+    if request.session.testsfailed > failed_before and running_lab.is_jammed():
+        pytest.exit("an emulated card has jammed, so the lab needs a new start", os.EX_TEMPFAIL)
 
 
 @pytest.fixture

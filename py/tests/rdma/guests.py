@@ -97,6 +97,12 @@ class Lab(contextlib.ExitStack):
             self.push(stack.pop_all())
         return self
 
+    def is_jammed(self):
+        """Whether a cable carries not even a ping."""
+        near, far = self.guests
+        ping = "for _ in 1 2 3; do /run/busybox ping -c 1 -W 2 {} >&2 && echo answered && break; done; true"
+        return not all(near.shell(ping.format(ip)) for ip in far.ips)
+
 
 def _connect(path, lab):
     while not path.exists():
