@@ -5,7 +5,7 @@ use std::mem::take;
 use kvferry_memory::footprint;
 use kvferry_wire::{Claim, Commit, Error, ErrorKind, Message, Pin, Result, Status, Statuses, Value, Version};
 
-use super::catalog::{FOREVER, Key};
+use super::catalog::{AHEAD, FOREVER, Key};
 use super::claims::OpenClaim;
 use super::jobs::{Job, at_once};
 use super::placement::{Plan, Slots};
@@ -78,8 +78,14 @@ impl Job for Committing {
     fn step(&mut self, directory: &mut Directory) -> Option<(Message, Awaited)> {
         let (Commit { versions, landed }, mut replaced) = (&self.request, Vec::new());
         let end = versions.len().min(self.done + SLICE / 2);
+        let position = |done: usize| if self.backwards { versions.len() - 1 - done } else { done };
         for done in std::mem::replace(&mut self.done, end)..end {
-            let at = if self.backwards { versions.len() - 1 - done } else { done };
+            if done % AHEAD == 0 {
+                let claims = (done..end.min(done + AHEAD)).map(|done| versions[position(done)]);
+                let claims = claims.filter_map(|version| directory.claims.get(version));
+                directory.catalog.foresee_insertions(claims.map(|claim| claim.hash));
+            }
+            let at = position(done);
             self.has_returned &= self.backwards;
             self.statuses[at] =
                 directory.commit_one(versions[at], landed[at], &mut self.has_returned, &mut replaced);

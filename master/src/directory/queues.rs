@@ -114,8 +114,9 @@ impl Queues {
         }
     }
 
-    pub(super) fn evictable(&self) -> [Line; EVICTABLE] {
-        std::array::from_fn(|lane| self.lanes[lane])
+    /// None is empty.
+    pub(super) fn evictable(&self) -> impl Iterator<Item = &Line> {
+        self.lanes[..EVICTABLE].iter().filter(|line| line.count > 0)
     }
 
     pub(super) fn bytes_in(&self, lane: Lane) -> u64 {

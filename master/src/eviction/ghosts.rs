@@ -1,29 +1,49 @@
 //! The keys that were evicted lately, in two bytes each. A later one may take an earlier one's place, which is all
 //! the forgetting that is needed. A mistake only misjudges one batch.
 
+use crate::storage::Burst;
+
 const PLACES_PER_KEY: u64 = 8;
 const LEAST_PLACES: u64 = 1024;
+/// So many are written together, since each write misses the caches.
+const MOST_WAITING: usize = 32;
 
 #[derive(Default)]
-pub(super) struct Ghosts(Vec<u16>);
+pub(super) struct Ghosts {
+    marks: Vec<u16>,
+    waiting: Vec<u64>,
+}
 
 impl Ghosts {
     pub(super) fn has(&self, hash: u64) -> bool {
         let (place, mark) = self.locate(hash);
-        self.0.get(place) == Some(&mark)
+        self.marks.get(place) == Some(&mark) || self.waiting.contains(&hash)
+    }
+
+    pub(super) fn want(&self, hash: u64, burst: &mut Burst) {
+        self.marks.get(self.locate(hash).0).into_iter().for_each(|mark| burst.add(mark));
     }
 
     pub(super) fn add(&mut self, hash: u64, keys: u64) {
         let wanted = (keys * PLACES_PER_KEY).max(LEAST_PLACES) as usize;
-        if self.0.len() < wanted / 2 {
+        if self.marks.len() < wanted / 2 {
             // The kernel gives zeros page by page, as they are first used.
-            self.0 = vec![0; wanted];
+            self.marks = vec![0; wanted];
         }
-        let (place, mark) = self.locate(hash);
-        self.0[place] = mark;
+        self.waiting.push(hash);
+        if self.waiting.len() == MOST_WAITING {
+            let mut burst = Burst::default();
+            self.waiting.iter().for_each(|hash| self.want(*hash, &mut burst));
+            burst.fetch();
+            for hash in &self.waiting {
+                let (place, mark) = self.locate(*hash);
+                self.marks[place] = mark;
+            }
+            self.waiting.clear();
+        }
     }
 
     fn locate(&self, hash: u64) -> (usize, u16) {
-        (((u128::from(hash) * self.0.len() as u128) >> 64) as usize, (hash as u16).max(1))
+        (((u128::from(hash) * self.marks.len() as u128) >> 64) as usize, (hash as u16).max(1))
     }
 }

@@ -13,6 +13,7 @@ pub(crate) use fit::Gap;
 
 use self::ghosts::Ghosts;
 use self::shadows::Shadows;
+use crate::storage::Burst;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Eviction {
@@ -63,6 +64,10 @@ impl Advisor {
 
     pub(crate) fn was_evicted(&self, hash: u64) -> bool {
         self.ghosts.has(hash)
+    }
+
+    pub(crate) fn want(&self, hash: u64, burst: &mut Burst) {
+        self.ghosts.want(hash, burst);
     }
 
     /// `keys` is how many the pool holds.

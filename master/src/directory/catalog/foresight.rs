@@ -32,6 +32,16 @@ impl Catalog {
         self.foresee(next.iter().map(|key| key.likely_entry), &mut burst);
     }
 
+    /// Makes keys with these hashes ready to be inserted.
+    pub(in super::super) fn foresee_insertions(&self, hashes: impl Iterator<Item = u64>) {
+        let mut burst = Burst::default();
+        for hash in hashes {
+            self.index.want(hash as u32, &mut burst);
+            self.advisor.iter().for_each(|advisor| advisor.want(hash, &mut burst));
+        }
+        burst.fetch();
+    }
+
     /// Makes entries ready to be removed.
     pub(in super::super) fn foresee_entries(&self, indexes: Range<u32>) {
         let mut burst = Burst::default();

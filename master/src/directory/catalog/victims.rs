@@ -1,9 +1,12 @@
 //! The order in which a node's entries make way.
 
+use std::cell::LazyCell;
+
 use kvferry_memory::footprint;
+use smallvec::SmallVec;
 
 use super::super::Millis;
-use super::super::queues::{Lane, Line};
+use super::super::queues::{EVICTABLE, Lane, Line};
 use super::{Catalog, Entry, FOREVER, Record, USE};
 
 /// So few leases are no flood, however large their values.
@@ -59,26 +62,45 @@ impl Catalog {
         capacity: u64,
         now: Millis,
     ) -> impl Iterator<Item = (u32, Rank)> {
-        let mut lines = self.queues.get(node).map(|queues| queues.evictable());
-        let leasable =
-            capacity.saturating_sub(self.queues.get(node).map_or(0, |it| it.bytes_in(Lane::HardPinned))) / 2;
+        let (mut lines, mut leasable) = (SmallVec::<[Line; EVICTABLE]>::new(), 0);
+        if let Some(queues) = self.queues.get(node) {
+            queues.evictable().for_each(|line| lines.push(*line));
+            leasable = capacity.saturating_sub(queues.bytes_in(Lane::HardPinned)) / 2;
+        }
         std::iter::from_fn(move || {
-            let lines = lines.as_mut()?;
-            let head = |line: &Line| self.entry(self.copies[line.oldest].entry);
-            let leased = lines.iter().filter(|line| line.count > 0 && head(line).is_leased(now));
-            let (count, bytes) =
-                leased.fold((0, 0), |(count, bytes), line| (count + line.count, bytes + line.bytes));
-            let may_go = |entry: &Entry| {
-                !entry.is_leased(now)
-                    || (count > SAFE_LEASES && bytes - footprint(entry.value.size) >= leasable)
-            };
-            let candidates = lines.iter_mut().filter(|line| line.count > 0 && may_go(head(line)));
-            let ranked = candidates.map(|line| (self.rank_of(Merit::of(head(line), now)), line));
-            let (rank, line) = ranked.min_by_key(|(rank, _)| *rank)?;
-            let (copy, size) = (&self.copies[line.oldest], footprint(head(line).value.size));
+            let (position, rank) = self.first_to_go(&lines, leasable, now)?;
+            let line = &mut lines[position];
+            let (copy, size) = (&self.copies[line.oldest], footprint(self.head(line).value.size));
             (line.oldest, line.count, line.bytes) = (copy.newer(), line.count - 1, line.bytes - size);
+            if line.count == 0 {
+                lines.remove(position);
+            }
             Some((copy.entry, rank))
         })
+    }
+
+    /// The position of the line whose head that is.
+    fn first_to_go(&self, lines: &[Line], leasable: u64, now: Millis) -> Option<(usize, Rank)> {
+        let leases = LazyCell::new(|| {
+            let leased = lines.iter().filter(|line| self.head(line).is_leased(now));
+            leased.fold((0, 0), |(count, bytes), line| (count + line.count, bytes + line.bytes))
+        });
+        let is_excess = |head: &Entry| {
+            let (count, bytes) = *leases;
+            count > SAFE_LEASES && bytes - footprint(head.value.size) >= leasable
+        };
+        let mut first: Option<(usize, Rank)> = None;
+        for (position, head) in lines.iter().map(|line| self.head(line)).enumerate() {
+            let rank = self.rank_of(Merit::of(head, now));
+            if first.is_none_or(|(_, least)| rank < least) && (!head.is_leased(now) || is_excess(head)) {
+                first = Some((position, rank));
+            }
+        }
+        first
+    }
+
+    fn head(&self, line: &Line) -> &Entry {
+        self.entry(self.copies[line.oldest].entry)
     }
 
     /// The rank of the first of [`victims`](Self::victims). Every claim in a full pool asks it of every node.
@@ -86,10 +108,8 @@ impl Catalog {
         let queues = self.queues.get(node)?;
         let known = queues.next_rank.get().filter(|(_, until)| now < *until);
         let (merit, _) = known.unwrap_or_else(|| {
-            let heads = queues.evictable().into_iter().filter_map(|line| self.copies.get(line.oldest));
-            let lapses = heads
-                .map(|head| self.entry(head.entry))
-                .flat_map(|head| [head.leased_until, head.pinned_until]);
+            let heads = queues.evictable().map(|line| self.head(line));
+            let lapses = heads.flat_map(|head| [head.leased_until, head.pinned_until]);
             let until = lapses.filter(|lapse| *lapse > now).min().unwrap_or(FOREVER);
             let merit =
                 self.victims(node, capacity, now).next().map(|(entry, _)| Merit::of(self.entry(entry), now));
