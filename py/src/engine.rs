@@ -3,11 +3,12 @@ use kvferry_memory::RemoteAccess;
 use kvferry_wire::{Range, Result, limits};
 use pyo3::prelude::*;
 
-use crate::buffers::{Memory, placed_at};
+use crate::buffers::{Memory, placed_at, unsigned};
 use crate::errors::OrRaise;
+use crate::interpreter::is_interrupted;
 use crate::operation::Operation;
 use crate::owners::Owners;
-use crate::runtime::{Wish, network};
+use crate::runtime::{Wish, duration, network};
 
 #[pyclass(frozen)]
 pub(crate) struct Engine {
@@ -44,17 +45,13 @@ impl Engine {
     }
 
     fn write(&self, peer: &str, memory: Py<Memory>, remote: &Bound<'_, PyAny>) -> PyResult<Operation> {
-        let (peer, remote) =
-            (Address::parse_peer(peer, 0).or_raise()?, placed_at(memory.get().pieces(), remote)?);
-        let operation = self.inner.write(&peer, memory.get().readable().or_raise()?, remote);
-        Ok(without_result(operation, Some(memory)))
+        let operation = self.transfer(true, peer, memory.get(), placed_at(memory.get().pieces(), remote)?);
+        Ok(without_result(operation.or_raise()?, Some(memory)))
     }
 
     fn read(&self, peer: &str, memory: Py<Memory>, remote: &Bound<'_, PyAny>) -> PyResult<Operation> {
-        let (peer, remote) =
-            (Address::parse_peer(peer, 0).or_raise()?, placed_at(memory.get().pieces(), remote)?);
-        let operation = self.inner.read(&peer, memory.get().writable().or_raise()?, remote);
-        Ok(without_result(operation, Some(memory)))
+        let operation = self.transfer(false, peer, memory.get(), placed_at(memory.get().pieces(), remote)?);
+        Ok(without_result(operation.or_raise()?, Some(memory)))
     }
 
     /// A write or read whose addresses and lengths are packed as 64-bit integers, which spares an object for each.
@@ -67,13 +64,28 @@ impl Engine {
         remote: &[u8],
         lengths: &[u8],
     ) -> PyResult<Operation> {
-        let (peer, remote) = (Address::parse_peer(peer, 0).or_raise()?, unpack(remote, lengths).or_raise()?);
         let memory = Memory::for_pieces(unpack(local, lengths).or_raise()?);
-        let operation = match write {
-            true => self.inner.write(&peer, memory.readable().or_raise()?, remote),
-            false => self.inner.read(&peer, memory.writable().or_raise()?, remote),
-        };
+        let operation =
+            self.transfer(write, peer, &memory, unpack(remote, lengths).or_raise()?).or_raise()?;
         Ok(without_result(operation, Some(Py::new(py, memory)?)))
+    }
+
+    /// Writes or reads one piece and waits, with none of the objects that are a tenth of a small call.
+    fn transfer_one(
+        &self,
+        write: bool,
+        peer: &str,
+        local: &Bound<'_, PyAny>,
+        remote: &Bound<'_, PyAny>,
+        length: &Bound<'_, PyAny>,
+        timeout: f64,
+    ) -> PyResult<()> {
+        let piece = Range { address: unsigned(local)?, length: unsigned(length)? };
+        let (memory, ranges) =
+            (Memory::for_pieces(vec![piece]), vec![Range { address: unsigned(remote)?, ..piece }]);
+        let operation = self.transfer(write, peer, &memory, ranges).or_raise()?.timeout(duration(timeout)?);
+        let outcome = local.py().detach(|| operation.wait_unless(is_interrupted));
+        local.py().check_signals().and_then(|()| outcome.or_raise())
     }
 
     fn probe(&self, peer: &str) -> PyResult<Operation> {
@@ -96,6 +108,23 @@ impl Engine {
     fn close(&self, py: Python<'_>) {
         py.detach(|| self.inner.close());
         self.owners.clear();
+    }
+}
+
+impl Engine {
+    /// Whoever runs it keeps `local` alive meanwhile.
+    fn transfer(
+        &self,
+        write: bool,
+        peer: &str,
+        local: &Memory,
+        remote: Vec<Range>,
+    ) -> Result<kvferry_link::Operation<()>> {
+        let peer = Address::parse_peer(peer, 0)?;
+        Ok(match write {
+            true => self.inner.write(&peer, local.readable()?, remote),
+            false => self.inner.read(&peer, local.writable()?, remote),
+        })
     }
 }
 

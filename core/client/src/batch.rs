@@ -65,8 +65,8 @@ pub(crate) fn check_answers(asked: usize, answered: usize) -> Result<()> {
 }
 
 /// Where each of these lengths starts when they are laid end to end. They must fill the buffers exactly.
-pub(crate) fn starts(lengths: impl Iterator<Item = u64>, buffer_bytes: u64) -> Result<Vec<u64>> {
-    let (mut starts, mut total) = (Vec::new(), 0u64);
+pub(crate) fn starts(lengths: impl ExactSizeIterator<Item = u64>, buffer_bytes: u64) -> Result<Vec<u64>> {
+    let (mut starts, mut total) = (Vec::with_capacity(lengths.len()), 0u64);
     for length in lengths {
         starts.push(total);
         total = total.saturating_add(length);

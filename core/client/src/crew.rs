@@ -3,15 +3,13 @@
 //! Each thread takes the next share until none is left, so the call never waits for a shard that is busy or slow to
 //! wake. The shares shrink, so that the threads finish together.
 
-use std::collections::VecDeque;
-use std::ops;
 use std::sync::Arc;
 
 use futures_channel::{mpsc, oneshot};
 use futures_lite::StreamExt;
 use futures_lite::future::yield_now;
 use kvferry_link::Network;
-use kvferry_memory::PoolView;
+use kvferry_memory::{PoolView, RangeQueue, joined};
 use kvferry_wire::limits::KIB;
 use kvferry_wire::{Range, Result};
 use parking_lot::{Mutex, RwLock};
@@ -24,8 +22,8 @@ const LEAST_SHARE_BYTES: u64 = 64 * KIB;
 pub(crate) struct Crew(Vec<oneshot::Sender<Arc<Job>>>);
 
 impl Crew {
-    /// Call it before asking the node, so that the shards wake meanwhile. `None` if the bytes are too few.
-    pub(crate) fn recruit(network: &Network, bytes: u64) -> Option<Self> {
+    /// Call it before asking the node, so that the shards wake meanwhile.
+    pub(crate) fn recruit(network: &Network, bytes: u64) -> Self {
         let mut helpers = Vec::new();
         network.recruit(bytes, || {
             let (helper, job) = oneshot::channel::<Arc<Job>>();
@@ -36,23 +34,22 @@ impl Crew {
                 }
             }
         });
-        (!helpers.is_empty()).then_some(Self(helpers))
+        Self(helpers)
     }
 
     /// Once this has ended or is dropped, no thread touches either side.
     pub(crate) async fn copy(
         self,
-        (payload, local): (&Arc<Payload>, impl Iterator<Item = ops::Range<u64>>),
+        (payload, local): (&Arc<Payload>, impl Iterator<Item = Range>),
         (pool, extents): (&Arc<PoolView>, &[Range]),
     ) -> Result<()> {
-        let local: VecDeque<_> = local.collect();
-        let mut bytes = local.iter().map(|range| range.end - range.start).sum();
+        let local: RangeQueue = joined(local).collect();
+        let mut bytes = local.bytes();
         pool.check(extents, bytes)?;
-        let extents = extents.iter().map(|extent| extent.address..extent.address + extent.length).collect();
         let (copied, mut outcomes) = mpsc::unbounded();
         let job = Closing(Arc::new(Job {
             sides: RwLock::new(Some((payload.clone(), pool.clone()))),
-            left: Mutex::new(Left { local, extents, bytes }),
+            left: Mutex::new(Left { local, extents: extents.iter().copied().collect() }),
             threads: self.0.len() as u64 + 1,
             copied,
         }));
@@ -76,9 +73,8 @@ struct Job {
 
 /// What no thread has taken yet.
 struct Left {
-    local: VecDeque<ops::Range<u64>>,
-    extents: VecDeque<ops::Range<u64>>,
-    bytes: u64,
+    local: RangeQueue,
+    extents: RangeQueue,
 }
 
 /// Waits out the shares that are being copied, since the buffers and the extents then get other uses.
@@ -109,16 +105,13 @@ impl Job {
     fn copy_share(&self) -> Option<Result<u64>> {
         let sides = self.sides.read();
         let ((payload, pool), mut left) = (sides.as_ref()?, self.left.lock());
-        let even = (left.bytes / (2 * self.threads)).next_multiple_of(LEAST_SHARE_BYTES);
-        let bytes = even.clamp(LEAST_SHARE_BYTES, PoolView::TURN_BYTES).min(left.bytes);
+        let even = (left.local.bytes() / (2 * self.threads)).next_multiple_of(LEAST_SHARE_BYTES);
+        let bytes = even.clamp(LEAST_SHARE_BYTES, PoolView::TURN_BYTES).min(left.local.bytes());
         if bytes == 0 {
             return None;
         }
-        left.bytes -= bytes;
-        let pieces = payload.pieces(take(&mut left.local, bytes));
-        let to_extent =
-            |range: ops::Range<u64>| Range { address: range.start, length: range.end - range.start };
-        let extents: Vec<_> = take(&mut left.extents, bytes).map(to_extent).collect();
+        let pieces = payload.pieces(left.local.take(bytes));
+        let extents: Vec<_> = left.extents.take(bytes).collect();
         drop(left);
         let outcome = match **payload {
             Payload::Put(..) => pool.write_turn(&pieces.sources, &extents),
@@ -126,19 +119,6 @@ impl Job {
         };
         Some(outcome.map(|()| bytes))
     }
-}
-
-/// Takes so many bytes off the front.
-fn take(ranges: &mut VecDeque<ops::Range<u64>>, mut bytes: u64) -> impl Iterator<Item = ops::Range<u64>> {
-    std::iter::from_fn(move || {
-        let first = ranges.front_mut().filter(|_| bytes > 0)?;
-        let taken = first.start..first.end.min(first.start + bytes);
-        (first.start, bytes) = (taken.end, bytes - (taken.end - taken.start));
-        if first.is_empty() {
-            ranges.pop_front();
-        }
-        Some(taken)
-    })
 }
 
 #[cfg(test)]
@@ -168,7 +148,8 @@ mod tests {
     }
 
     async fn read(crew: Crew, scratch: &Scratch, pool: &Arc<PoolView>, extents: &[Range]) -> Result<()> {
-        let local = (0..BYTES).step_by(10_007).map(|start| start..BYTES.min(start + 10_007));
+        let local =
+            (0..BYTES).step_by(10_007).map(|address| Range { address, length: 10_007.min(BYTES - address) });
         crew.copy((&Arc::new(Payload::Get(scratch.buffers())), local), (pool, extents)).await
     }
 

@@ -182,7 +182,8 @@ impl<'a> Get<'a> {
 
     /// Asks one holder for each key. Gives the searches that go on.
     async fn read(&mut self, mut searches: Vec<Search>) -> Result<Vec<Search>> {
-        let (mut transfer, mut asked) = (Transfer::default(), Vec::with_capacity(searches.len()));
+        let (mut transfer, mut asked) =
+            (Transfer::with_capacity(searches.len()), Vec::with_capacity(searches.len()));
         for Search { key, location: Location { value, holders }, tried, .. } in &mut searches {
             let healthy = holders.iter().position(|node| !self.session.health.is_sick(node.id));
             let node = holders.remove(healthy.unwrap_or(0));

@@ -20,7 +20,7 @@ use kvferry_wire::{Intent, Keys, NodeInfo, Result, Status, Value};
 use parking_lot::Mutex;
 
 use crate::lookup::{Location, locate_all};
-use crate::stripe::{Payload, Stripe};
+use crate::stripe::{Mover, Payload, Stripe};
 use crate::transfer::LEAST_DIRECT_BYTES;
 use crate::{Outcomes, Session};
 
@@ -113,8 +113,14 @@ impl Hunch {
         let scratch = Scratch::new(self.value.size);
         let mut qualified = Keys::with_capacity(1, session.prefix.len() + key.len());
         qualified.push(&session.prefix, key);
-        let stripe =
-            Stripe::new(call, &peer, None, self.node.id, true, &Arc::new(Payload::Get(scratch.buffers())));
+        let stripe = Stripe::new(
+            call,
+            &peer,
+            Mover::Thread,
+            self.node.id,
+            true,
+            &Arc::new(Payload::Get(scratch.buffers())),
+        );
         note_call(self.value.size);
         let delivery = stripe.with_whole(qualified, self.value).run().await.ok()?;
         session.meters.traffic.note(delivery.path, Direction::Received, delivery.bytes);

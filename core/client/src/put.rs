@@ -141,7 +141,7 @@ impl Put<'_> {
 
     /// Gives, for each claim, the mask of the holders that now have its value.
     async fn write(&mut self, claims: &[(usize, Location)], has_choice: bool) -> Result<Vec<u16>> {
-        let mut transfer = Transfer::default();
+        let mut transfer = Transfer::with_capacity(claims.len());
         for (key, Location { value, holders }) in claims {
             let span = Span { offset: 0, length: value.size, local: self.starts[*key] };
             holders.iter().for_each(|node| transfer.add(*key, *value, node, has_choice, [span]));

@@ -1,14 +1,15 @@
 //! One message to one node, with its bytes as a payload, as an offer, or through the node's pool.
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use kvferry_link::{Call, Connection, Local, Peer, Route, Terms};
-use kvferry_memory::{Buffers, PoolView, is_on_host};
+use kvferry_memory::{Buffers, PoolView, joined};
 use kvferry_metrics::Path;
 use kvferry_shard::{Readable, Sink, Source, Writable, note_peers_small_calls};
 use kvferry_wire::limits::KIB;
-use kvferry_wire::{Access, Extents, Keys, Message, Moved, NodeId, Part, Pin, Result, Served, Status, Value};
+use kvferry_wire::{
+    Access, Extents, Keys, Message, Moved, NodeId, Part, Pin, Range, Result, Served, Status, Value,
+};
 
 use crate::batch::check_answers;
 use crate::crew::Crew;
@@ -16,6 +17,8 @@ use crate::health::{LAST_PATIENCE, PATIENCE};
 
 /// Fewer bytes pass through the socket sooner than a further round trip would take.
 const LEAST_MAPPED_BYTES: u64 = 64 * KIB;
+/// A stripe starts with room for up to so many.
+const EXPECTED_PARTS: usize = 256;
 
 /// The caller's side of the bytes.
 pub(crate) enum Payload {
@@ -32,7 +35,9 @@ pub(crate) struct Pieces<'a> {
 }
 
 impl Payload {
-    pub(crate) fn pieces(&self, bytes: impl Iterator<Item = Range<u64>>) -> Pieces<'_> {
+    /// The addresses of `ranges` are offsets into it.
+    pub(crate) fn pieces(&self, ranges: impl Iterator<Item = Range>) -> Pieces<'_> {
+        let bytes = joined(ranges).map(|range| range.address..range.address + range.length);
         let mut pieces = Pieces::default();
         match self {
             Self::Put(buffers, ..) => bytes.for_each(|bytes| buffers.select(bytes, &mut pieces.sources)),
@@ -40,13 +45,16 @@ impl Payload {
         }
         pieces
     }
+
+    pub(crate) fn is_on_host(&self) -> bool {
+        match self {
+            Self::Put(buffers, ..) => buffers.is_on_host(),
+            Self::Get(buffers) => buffers.is_on_host(),
+        }
+    }
 }
 
 impl Pieces<'_> {
-    pub(crate) fn is_on_host(&self) -> bool {
-        is_on_host(&self.sources) && is_on_host(&self.sinks)
-    }
-
     pub(crate) fn local(&self) -> Local<'_> {
         if self.sinks.is_empty() { Local::From(&self.sources) } else { Local::Into(&self.sinks) }
     }
@@ -61,8 +69,8 @@ pub(crate) struct Span {
 }
 
 impl Span {
-    pub(crate) fn local_bytes(&self) -> Range<u64> {
-        self.local..self.local + self.length
+    pub(crate) fn local_bytes(&self) -> Range {
+        Range { address: self.local, length: self.length }
     }
 }
 
@@ -72,22 +80,31 @@ pub(crate) struct Delivery {
     pub(crate) bytes: u64,
 }
 
+/// What moves a stripe's bytes, as far as its node agrees.
+#[derive(Clone)]
+pub(crate) enum Mover {
+    Device(Arc<dyn Route>),
+    /// This thread and the shards, through the node's pool.
+    Crew,
+    Thread,
+}
+
 pub(crate) struct Stripe {
     call: Call,
     peer: Arc<Peer>,
-    direct: Option<Arc<dyn Route>>,
+    mover: Mover,
     has_choice: bool,
     payload: Arc<Payload>,
     pub(crate) request: Access,
     /// For each part, its bytes in the caller's buffers.
-    local: Vec<Range<u64>>,
+    local: Vec<Range>,
 }
 
 impl Stripe {
     pub(crate) fn new(
         call: &Call,
         peer: &Arc<Peer>,
-        direct: Option<Arc<dyn Route>>,
+        mover: Mover,
         node: NodeId,
         has_choice: bool,
         payload: &Arc<Payload>,
@@ -109,14 +126,14 @@ impl Stripe {
             replicas,
         };
         let (call, peer, payload) = (call.clone(), peer.clone(), payload.clone());
-        Self { call, peer, direct, has_choice, payload, request, local }
+        Self { call, peer, mover, has_choice, payload, request, local }
     }
 
     /// Adds a whole value, whose bytes are all of the payload.
     pub(crate) fn with_whole(mut self, key: Keys, value: Value) -> Self {
         (self.request.keys, self.request.values) = (key, vec![value]);
         self.request.parts.push(Part { value: 0, offset: 0, length: value.size });
-        self.local.push(0..value.size);
+        self.local.push(Range { address: 0, length: value.size });
         self
     }
 
@@ -126,9 +143,12 @@ impl Stripe {
         &mut self,
         mut bytes: u64,
         rest: &mut Option<(usize, Span)>,
-        spans: &mut impl Iterator<Item = (usize, Span)>,
+        spans: &mut impl ExactSizeIterator<Item = (usize, Span)>,
     ) -> Vec<usize> {
-        let mut legs = Vec::new();
+        let most = (spans.len() + 1).min(EXPECTED_PARTS);
+        let mut legs = Vec::with_capacity(most);
+        self.request.parts.reserve(most);
+        self.local.reserve(most);
         while bytes > 0 {
             let (leg, span) = rest.take().or_else(|| spans.next()).expect("the stripes add up to the spans");
             let length = span.length.min(bytes);
@@ -136,7 +156,7 @@ impl Stripe {
                 legs.push(leg);
             }
             self.request.parts.push(Part { value: legs.len() as u32 - 1, offset: span.offset, length });
-            self.local.push(span.local..span.local + length);
+            self.local.push(Range { address: span.local, length });
             bytes -= length;
             if length < span.length {
                 let (offset, local) = (span.offset + length, span.local + length);
@@ -147,39 +167,54 @@ impl Stripe {
     }
 
     pub(crate) async fn run(self) -> Result<Delivery> {
-        let Self { call, peer, direct, has_choice, payload, request, local } = self;
-        let message = Message::Access(request);
-        let Message::Access(request) = &message else { unreachable!("it was just made") };
-        let pieces = payload.pieces(local.iter().cloned());
-        let bytes: u64 = local.iter().map(|bytes| bytes.end - bytes.start).sum();
-        let talk = async |connection: &mut Connection| {
-            if let Some(direct) = &direct
-                && let Some(statuses) =
-                    Box::pin(offer(&**direct, request, pieces.local(), connection)).await?
-            {
-                return Ok((statuses, Path::Rdma));
-            }
-            if bytes >= LEAST_MAPPED_BYTES
-                && let Some(pool) = connection.pool().await?
-            {
-                let crew = pieces.is_on_host().then(|| Crew::recruit(peer.network(), bytes)).flatten();
-                let copy = copy_through(&pool, crew, request, &payload, &local, connection);
-                return Ok((Box::pin(copy).await?, Path::Local));
-            }
-            let statuses = statuses_of(request, connection.ask_in_place(&message, &pieces.sources).await?)?;
-            if statuses.iter().all(|status| *status == Status::Ok) {
-                connection.receive_payload(&pieces.sinks).await?;
-            } else if !request.write {
-                let present = present(request, &statuses, local.iter().cloned());
-                connection.receive_payload(&payload.pieces(present).sinks).await?;
-            }
-            Ok((statuses, connection.path()))
-        };
+        let Self { call, peer, mover, has_choice, payload, request, local } = self;
+        let bytes: u64 = local.iter().map(|range| range.length).sum();
         let patience = has_choice.then_some(PATIENCE).or((!request.write).then_some(LAST_PATIENCE));
+        let mut message = Message::Access(request);
+        let talk = async |connection: &mut Connection| {
+            if let Mover::Device(direct) = &mover {
+                let pieces = payload.pieces(local.iter().copied());
+                let offered = offer(&**direct, access(&message), pieces.local(), connection);
+                if let Some(statuses) = Box::pin(offered).await? {
+                    return Ok((statuses, Path::Rdma));
+                }
+            }
+            let pool = if bytes >= LEAST_MAPPED_BYTES { connection.pool().await? } else { None };
+            if let Message::Access(request) = &mut message {
+                request.mapped = pool.is_some();
+            }
+            let Some(pool) = pool else {
+                return Ok((carry(&message, &payload, &local, connection).await?, connection.path()));
+            };
+            let crew = matches!(mover, Mover::Crew).then(|| Crew::recruit(peer.network(), bytes));
+            let copy = copy_through(&pool, crew, &message, &payload, &local, connection);
+            Ok((Box::pin(copy).await?, Path::Local))
+        };
         let terms = Terms { bytes, patience, ..Terms::default() };
         let (statuses, path) = peer.exchange(&call, terms, talk).await?;
-        Ok(Delivery { bytes: request.bytes_with(&statuses), statuses, path })
+        Ok(Delivery { bytes: access(&message).bytes_with(&statuses), statuses, path })
     }
+}
+
+fn access(message: &Message) -> &Access {
+    let Message::Access(request) = message else { unreachable!("a stripe makes no other") };
+    request
+}
+
+/// Moves the bytes as the payload of the request or of its reply.
+async fn carry(
+    message: &Message,
+    payload: &Payload,
+    local: &[Range],
+    connection: &mut Connection,
+) -> Result<Vec<Status>> {
+    let (request, mut pieces) = (access(message), payload.pieces(local.iter().copied()));
+    let statuses = statuses_of(request, connection.ask_in_place(message, &pieces.sources).await?)?;
+    if !request.write && statuses.iter().any(|status| *status != Status::Ok) {
+        pieces = payload.pieces(present(request, &statuses, local.iter().copied()));
+    }
+    connection.receive_payload(&pieces.sinks).await?;
+    Ok(statuses)
 }
 
 /// Has the node move the bytes. `None` means that they must go as a payload after all.
@@ -192,7 +227,7 @@ async fn offer(
     connection: &mut Connection,
 ) -> Result<Option<Vec<Status>>> {
     let Some((offer, mut loan)) = direct.lend(local).await? else { return Ok(None) };
-    let with_offer = Access { offer: Some(offer), ..request.clone() };
+    let with_offer = Access { offer: Some(offer), mapped: false, ..request.clone() };
     let Moved { statuses, closed, declined } = connection.ask(&with_offer.into(), &[]).await?;
     loan.answered(&closed);
     if declined {
@@ -207,16 +242,16 @@ async fn offer(
 async fn copy_through(
     pool: &Arc<PoolView>,
     crew: Option<Crew>,
-    request: &Access,
+    message: &Message,
     payload: &Arc<Payload>,
-    local: &[Range<u64>],
+    local: &[Range],
     connection: &mut Connection,
 ) -> Result<Vec<Status>> {
-    let mapped = Access { mapped: true, ..request.clone() };
-    let Extents { statuses, extents } = connection.ask(&mapped.into(), &[]).await?;
+    let request = access(message);
+    let Extents { statuses, extents, has_small_calls } = connection.ask(message, &[]).await?;
     let copy = async |_: &Connection| {
         check_answers(request.values.len(), statuses.len())?;
-        let local = present(request, &statuses, local.iter().cloned());
+        let local = present(request, &statuses, local.iter().copied());
         if let Some(crew) = crew {
             return crew.copy((payload, local), (pool, &extents)).await;
         }
@@ -226,7 +261,12 @@ async fn copy_through(
             false => pool.read(&extents, &pieces.sinks).await,
         }
     };
-    statuses_of(request, connection.release_after(copy).await?)
+    connection.release_after(copy).await?;
+    let served = match request.write || connection.answers_reads() {
+        true => connection.answer_to_release().await?,
+        false => Served { statuses, has_small_calls },
+    };
+    statuses_of(request, served)
 }
 
 fn statuses_of(request: &Access, Served { statuses, has_small_calls }: Served) -> Result<Vec<Status>> {

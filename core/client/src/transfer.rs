@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use futures_util::future::join_all;
-use kvferry_link::{self as link, Call, Peer};
+use kvferry_link::{Call, Peer};
 use kvferry_metrics::Direction;
 use kvferry_wire::limits::KIB;
 use kvferry_wire::{ErrorKind, NodeInfo, Result, Status, Value};
 
 use crate::Session;
 use crate::batch::Batch;
-use crate::stripe::{Payload, Pieces, Span, Stripe};
+use crate::stripe::{Mover, Payload, Pieces, Span, Stripe};
 
 /// Fewer bytes arrive sooner inside the request or reply than by a further round trip of the devices.
 pub(crate) const LEAST_DIRECT_BYTES: u64 = 16 * KIB;
@@ -36,43 +36,34 @@ impl Route {
         payload.pieces(self.spans.iter().map(|(_, span)| span.local_bytes()))
     }
 
-    fn is_near(&self, peer: &Peer, payload: &Payload) -> bool {
-        peer.is_near() && self.pieces(payload).is_on_host()
-    }
-
-    /// The length of each, where the CPU moves the bytes. Within a host there is one, whose copy a crew shares.
-    fn stripes(&self, peer: &Peer, payload: &Payload) -> Vec<u64> {
-        let lengths: Vec<_> =
-            peer.network().stripes(self.bytes).map(|bytes| bytes.end - bytes.start).collect();
-        if lengths.len() > 1 && self.is_near(peer, payload) { vec![self.bytes] } else { lengths }
-    }
-
-    async fn path(
-        &self,
-        session: &Session,
-        call: &Call,
-        payload: &Payload,
-    ) -> Result<(Arc<Peer>, Option<Arc<dyn link::Route>>)> {
+    async fn path(&self, session: &Session, call: &Call, payload: &Payload) -> Result<(Arc<Peer>, Mover)> {
         let peer = session.node(&self.node)?;
         // Even within a host, a device reaches GPU memory sooner than a copy by way of the CPU.
+        if self.bytes >= LEAST_DIRECT_BYTES && peer.is_near() && payload.is_on_host() {
+            let is_shared = session.network.stripes(self.bytes).len() > 1;
+            return Ok((peer, if is_shared { Mover::Crew } else { Mover::Thread }));
+        }
         let direct = match &session.registry.direct {
-            Some(direct) if self.bytes >= LEAST_DIRECT_BYTES && !self.is_near(&peer, payload) => {
+            Some(direct) if self.bytes >= LEAST_DIRECT_BYTES => {
                 direct.route(call, &peer, self.has_choice).await?
             }
             _ => None,
         };
-        Ok((peer, direct))
+        Ok((peer, direct.map_or(Mover::Thread, Mover::Device)))
     }
 }
 
 /// One step of a batch: all of its legs, moved side by side.
-#[derive(Default)]
 pub(crate) struct Transfer {
     legs: Vec<Leg>,
     routes: Vec<Route>,
 }
 
 impl Transfer {
+    pub(crate) fn with_capacity(legs: usize) -> Self {
+        Self { legs: Vec::with_capacity(legs), routes: Vec::new() }
+    }
+
     pub(crate) fn add(
         &mut self,
         key: usize,
@@ -82,7 +73,9 @@ impl Transfer {
         spans: impl IntoIterator<Item = Span>,
     ) {
         let index = self.routes.iter().rposition(|route| route.node.id == node.id).unwrap_or_else(|| {
-            self.routes.push(Route { node: node.clone(), has_choice: true, spans: Vec::new(), bytes: 0 });
+            // Most batches go to one node.
+            let spans = Vec::with_capacity(if self.routes.is_empty() { self.legs.capacity() } else { 0 });
+            self.routes.push(Route { node: node.clone(), has_choice: true, spans, bytes: 0 });
             self.routes.len() - 1
         });
         let route = &mut self.routes[index];
@@ -107,23 +100,22 @@ impl Transfer {
         let paths = join_all(routes.clone().map(|route| route.path(session, call, payload))).await;
         let mut copied_bytes = 0;
         for (route, path) in routes.zip(paths) {
-            let (peer, direct) = path?;
-            let lengths: Vec<_> = match &direct {
-                Some(direct) => {
+            let (peer, mover) = path?;
+            let lengths: Vec<_> = match &mover {
+                Mover::Device(direct) => {
                     let limit = direct.loan_limit(route.pieces(payload).local());
-                    copied_bytes += if limit < route.bytes { route.bytes } else { 0 };
                     (0..route.bytes).step_by(limit as usize).map(|at| limit.min(route.bytes - at)).collect()
                 }
-                None => {
-                    copied_bytes += route.bytes;
-                    route.stripes(&peer, payload)
-                }
+                Mover::Crew => vec![route.bytes],
+                Mover::Thread => session.network.stripes(route.bytes).map(|it| it.end - it.start).collect(),
             };
+            let is_in_place = matches!(mover, Mover::Device(_)) && lengths.len() == 1;
+            copied_bytes += if is_in_place { 0 } else { route.bytes };
             let mut spans = route.spans.iter().copied();
             let mut rest = None;
             for length in lengths {
                 let mut stripe =
-                    Stripe::new(call, &peer, direct.clone(), route.node.id, route.has_choice, payload);
+                    Stripe::new(call, &peer, mover.clone(), route.node.id, route.has_choice, payload);
                 let legs = stripe.fill(length, &mut rest, &mut spans);
                 let keys: Vec<_> = legs.iter().map(|leg| self.legs[*leg].key).collect();
                 stripe.request.keys = batch.qualified(&keys);

@@ -4,7 +4,7 @@ use std::ops;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use kvferry_link::{self as link, Call, Connection, Direct, Network, Peer, Terms};
+use kvferry_link::{self as link, Call, Connection, Direct, Peer, Terms};
 use kvferry_memory::{Buffers, is_on_host};
 use kvferry_metrics::{CallMeter, Direction, Meters, Path, TrafficMeter};
 use kvferry_shard::{Readable, Sink, Source, Writable};
@@ -65,11 +65,7 @@ impl Batch {
         Ok(Arc::new(Self { meters, call, peer, local, remote, bytes, target: OnceLock::new() }))
     }
 
-    pub(crate) async fn run(
-        self: Arc<Self>,
-        network: &Network,
-        direct: Option<Arc<dyn Direct>>,
-    ) -> Result<()> {
+    pub(crate) async fn run(self: Arc<Self>, direct: Option<Arc<dyn Direct>>) -> Result<()> {
         let done = match direct.filter(|_| self.bytes > 0) {
             Some(direct) => Box::pin(self.move_directly(&*direct)).await?,
             None => 0,
@@ -77,6 +73,7 @@ impl Batch {
         if done == self.bytes {
             return Ok(());
         }
+        let network = self.peer.network();
         let jobs = network.stripes(self.bytes - done).map(|stripe| {
             let batch = self.clone();
             async move || batch.move_stripe(done + stripe.start..done + stripe.end).await

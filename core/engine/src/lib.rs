@@ -29,7 +29,6 @@ use crate::target::Target;
 
 pub struct Engine {
     address: Address,
-    network: Network,
     scope: Scope,
     peers: Arc<Peers>,
     target: Arc<Target>,
@@ -50,7 +49,7 @@ impl Engine {
         let address = Address { host, port: server.announced_port(address.port) };
         let peers = Peers::new(network.clone(), Role::Engine, &scope);
         let meters = Arc::new(InitiatorMeters::new(&network.meters));
-        Ok(Self { address, network: network.clone(), scope, peers, target, server, meters })
+        Ok(Self { address, scope, peers, target, server, meters })
     }
 
     /// What peers call this engine.
@@ -140,13 +139,13 @@ impl Engine {
     }
 
     fn transfer(&self, peer: &Address, local: Local, remote: Vec<Range>) -> Operation<()> {
-        let (network, peers, peer) = (self.network.clone(), self.peers.clone(), peer.clone());
+        let (peers, peer) = (self.peers.clone(), peer.clone());
         let (direct, meters) = (self.target.registry.direct.clone(), self.meters.clone());
         self.scope.operation(async move |call| {
             let meter = if matches!(local, Local::From(_)) { &meters.write } else { &meters.read };
             let started = now();
             let outcome = match Batch::new(meters.clone(), call, peers.get(&peer), local, remote) {
-                Ok(batch) => batch.run(&network, direct).await,
+                Ok(batch) => batch.run(direct).await,
                 Err(error) => Err(error),
             };
             meter.note(started, 1, &outcome);

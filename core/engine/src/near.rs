@@ -3,7 +3,7 @@
 use std::ops;
 
 use kvferry_link::{self as link, Answer, Connection};
-use kvferry_memory::{Parcel, within};
+use kvferry_memory::{Parcel, RangeQueue, within};
 use kvferry_shard::{Sink, Source};
 use kvferry_wire::{Declined, Done, Extents, Hold, Message, Pull, Range, Result};
 
@@ -52,7 +52,7 @@ impl Batch {
             .await;
         }
         let remote = within(self.remote.iter().copied(), stripe.clone());
-        for (number, portion) in parcel_portions(stripe.start, remote).into_iter().enumerate() {
+        for (number, portion) in parcel_portions(stripe.start, remote).enumerate() {
             let (sources, _) = self.pieces(portion.bytes.clone());
             let parcel = Parcel::pack(&sources);
             let sources = match &parcel {
@@ -77,7 +77,7 @@ impl Batch {
         if !Parcel::suits(remote.len(), stripe.end - stripe.start) {
             return copy_held((self.remote.clone(), stripe), false, &remote, sinks, connection).await;
         }
-        for (number, portion) in parcel_portions(stripe.start, remote).into_iter().enumerate() {
+        for (number, portion) in parcel_portions(stripe.start, remote).enumerate() {
             let (asked, (_, sinks)) = (self.describe(&portion, number), self.pieces(portion.bytes));
             if let Err(declined) = copy_held(asked, true, &portion.remote, &sinks, connection).await? {
                 return Ok(Err(declined));
@@ -96,22 +96,13 @@ impl Batch {
 }
 
 /// The ranges start at byte `at` of the batch.
-fn parcel_portions(mut at: u64, remote: impl IntoIterator<Item = Range>) -> Vec<Portion> {
-    let mut portions = Vec::<Portion>::new();
-    for mut range in remote {
-        while range.length > 0 {
-            if portions.last().is_none_or(|last| at - last.bytes.start == Parcel::MOST_BYTES) {
-                portions.push(Portion { bytes: at..at, remote: Vec::new() });
-            }
-            let last = portions.last_mut().expect("one was just made");
-            let length = range.length.min(Parcel::MOST_BYTES - (at - last.bytes.start));
-            last.remote.push(Range { length, ..range });
-            range = Range { address: range.address + length, length: range.length - length };
-            at += length;
-            last.bytes.end = at;
-        }
-    }
-    portions
+fn parcel_portions(start: u64, remote: impl IntoIterator<Item = Range>) -> impl Iterator<Item = Portion> {
+    let mut remote: RangeQueue = remote.into_iter().collect();
+    let end = start + remote.bytes();
+    (start..end).step_by(Parcel::MOST_BYTES as usize).map(move |at| Portion {
+        bytes: at..end.min(at + Parcel::MOST_BYTES),
+        remote: remote.take(Parcel::MOST_BYTES).collect(),
+    })
 }
 
 async fn pull((ranges, bytes): Asked, sources: Vec<Range>, connection: &mut Connection) -> Copied {
@@ -137,6 +128,7 @@ async fn copy_held(
         copied = connection.neighbour()?.read(parcel.as_deref().unwrap_or(in_place), into).await;
         Ok(())
     };
-    connection.release_after::<Done>(copy).await?;
+    connection.release_after(copy).await?;
+    connection.answer_to_release::<Done>().await?;
     Ok(copied)
 }

@@ -80,8 +80,9 @@ impl Target {
         }
         let done = Done { count: hold.end - hold.start }.into();
         let parcel = hold.packed.then(|| Parcel::pack(&sources)).flatten();
-        let packed =
-            parcel.as_ref().map(|it| Extents { statuses: Vec::new(), extents: vec![it.range()] }.into());
+        let packed = parcel.as_ref().map(|parcel| {
+            Extents { statuses: Vec::new(), extents: vec![parcel.range()], has_small_calls: false }.into()
+        });
         unless_revoked(&held, connection.hold_until_released(packed.as_ref().unwrap_or(&done))).await?;
         parcel.into_iter().for_each(Parcel::recycle);
         drop(held);

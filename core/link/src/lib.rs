@@ -20,6 +20,7 @@ mod connection;
 mod detour;
 mod direct;
 mod handshake;
+mod holding;
 mod listening;
 mod masters;
 mod neighbour;

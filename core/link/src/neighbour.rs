@@ -11,7 +11,7 @@ use futures_util::future::LocalBoxFuture;
 use kvferry_memory::PoolView;
 use kvferry_metrics::Path;
 use kvferry_shard::Sink;
-use kvferry_wire::{Declined, Done, Error, Incarnation, Message, Range, Release, Result, Share};
+use kvferry_wire::{Declined, Done, Error, Incarnation, Message, Range, Result, Share};
 
 use crate::{Connection, Listener, Stream};
 
@@ -33,6 +33,9 @@ pub trait Neighbour {
         from: &'a [Range],
         into: &'a [Sink<'a>],
     ) -> LocalBoxFuture<'a, Result<(), Declined>>;
+
+    /// From now on, whatever it sends on the stream fails at its end.
+    fn stop_hearing(&self);
 
     fn send_pool<'a>(&'a self, file: BorrowedFd<'a>) -> LocalBoxFuture<'a, io::Result<()>>;
 
@@ -103,27 +106,5 @@ impl Connection {
         self.vigil.step(self.stream(), self.neighbour()?.send_pool(file)).await?;
         self.doing = None;
         Ok(())
-    }
-
-    /// Runs this end's copy while the peer holds memory for it, and then releases that. If the copy fails or
-    /// is dropped, the connection is closed instead, once the copy has stopped.
-    pub async fn release_after<Reply>(&mut self, copy: impl AsyncFnOnce(&Self) -> Result<()>) -> Result<Reply>
-    where
-        Reply: TryFrom<Message, Error = Message>,
-    {
-        self.doing = Some("copying");
-        copy(self).await?;
-        self.ask(&Release {}.into(), &[]).await
-    }
-
-    /// Says that memory is held, and waits until the peer has let go of it, however long that takes.
-    pub async fn hold_until_released(&mut self, grant: &Message) -> Result<()> {
-        self.send(grant, &[]).await?;
-        let patience = self.vigil.patience.take();
-        let next = self.receive().await?;
-        self.vigil.patience = patience;
-        let unreleased =
-            |other: Message| Error::protocol(format!("{} came instead of a release", other.name()));
-        Release::try_from(next).map(drop).map_err(unreleased)
     }
 }

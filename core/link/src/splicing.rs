@@ -47,7 +47,8 @@ impl Connection {
     async fn send_in_place(&mut self, message: &Message, payload: &[Source<'_>], least: u64) -> Result<()> {
         let bytes: u64 = payload.iter().map(Source::length).sum();
         let is_worth_it = bytes >= least.max(payload.len() as u64 * LEAST_PIECE_BYTES);
-        let can = || self.takes_spliced && self.stream().socket().is_some() && is_on_host(payload);
+        let is_taken = self.capabilities & CAPABILITY != 0;
+        let can = || is_taken && self.stream().socket().is_some() && is_on_host(payload);
         match (is_worth_it && can()).then(Pipe::open).flatten() {
             // Boxed, so that the futures of small calls stay small.
             Some(pipe) => Box::pin(self.splice(&encode_spliced(message, bytes), payload, pipe)).await,
@@ -69,7 +70,7 @@ impl Connection {
     /// The receiver's part, after the last byte.
     pub(crate) async fn await_vouching(&mut self) -> Result<()> {
         self.send_bytes(&encode(&Release {}.into(), 0), &[]).await?;
-        let vouched = self.reply::<Done>("Release").await;
+        let vouched = self.answer_to_release::<Done>().await;
         vouched.map(drop).inspect_err(|_| self.doing = Some("waiting for it to vouch for the payload"))
     }
 }

@@ -19,19 +19,22 @@ pub(crate) fn is_stripe(bytes: u64) -> bool {
 
 impl Network {
     /// Cuts the bytes for one peer into stripes. There is always at least one.
-    pub fn stripes(&self, bytes: u64) -> impl Iterator<Item = Range<u64>> + use<> {
+    pub fn stripes(&self, bytes: u64) -> impl ExactSizeIterator<Item = Range<u64>> + use<> {
         let count = (bytes / LEAST_STRIPE_BYTES).clamp(1, self.shards.count().max(2) as u64);
-        (0..count).map(move |n| bytes * n / count..bytes * (n + 1) / count)
+        (0..count as u32).map(u64::from).map(move |n| bytes * n / count..bytes * (n + 1) / count)
     }
 
     /// Runs the jobs side by side and waits for every one. `bytes` is what they move together.
-    pub async fn spread<T, F, J>(&self, bytes: u64, jobs: impl Iterator<Item = J>) -> Vec<T>
+    pub async fn spread<T, F, J>(&self, bytes: u64, mut jobs: impl Iterator<Item = J>) -> Vec<T>
     where
         T: Send + 'static,
         F: Future<Output = T> + 'static,
         J: FnOnce() -> F + Send + 'static,
     {
         note_call(bytes);
+        if jobs.size_hint() == (1, Some(1)) {
+            return vec![jobs.next().expect("it was counted")().await];
+        }
         if bytes < 2 * LEAST_STRIPE_BYTES {
             return join_all(jobs.map(|job| job())).await;
         }
@@ -51,7 +54,7 @@ impl Network {
         J: FnOnce() -> F + Send + 'static,
     {
         let first = self.home_shard();
-        (1..self.stripes(bytes).count()).for_each(|index| self.shards.spawn(first + index, job()));
+        (1..self.stripes(bytes).len()).for_each(|index| self.shards.spawn(first + index, job()));
     }
 
     /// A shard's own number. Any other thread keeps to one, whose connections are then warm, and threads differ.

@@ -4,17 +4,19 @@
 use std::any::Any;
 use std::marker::PhantomData;
 use std::ops;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use kvferry_shard::{Piece, Writable};
 use kvferry_wire::{Error, ErrorKind, Range, Result, total_length};
 
-use crate::Mapping;
+use crate::device::driver;
+use crate::{Mapping, is_on_host};
 
 /// Scattered pieces, addressed as if they were laid end to end.
 pub struct Buffers<Access> {
     /// Each run of adjacent pieces: its address, and where it ends in the whole.
     runs: Vec<(u64, u64)>,
+    is_on_host: OnceLock<bool>,
     _owner: Option<Arc<dyn Any + Send + Sync>>,
     access: PhantomData<Access>,
 }
@@ -39,7 +41,7 @@ impl<Access> Buffers<Access> {
             }
             next_address = address + length;
         }
-        Ok(Self { runs, _owner: None, access: PhantomData })
+        Ok(Self { runs, is_on_host: OnceLock::new(), _owner: None, access: PhantomData })
     }
 
     /// Pieces of a mapping, which they keep alive. Their addresses are offsets into it.
@@ -54,6 +56,19 @@ impl<Access> Buffers<Access> {
 
     pub fn total_bytes(&self) -> u64 {
         self.runs.last().map_or(0, |run| run.1)
+    }
+
+    /// Whether none of it is on a GPU.
+    pub fn is_on_host(&self) -> bool
+    where
+        Access: Copy,
+    {
+        let ask_driver = || {
+            let mut pieces = Vec::with_capacity(self.runs.len());
+            self.select(0..self.total_bytes(), &mut pieces);
+            is_on_host(&pieces)
+        };
+        driver().is_none() || *self.is_on_host.get_or_init(ask_driver)
     }
 
     /// Appends the pieces that make up `bytes` of the whole.
@@ -86,7 +101,7 @@ impl Scratch {
 
     pub fn buffers(&self) -> Buffers<Writable> {
         let runs = vec![(self.address, self.bytes.len() as u64)];
-        Buffers { runs, _owner: Some(self.bytes.clone()), access: PhantomData }
+        Buffers { runs, is_on_host: true.into(), _owner: Some(self.bytes.clone()), access: PhantomData }
     }
 
     /// # Panics

@@ -13,6 +13,7 @@ use kvferry_wire::{Error, ErrorKind, Range, Result};
 use parking_lot::RwLock;
 
 use crate::Mapping;
+use crate::within;
 
 /// How long transfers may go on in a region that is being unregistered, before they are stopped.
 const UNREGISTER_GRACE: Duration = Duration::from_secs(1);
@@ -190,15 +191,4 @@ impl Held<'_> {
         let piece = |range: Range| unsafe { Piece::from_raw(range.address, range.length) };
         within(self.ranges.iter().copied(), bytes).map(piece).collect()
     }
-}
-
-/// The ranges that make up `bytes` of these, laid end to end.
-pub fn within(ranges: impl Iterator<Item = Range>, bytes: ops::Range<u64>) -> impl Iterator<Item = Range> {
-    let mut next = 0;
-    ranges.filter_map(move |range| {
-        let at = next;
-        next += range.length;
-        let (start, end) = (bytes.start.max(at), bytes.end.min(next));
-        (start < end).then(|| Range { address: range.address + (start - at), length: end - start })
-    })
 }

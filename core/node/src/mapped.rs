@@ -3,53 +3,63 @@
 //! The extents stay held until the client lets go or its connection ends. A frozen writer may wake at any time
 //! and carry on, so no timer may free them.
 
+use std::sync::Arc;
+
 use kvferry_link::Connection;
-use kvferry_wire::{Access, Extents, Range, Result, Status};
+use kvferry_memory::joined;
+use kvferry_shard::has_small_calls;
+use kvferry_wire::{Access, Extents, Message, Part, Result, Status};
 
 use crate::offers::with_progress;
-use crate::service::{Holdings, Objects, bytes_of, committed, served};
-use crate::table::Admission;
+use crate::service::{Holdings, bytes_of, committed, served};
+use crate::table::{Admission, Object};
 
 impl Holdings {
     pub(crate) async fn serve_mapped(&self, request: &Access, connection: &mut Connection) -> Result<()> {
         connection.neighbour()?;
-        let statuses = if request.write {
-            let admissions = self.admit(request).await?;
-            let objects: Objects = admissions.iter().map(Admission::object).collect();
-            // Pages that a client touches first are small, and count against its memory limit.
-            with_progress(connection, committed(&admissions)).await?;
-            let status = |admission: &Admission| match admission {
-                Admission::Write(_) => Status::Ok,
-                Admission::Skip(Status::Ok) => Status::Exists,
-                Admission::Skip(status) => *status,
-            };
-            hold(request, &objects, admissions.iter().map(status).collect(), connection).await?;
-            self.seal(request, admissions)?
-        } else {
-            let (objects, statuses) = self.find_or_load(request, connection).await?;
-            hold(request, &objects, statuses.clone(), connection).await?;
-            statuses
+        match request.write {
+            true => self.write_mapped(request, connection).await,
+            false => self.read_mapped(request, connection).await,
+        }
+    }
+
+    async fn write_mapped(&self, request: &Access, connection: &mut Connection) -> Result<()> {
+        let admissions = self.admit(request).await?;
+        // Pages that a client touches first are small, and count against its memory limit.
+        with_progress(connection, committed(&admissions)).await?;
+        let status = |admission: &Admission| match admission {
+            Admission::Write(_) => Status::Ok,
+            Admission::Skip(Status::Ok) => Status::Exists,
+            Admission::Skip(status) => *status,
         };
+        let grant = extents(request, |at| admissions[at].object(), admissions.iter().map(status).collect());
+        connection.hold_until_released(&grant).await?;
+        let statuses = self.seal(request, &admissions)?;
         self.traffic.note(request, &statuses, connection.path());
         connection.send(&served(statuses), &[]).await
     }
+
+    async fn read_mapped(&self, request: &Access, connection: &mut Connection) -> Result<()> {
+        let (objects, statuses) = self.find_or_load(request, connection).await?;
+        self.traffic.note(request, &statuses, connection.path());
+        connection
+            .hold_until_released(&extents(request, |at| objects[at].as_ref(), statuses.clone()))
+            .await?;
+        if connection.answers_reads() {
+            connection.send(&served(statuses), &[]).await?;
+        }
+        Ok(())
+    }
 }
 
-async fn hold(
-    request: &Access,
-    objects: &Objects,
+/// `object` gives the memory of the request's value with that index, if its bytes are to be moved.
+fn extents<'a>(
+    request: &'a Access,
+    object: impl Fn(usize) -> Option<&'a Arc<Object>>,
     statuses: Vec<Status>,
-    connection: &mut Connection,
-) -> Result<()> {
-    let mut extents: Vec<Range> = Vec::new();
-    for part in &request.parts {
-        let held = objects[part.value as usize].iter();
-        for extent in held.flat_map(|object| object.memory.locate(bytes_of(part))) {
-            match extents.last_mut() {
-                Some(last) if last.address + last.length == extent.address => last.length += extent.length,
-                _ => extents.push(extent),
-            }
-        }
-    }
-    connection.hold_until_released(&Extents { statuses, extents }.into()).await
+) -> Message {
+    let locate =
+        |part: &'a Part| object(part.value as usize).map(|object| object.memory.locate(bytes_of(part)));
+    let extents = joined(request.parts.iter().filter_map(locate).flatten()).collect();
+    Extents { statuses, extents, has_small_calls: has_small_calls() }.into()
 }

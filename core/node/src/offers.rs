@@ -7,7 +7,6 @@ use kvferry_shard::{Piece, sleep};
 use kvferry_wire::{Access, Moved, Offer, Progress, Result, Status};
 
 use crate::service::{Holdings, Objects, bytes_of};
-use crate::table::Admission;
 
 impl Holdings {
     pub(crate) async fn serve_offer(
@@ -43,10 +42,10 @@ impl Holdings {
             return Ok(direct.redeem(offer, &bytes, Local::From(&sources)).await.then_some(statuses));
         }
         let admissions = self.admit(request).await?;
-        let objects = admissions.iter().map(Admission::object).collect();
+        let objects = admissions.iter().map(|admission| admission.object().cloned()).collect();
         let (sinks, bytes) = select_parts(request, &objects).await;
         let moved = direct.redeem(offer, &bytes, Local::Into(&sinks)).await;
-        moved.then(|| self.seal(request, admissions)).transpose()
+        moved.then(|| self.seal(request, &admissions)).transpose()
     }
 }
 

@@ -145,7 +145,7 @@ impl Holdings {
             }
         }
         connection.receive_payload(&sinks).await?;
-        let statuses = self.seal(request, admissions)?;
+        let statuses = self.seal(request, &admissions)?;
         self.traffic.note(request, &statuses, connection.path());
         connection.send(&served(statuses), &[]).await
     }
@@ -176,7 +176,7 @@ impl Holdings {
         }
     }
 
-    pub(crate) fn seal(&self, request: &Access, admissions: Vec<Admission>) -> Result<Vec<Status>> {
+    pub(crate) fn seal(&self, request: &Access, admissions: &[Admission]) -> Result<Vec<Status>> {
         let status = |admission: &Admission| {
             if let Admission::Skip(status) = admission { *status } else { Status::Ok }
         };

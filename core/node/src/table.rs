@@ -61,8 +61,8 @@ pub(crate) enum Admission {
 }
 
 impl Admission {
-    pub(crate) fn object(&self) -> Option<Arc<Object>> {
-        if let Self::Write(object) = self { Some(object.clone()) } else { None }
+    pub(crate) fn object(&self) -> Option<&Arc<Object>> {
+        if let Self::Write(object) = self { Some(object) } else { None }
     }
 }
 

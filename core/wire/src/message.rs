@@ -265,10 +265,16 @@ messages! {
 
     /// Where in the pool the parts of the `Ok` values are. They are the client's until [`Release`], or until
     /// it closes the connection. A value that needs no writing `Exists`.
-    Extents(ExtentsArgs, body_as_extents) { statuses: Vec<Status>, extents: Vec<Range> }
+    Extents(ExtentsArgs, body_as_extents) {
+        statuses: Vec<Status>,
+        extents: Vec<Range>,
+        /// As in [`Served`].
+        has_small_calls: bool,
+    }
 
     /// The copy is complete. The answer shows that the memory was held throughout: [`Done`] from an engine, and
-    /// [`Served`] from a node. After a spliced payload it is always [`Done`].
+    /// [`Served`] from a node. After a spliced payload it is always [`Done`]. After a read from a node's pool there is
+    /// none, if both hellos allow that.
     Release(ReleaseArgs, body_as_release) {}
 
     /// The bytes must go as a payload: this time, or with `lasting` always.

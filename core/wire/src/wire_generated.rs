@@ -6977,6 +6977,7 @@ impl<'a> ::flatbuffers::Follow<'a> for Extents<'a> {
 impl<'a> Extents<'a> {
   pub const VT_STATUSES: ::flatbuffers::VOffsetT = 4;
   pub const VT_EXTENTS: ::flatbuffers::VOffsetT = 6;
+  pub const VT_HAS_SMALL_CALLS: ::flatbuffers::VOffsetT = 8;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -6990,6 +6991,7 @@ impl<'a> Extents<'a> {
     let mut builder = ExtentsBuilder::new(_fbb);
     if let Some(x) = args.extents { builder.add_extents(x); }
     if let Some(x) = args.statuses { builder.add_statuses(x); }
+    builder.add_has_small_calls(args.has_small_calls);
     builder.finish()
   }
 
@@ -7008,6 +7010,13 @@ impl<'a> Extents<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, Range>>>(Extents::VT_EXTENTS, None)}
   }
+  #[inline]
+  pub fn has_small_calls(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Extents::VT_HAS_SMALL_CALLS, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Extents<'_> {
@@ -7018,6 +7027,7 @@ impl ::flatbuffers::Verifiable for Extents<'_> {
     v.visit_table(pos)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Status>>>("statuses", Self::VT_STATUSES, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Range>>>("extents", Self::VT_EXTENTS, false)?
+     .visit_field::<bool>("has_small_calls", Self::VT_HAS_SMALL_CALLS, false)?
      .finish();
     Ok(())
   }
@@ -7025,6 +7035,7 @@ impl ::flatbuffers::Verifiable for Extents<'_> {
 pub struct ExtentsArgs<'a> {
     pub statuses: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Status>>>,
     pub extents: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Range>>>,
+    pub has_small_calls: bool,
 }
 impl<'a> Default for ExtentsArgs<'a> {
   #[inline]
@@ -7032,6 +7043,7 @@ impl<'a> Default for ExtentsArgs<'a> {
     ExtentsArgs {
       statuses: None,
       extents: None,
+      has_small_calls: false,
     }
   }
 }
@@ -7048,6 +7060,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ExtentsBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_extents(&mut self, extents: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , Range>>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Extents::VT_EXTENTS, extents);
+  }
+  #[inline]
+  pub fn add_has_small_calls(&mut self, has_small_calls: bool) {
+    self.fbb_.push_slot::<bool>(Extents::VT_HAS_SMALL_CALLS, has_small_calls, false);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ExtentsBuilder<'a, 'b, A> {
@@ -7069,6 +7085,7 @@ impl ::core::fmt::Debug for Extents<'_> {
     let mut ds = f.debug_struct("Extents");
       ds.field("statuses", &self.statuses());
       ds.field("extents", &self.extents());
+      ds.field("has_small_calls", &self.has_small_calls());
       ds.finish()
   }
 }

@@ -1,7 +1,7 @@
 //! A connection to a neighbour.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{Shutdown, SocketAddr};
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
@@ -81,6 +81,17 @@ impl Neighbour for UnixStream {
         into: &'a [Sink<'a>],
     ) -> LocalBoxFuture<'a, Result<(), Declined>> {
         Box::pin(self.process.read(from, into, || self.is_open()))
+    }
+
+    fn stop_hearing(&self) {
+        if self
+            .socket
+            .shutdown(Shutdown::Read)
+            .is_err_and(|cause| cause.kind() != io::ErrorKind::NotConnected)
+        {
+            // Going on would let the neighbour take other bytes for its value.
+            std::process::abort();
+        }
     }
 
     fn send_pool<'a>(&'a self, file: BorrowedFd<'a>) -> LocalBoxFuture<'a, io::Result<()>> {

@@ -169,7 +169,7 @@ pub fn all() -> Vec<Message> {
         Pull { ranges: vec![RANGE], start: 0, end: 4096, sources: vec![RANGE] }.into(),
         Hold { ranges: vec![RANGE], start: 1, end: 2, packed: false }.into(),
         Share {}.into(),
-        Extents { statuses: statuses(), extents: vec![RANGE] }.into(),
+        Extents { statuses: statuses(), extents: vec![RANGE], has_small_calls: false }.into(),
         Release {}.into(),
         Declined { reason: "why".into(), lasting: true }.into(),
         Served { statuses: statuses(), has_small_calls: true }.into(),

@@ -22,7 +22,6 @@ _Ints = Sequence[int]
 _Array: TypeAlias = Any
 #: Makes the operation, given the engine and the peer's address.
 _Plan = Callable[[_native.Engine, str], "_native.Operation[None]"]
-_Direction = Callable[[_native.Engine, str, _native.Memory, int], "_native.Operation[None]"]
 
 
 class TransferOpcode(enum.IntEnum):
@@ -88,7 +87,7 @@ class Transfers:
         transport_hint: str = "",
         nic_hint: str = "",
     ) -> int:
-        return self._move_one(_native.Engine.write, target_hostname, buffer, peer_buffer_address, length)
+        return self._move_one(True, target_hostname, buffer, peer_buffer_address, length)
 
     def transfer_sync_read(
         self,
@@ -99,7 +98,7 @@ class Transfers:
         transport_hint: str = "",
         nic_hint: str = "",
     ) -> int:
-        return self._move_one(_native.Engine.read, target_hostname, buffer, peer_buffer_address, length)
+        return self._move_one(False, target_hostname, buffer, peer_buffer_address, length)
 
     def transfer_sync(
         self,
@@ -277,12 +276,11 @@ class Transfers:
 
         return code_of(lambda: self._ask(peer, transfer))
 
-    def _move_one(self, direction: _Direction, peer: str, local: int, remote: int, length: int) -> int:
+    def _move_one(self, write: bool, peer: str, local: int, remote: int, length: int) -> int:
         """`_wait` without its closures, which are a tenth of a small call."""
         try:
             inner = self._inner()
-            memory = _native.Memory.at((local,), (length,))
-            direction(inner._core, inner._address_of(peer), memory, remote).wait(self._timeout)
+            inner._core.transfer_one(write, inner._address_of(peer), local, remote, length, self._timeout)
         except Error as error:
             if self._started is not None:
                 self._started._doubt(peer)

@@ -1,0 +1,96 @@
+//! Lists of ranges, taken as laid end to end.
+
+use std::collections::VecDeque;
+use std::ops;
+
+use kvferry_wire::Range;
+
+/// The ranges that make up `bytes` of these, laid end to end.
+pub fn within(ranges: impl Iterator<Item = Range>, bytes: ops::Range<u64>) -> impl Iterator<Item = Range> {
+    let mut next = 0;
+    ranges.filter_map(move |range| {
+        let at = next;
+        next += range.length;
+        let (start, end) = (bytes.start.max(at), bytes.end.min(next));
+        (start < end).then(|| Range { address: range.address + (start - at), length: end - start })
+    })
+}
+
+/// Hands its ranges out from the front, cut at any byte.
+#[derive(Default)]
+pub struct RangeQueue {
+    ranges: VecDeque<Range>,
+    bytes: u64,
+}
+
+impl RangeQueue {
+    /// How many are left.
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    /// The next so many bytes, or all that are left.
+    pub fn take(&mut self, mut bytes: u64) -> impl Iterator<Item = Range> {
+        std::iter::from_fn(move || {
+            let first = self.ranges.front_mut().filter(|_| bytes > 0)?;
+            let taken = Range { length: first.length.min(bytes), ..*first };
+            *first = Range { address: first.address + taken.length, length: first.length - taken.length };
+            (bytes, self.bytes) = (bytes - taken.length, self.bytes - taken.length);
+            if first.length == 0 {
+                self.ranges.pop_front();
+            }
+            Some(taken)
+        })
+    }
+}
+
+impl FromIterator<Range> for RangeQueue {
+    fn from_iter<I: IntoIterator<Item = Range>>(ranges: I) -> Self {
+        let mut queue = Self::default();
+        for range in ranges.into_iter().filter(|range| range.length > 0) {
+            queue.ranges.push_back(range);
+            queue.bytes += range.length;
+        }
+        queue
+    }
+}
+
+/// Makes one range of those that touch, and leaves out the empty ones.
+pub fn joined(ranges: impl Iterator<Item = Range>) -> impl Iterator<Item = Range> {
+    let mut ranges = ranges.filter(|range| range.length > 0).peekable();
+    std::iter::from_fn(move || {
+        let mut run = ranges.next()?;
+        while let Some(next) = ranges.next_if(|next| next.address == run.address + run.length) {
+            run.length += next.length;
+        }
+        Some(run)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn addresses(ranges: impl Iterator<Item = Range>) -> Vec<u64> {
+        ranges.flat_map(|range| range.address..range.address + range.length).collect()
+    }
+
+    #[test]
+    fn a_queue_gives_each_byte_once_and_in_order() {
+        let ranges = [(10, 5), (15, 0), (15, 3), (2, 4), (99, 0), (6, 1), (6, 2)];
+        let ranges = ranges.map(|(address, length)| Range { address, length }).into_iter();
+        assert_eq!(joined(ranges.clone()).count(), 3);
+        assert_eq!(addresses(joined(ranges.clone())), addresses(ranges.clone()));
+        for step in 1..20 {
+            let mut queue: RangeQueue = ranges.clone().collect();
+            for start in (0..15).step_by(step as usize) {
+                assert_eq!(queue.bytes(), 15 - start);
+                assert_eq!(
+                    addresses(queue.take(step)),
+                    addresses(within(ranges.clone(), start..start + step))
+                );
+            }
+            assert_eq!((queue.bytes(), queue.take(1).count()), (0, 0));
+        }
+    }
+}
