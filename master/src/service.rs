@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use kvferry_link::{Address, Connection, Peers, Scope, Service, Terms};
-use kvferry_shard::warn_throttled;
+use kvferry_shard::{aside, warn_throttled};
 use kvferry_wire::{Access, Done, Error, ErrorKind, Keys, Message, NodeId, Pin, Result, Role, Served};
 
 use crate::desk::Desk;
@@ -24,7 +24,7 @@ impl Service for Reception {
     async fn serve(&self, request: Message, connection: &mut Connection) -> Result<()> {
         connection.discard(connection.unread_bytes()).await?;
         let reply = match request {
-            Message::CallBack(request) => Box::pin(self.call_back(request.node)).await?,
+            Message::CallBack(request) => aside(|| self.call_back(request.node)).await?,
             request => self.desk.ask(request).await?,
         };
         connection.send(&reply, &[]).await

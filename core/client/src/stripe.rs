@@ -5,7 +5,7 @@ use std::sync::Arc;
 use kvferry_link::{Call, Connection, Local, Peer, Route, Terms};
 use kvferry_memory::{Buffers, PoolView, joined};
 use kvferry_metrics::Path;
-use kvferry_shard::{Readable, Sink, Source, Writable, note_peers_small_calls};
+use kvferry_shard::{Readable, Sink, Source, Writable, aside, note_peers_small_calls};
 use kvferry_wire::limits::KIB;
 use kvferry_wire::{
     Access, Extents, Keys, Message, Moved, NodeId, Part, Pin, Range, Result, Served, Status, Value,
@@ -174,8 +174,8 @@ impl Stripe {
         let talk = async |connection: &mut Connection| {
             if let Mover::Device(direct) = &mover {
                 let pieces = payload.pieces(local.iter().copied());
-                let offered = offer(&**direct, access(&message), pieces.local(), connection);
-                if let Some(statuses) = Box::pin(offered).await? {
+                let offered = aside(|| offer(&**direct, access(&message), pieces.local(), connection));
+                if let Some(statuses) = offered.await? {
                     return Ok((statuses, Path::Rdma));
                 }
             }
@@ -187,8 +187,8 @@ impl Stripe {
                 return Ok((carry(&message, &payload, &local, connection).await?, connection.path()));
             };
             let crew = matches!(mover, Mover::Crew).then(|| Crew::recruit(peer.network(), bytes));
-            let copy = copy_through(&pool, crew, &message, &payload, &local, connection);
-            Ok((Box::pin(copy).await?, Path::Local))
+            let copied = aside(|| copy_through(&pool, crew, &message, &payload, &local, connection));
+            Ok((copied.await?, Path::Local))
         };
         let terms = Terms { bytes, patience, ..Terms::default() };
         let (statuses, path) = peer.exchange(&call, terms, talk).await?;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures_lite::future::or;
 use kvferry_memory::{PoolView, Rounds};
-use kvferry_shard::{Cursor, Pipe, Sink, Source, timeout};
+use kvferry_shard::{Cursor, Pipe, Sink, Source, aside, timeout};
 use kvferry_wire::{Error, ErrorKind, FrameDecoder, FrameError, Hello, Message, Result, encode, limits};
 
 use crate::detour::Detours;
@@ -100,8 +100,7 @@ impl Connection {
         let head = encode(message, payload_bytes);
         match Rounds::of(payload) {
             None => self.send_bytes(&head, payload).await,
-            // Boxed, so that the futures of host transfers stay small.
-            Some(rounds) => Box::pin(staging::send(self, &head, rounds)).await,
+            Some(rounds) => aside(|| staging::send(self, &head, rounds)).await,
         }
     }
 
@@ -122,7 +121,7 @@ impl Connection {
             window.extend((!head.is_empty()).then(|| Source::from(head)));
             payload.peek_into(&mut window, WINDOW_BYTES);
             let sending = match pipe.as_mut().zip(self.stream.socket()) {
-                Some((pipe, socket)) => Box::pin(pipe.send(socket, &window)),
+                Some((pipe, socket)) => aside(|| pipe.send(socket, &window)),
                 None => self.stream.send(&window),
             };
             let sent = self.vigil.step(&*self.stream, moved(sending)).await?;
@@ -142,7 +141,7 @@ impl Connection {
             let received = self.vigil.step(&*self.stream, moved(self.stream.receive(&spare))).await?;
             match self.decoder.advance(received) {
                 Ok(None) if self.headers.is_none() => {}
-                Ok(None) => Box::pin(self.await_rest_of_header()).await,
+                Ok(None) => aside(|| self.await_rest_of_header()).await,
                 Ok(Some(frame)) => {
                     (self.doing, self.unread_bytes, self.payload_in_flight) =
                         (None, frame.payload_bytes, false);
@@ -196,7 +195,7 @@ impl Connection {
         }
         match Rounds::of(sinks) {
             None => self.receive_bytes(sinks).await,
-            Some(rounds) => Box::pin(staging::receive(self, rounds)).await,
+            Some(rounds) => aside(|| staging::receive(self, rounds)).await,
         }
     }
 
@@ -211,7 +210,7 @@ impl Connection {
             self.unread_bytes -= received as u64;
         }
         if self.unread_bytes == 0 && std::mem::take(&mut self.is_spliced) {
-            Box::pin(self.await_vouching()).await?;
+            aside(|| self.await_vouching()).await?;
         }
         self.doing = None;
         Ok(())
@@ -246,7 +245,7 @@ impl Vigil {
         let io = async { io.await.map_err(explain) };
         let watched = async {
             let Some((detours, held)) = &self.detours else { return io.await };
-            or(io, async { Err(Box::pin(detours.watch(stream.peer_address(), *held)).await) }).await
+            or(io, async { Err(detours.watch(stream.peer_address(), *held).await) }).await
         };
         let Some(limit) = self.patience else { return watched.await };
         timeout(limit, watched).await.unwrap_or_else(|| {

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use std::{fmt, io};
 
 use async_lock::Semaphore;
-use kvferry_shard::{now, sleep, timeout, warn_throttled};
+use kvferry_shard::{aside, now, sleep, timeout, warn_throttled};
 use kvferry_wire::{Done, Error, ErrorKind, Hello, Incarnation, Message, Ping, Result, Retire, Role};
 use parking_lot::Mutex;
 
@@ -264,8 +264,7 @@ impl Exchange<'_> {
         let is_usable = |link: &Link| now() - link.used < TRUSTED_IDLE || link.connection.stream().is_open();
         self.link = std::iter::from_fn(|| self.lane.idle.lock().pop()).find(is_usable);
         if self.link.is_none() {
-            // Boxed, so that the futures of small calls stay small.
-            let link = Box::pin(async {
+            let link = aside(|| async {
                 let far = self.dial().await?;
                 self.move_closer(far).await
             })
@@ -365,7 +364,7 @@ impl Exchange<'_> {
         connection.vigil.patience = self.terms.patience;
         connection.vigil.detours = detours.clone().map(|detours| (detours, self.terms.held));
         if self.peer.any_abandoned.load(SeqCst) {
-            Box::pin(retire_abandoned(self.peer, connection, theirs.incarnation)).await?;
+            aside(|| retire_abandoned(self.peer, connection, theirs.incarnation)).await?;
         }
         talk(connection).await
     }

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use kvferry_metrics::ServerMeter;
-use kvferry_shard::{Gate, Pass, Sink, now, sleep, timeout, warn_throttled};
+use kvferry_shard::{Gate, Pass, Sink, aside, now, sleep, timeout, warn_throttled};
 use kvferry_wire::{Done, Error, ErrorKind, FrameError, Hello, Incarnation, Message, Result, Role};
 use parking_lot::Mutex;
 
@@ -179,11 +179,11 @@ impl<S: Service> Host<S> {
         connection.headers = Some((self.network.rooms.headers.clone(), guest.clone()));
         let hello =
             Hello { proof, ..handshake::from_listener(self.ours, S::ROLE, number, self.addresses.clone()) };
-        let ended = pass.stop().interrupt(self.serve_all(&mut connection, &guest, hello)).await;
+        let ended = pass.stop().interrupt(aside(|| self.serve_all(&mut connection, &guest, hello))).await;
         self.open.lock().remove(&number);
         drop(pass);
         if let Some(Err(error)) = ended {
-            turn_away::<S>(connection, &error, &self.meter).await;
+            aside(|| turn_away::<S>(connection, &error, &self.meter)).await;
         }
     }
 

@@ -11,7 +11,7 @@
 //! the bytes count only once the sender has vouched for them, and receiving the last of them waits for that.
 
 use kvferry_memory::is_on_host;
-use kvferry_shard::{Pipe, Source};
+use kvferry_shard::{Pipe, Source, aside};
 use kvferry_wire::limits::{KIB, MIB};
 use kvferry_wire::{Done, Message, Release, Result, encode, encode_spliced};
 
@@ -50,15 +50,14 @@ impl Connection {
         let is_taken = self.capabilities & CAPABILITY != 0;
         let can = || is_taken && self.stream().socket().is_some() && is_on_host(payload);
         match (is_worth_it && can()).then(Pipe::open).flatten() {
-            // Boxed, so that the futures of small calls stay small.
-            Some(pipe) => Box::pin(self.splice(&encode_spliced(message, bytes), payload, pipe)).await,
+            Some(pipe) => aside(|| self.splice(message, payload, pipe)).await,
             None => self.send(message, payload).await,
         }
     }
 
-    async fn splice(&mut self, head: &[u8], payload: &[Source<'_>], mut pipe: Pipe) -> Result<()> {
+    async fn splice(&mut self, message: &Message, payload: &[Source<'_>], mut pipe: Pipe) -> Result<()> {
         (self.payload_in_flight, self.has_pages_out) = (true, true);
-        self.send_bytes(head, &[]).await?;
+        self.send_bytes(&encode_spliced(message, payload.iter().map(Source::length).sum()), &[]).await?;
         self.send_through(Some(&mut pipe), &[], payload).await?;
         drop(pipe);
         let released = self.reply::<Release>("a payload").await;

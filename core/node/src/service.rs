@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use kvferry_link::{Connection, Direct, Service, serve_other};
 use kvferry_memory::Pool;
-use kvferry_shard::{has_small_calls, is_simulated, note_call, now, timeout};
+use kvferry_shard::{aside, has_small_calls, is_simulated, note_call, now, timeout};
 use kvferry_wire::limits::KIB;
 use kvferry_wire::{Access, Error, ErrorKind, Message, NodeId, Part, Result, Role, Served, Status};
 use parking_lot::{Mutex, MutexGuard};
@@ -109,7 +109,7 @@ impl Holdings {
     ) -> Result<(Objects, Vec<Status>)> {
         let (mut objects, mut statuses) = self.find(request)?;
         if let Some(disk) = self.disk_for(&statuses) {
-            Box::pin(with_progress(connection, self.load(disk, request, &mut objects, &mut statuses)))
+            aside(|| with_progress(connection, self.load(disk, request, &mut objects, &mut statuses)))
                 .await?;
         }
         Ok((objects, statuses))

@@ -15,6 +15,7 @@
 //! Dropping a [`Socket`] operation stops it before the drop returns, on every driver. That is what makes
 //! it safe to race a transfer against a deadline and then hand the buffers back.
 
+mod aside;
 mod blocking;
 mod descriptors;
 mod driver;
@@ -38,6 +39,7 @@ mod time;
 mod unblock;
 mod variables;
 
+pub use aside::aside;
 pub use blocking::block_on;
 pub use descriptors::{descriptor_limit, raise_descriptor_limit};
 pub use driver::Driver;

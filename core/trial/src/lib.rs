@@ -19,6 +19,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use kvferry_link::{Address, Connection, Direct, Masters, Network, Scope, Server, Service, serve_other};
+use kvferry_shard::aside;
 use kvferry_wire::{Message, NodeId, NodeInfo, Rails, Result, Role};
 
 use crate::receiver::Receiver;
@@ -59,15 +60,16 @@ impl<S> WithTrials<S> {
 impl<S: Service> Service for WithTrials<S> {
     const ROLE: Role = S::ROLE;
 
-    // Boxed, so that the future of every other request stays as small as it was.
     async fn serve(&self, request: Message, connection: &mut Connection) -> Result<()> {
         match request {
-            Message::ListRails(_) => Box::pin(connection.send(&self.rails.clone().into(), &[])).await,
-            Message::Sample(sample) => Box::pin(self.receiver.serve(sample, connection)).await,
+            Message::ListRails(_) => {
+                aside(|| async { connection.send(&self.rails.clone().into(), &[]).await }).await
+            }
+            Message::Sample(sample) => aside(|| self.receiver.serve(sample, connection)).await,
             Message::Trial(trial) => {
                 let addresses =
                     trial.peers.iter().map(|peer| self.address_of(peer)).collect::<Result<_>>()?;
-                Box::pin(self.sender.serve(trial, addresses, connection)).await
+                aside(|| self.sender.serve(trial, addresses, connection)).await
             }
             other => self.service.serve(other, connection).await,
         }

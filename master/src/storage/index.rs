@@ -93,6 +93,8 @@ impl Index {
         self.routes.get(route(tag) & self.routes.len().wrapping_sub(1)).copied()
     }
 
+    #[cold]
+    #[inline(never)]
     fn add_segment(&mut self, depth: u32) -> u32 {
         self.shapes.push(Shape { load: 0, depth });
         self.segments.push([EMPTY; PLACES])
@@ -105,7 +107,9 @@ impl Index {
         self.shapes[segment as usize].load += 1;
     }
 
-    /// Parts the segment of `tag` by its next choosing bit.
+    /// Parts the segment of `tag` by its next choosing bit. It is apart, so that its caller needs no pages of stack.
+    #[cold]
+    #[inline(never)]
     fn split(&mut self, old: u32, tag: u32) {
         let depth = self.shapes[old as usize].depth;
         assert!(depth < MOST_DEPTH, "the master cannot index any more items");
