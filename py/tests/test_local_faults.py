@@ -114,6 +114,16 @@ def test_a_frozen_reader_gets_its_value_though_it_was_removed(store, client):
     assert_nothing_is_held(store)
 
 
+def test_a_frozen_reader_takes_no_freed_pool_for_its_value(processes, store, client):
+    lender = processes.python()
+    lender("store = kvferry.Store(master, lend=pool)", master=store.master, pool=POOL)
+    store.put("large", noise(MIB) * (LARGE // MIB), prefer=lender("store.address"))
+    reader = frozen_midway(client, "store.get_into('large', buffer)")
+    lender("store.close()")
+    reader.resume()
+    assert reader.receive() is None
+
+
 @pytest.mark.parametrize("call", ["put('killed', buffer, timeout=3)", "get_into('large', buffer)"])
 def test_a_killed_client_holds_nothing_though_its_child_lives(store, client, call):
     if "get" in call:

@@ -14,7 +14,7 @@ use kvferry_wire::limits::KIB;
 use kvferry_wire::{Range, Result};
 use parking_lot::{Mutex, RwLock};
 
-use crate::stripe::Payload;
+use crate::payload::Payload;
 
 const LEAST_SHARE_BYTES: u64 = 64 * KIB;
 

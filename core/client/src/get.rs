@@ -10,7 +10,8 @@ use smallvec::SmallVec;
 
 use crate::batch::{Batch, starts};
 use crate::lookup::{Location, locate};
-use crate::stripe::{Payload, Span};
+use crate::payload::Payload;
+use crate::stripe::Span;
 use crate::transfer::{Transfer, is_the_nodes_fault};
 use crate::{Outcomes, Session};
 

@@ -20,7 +20,8 @@ use kvferry_wire::{Intent, Keys, NodeInfo, Result, Status, Value};
 use parking_lot::Mutex;
 
 use crate::lookup::{Location, locate_all};
-use crate::stripe::{Mover, Payload, Stripe};
+use crate::payload::Payload;
+use crate::stripe::{Mover, Stripe};
 use crate::transfer::LEAST_DIRECT_BYTES;
 use crate::{Outcomes, Session};
 
@@ -113,14 +114,10 @@ impl Hunch {
         let scratch = Scratch::new(self.value.size);
         let mut qualified = Keys::with_capacity(1, session.prefix.len() + key.len());
         qualified.push(&session.prefix, key);
-        let stripe = Stripe::new(
-            call,
-            &peer,
-            Mover::Thread,
-            self.node.id,
-            true,
-            &Arc::new(Payload::Get(scratch.buffers())),
-        );
+        let payload = Arc::new(Payload::Get(scratch.buffers()));
+        let stripe = Stripe::new(call, &peer, Mover::Thread, self.node.id, true, &payload);
+        // Only the stripe may have the buffers, or the bytes could not be taken out after it.
+        drop(payload);
         note_call(self.value.size);
         let delivery = stripe.with_whole(qualified, self.value).run().await.ok()?;
         session.meters.traffic.note(delivery.path, Direction::Received, delivery.bytes);

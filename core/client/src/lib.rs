@@ -13,6 +13,7 @@ mod health;
 mod hunch;
 mod lookup;
 mod meters;
+mod payload;
 mod put;
 mod stripe;
 mod transfer;

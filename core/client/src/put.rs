@@ -13,7 +13,8 @@ use kvferry_wire::{
 
 use crate::batch::{Batch, check_answers, starts};
 use crate::lookup::{Location, locations};
-use crate::stripe::{Payload, Span};
+use crate::payload::Payload;
+use crate::stripe::Span;
 use crate::transfer::{Transfer, is_the_nodes_fault};
 use crate::{Outcomes, Session};
 

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use kvferry_link::{Call, Connection, Local, Peer, Route, Terms};
-use kvferry_memory::{Buffers, PoolView, joined};
+use kvferry_memory::PoolView;
 use kvferry_metrics::Path;
-use kvferry_shard::{Readable, Sink, Source, Writable, aside, note_peers_small_calls};
+use kvferry_shard::{aside, note_peers_small_calls};
 use kvferry_wire::limits::KIB;
 use kvferry_wire::{
     Access, Extents, Keys, Message, Moved, NodeId, Part, Pin, Range, Result, Served, Status, Value,
@@ -14,51 +14,12 @@ use kvferry_wire::{
 use crate::batch::check_answers;
 use crate::crew::Crew;
 use crate::health::{LAST_PATIENCE, PATIENCE};
+use crate::payload::Payload;
 
 /// Fewer bytes pass through the socket sooner than a further round trip would take.
 const LEAST_MAPPED_BYTES: u64 = 64 * KIB;
 /// A stripe starts with room for up to so many.
 const EXPECTED_PARTS: usize = 256;
-
-/// The caller's side of the bytes.
-pub(crate) enum Payload {
-    /// With the number of replicas that was asked for.
-    Put(Buffers<Readable>, Pin, u8),
-    Get(Buffers<Writable>),
-}
-
-/// Some of a payload. One of the two is empty.
-#[derive(Default)]
-pub(crate) struct Pieces<'a> {
-    pub(crate) sources: Vec<Source<'a>>,
-    pub(crate) sinks: Vec<Sink<'a>>,
-}
-
-impl Payload {
-    /// The addresses of `ranges` are offsets into it.
-    pub(crate) fn pieces(&self, ranges: impl Iterator<Item = Range>) -> Pieces<'_> {
-        let bytes = joined(ranges).map(|range| range.address..range.address + range.length);
-        let mut pieces = Pieces::default();
-        match self {
-            Self::Put(buffers, ..) => bytes.for_each(|bytes| buffers.select(bytes, &mut pieces.sources)),
-            Self::Get(buffers) => bytes.for_each(|bytes| buffers.select(bytes, &mut pieces.sinks)),
-        }
-        pieces
-    }
-
-    pub(crate) fn is_on_host(&self) -> bool {
-        match self {
-            Self::Put(buffers, ..) => buffers.is_on_host(),
-            Self::Get(buffers) => buffers.is_on_host(),
-        }
-    }
-}
-
-impl Pieces<'_> {
-    pub(crate) fn local(&self) -> Local<'_> {
-        if self.sinks.is_empty() { Local::From(&self.sources) } else { Local::Into(&self.sinks) }
-    }
-}
 
 /// Some bytes of a value, and where they are in the caller's buffers.
 #[derive(Clone, Copy)]
@@ -262,7 +223,7 @@ async fn copy_through(
         }
     };
     connection.release_after(copy).await?;
-    let served = match request.write || connection.answers_reads() {
+    let served = match request.write {
         true => connection.answer_to_release().await?,
         false => Served { statuses, has_small_calls },
     };

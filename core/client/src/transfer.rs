@@ -10,7 +10,8 @@ use kvferry_wire::{ErrorKind, NodeInfo, Result, Status, Value};
 
 use crate::Session;
 use crate::batch::Batch;
-use crate::stripe::{Mover, Payload, Pieces, Span, Stripe};
+use crate::payload::{Payload, Pieces};
+use crate::stripe::{Mover, Span, Stripe};
 
 /// Fewer bytes arrive sooner inside the request or reply than by a further round trip of the devices.
 pub(crate) const LEAST_DIRECT_BYTES: u64 = 16 * KIB;

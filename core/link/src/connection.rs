@@ -11,7 +11,7 @@ use kvferry_wire::{Error, ErrorKind, FrameDecoder, FrameError, Hello, Message, R
 
 use crate::detour::Detours;
 use crate::room::{Guest, Room, Seat};
-use crate::{Stream, staging};
+use crate::{Stream, splicing, staging};
 
 /// The most that one system call moves, so that a shard's other connections get their turn.
 const WINDOW_BYTES: usize = 512 << 10;
@@ -35,9 +35,9 @@ pub struct Connection {
     pub(crate) foreign: Option<FrameError>,
     /// Whether a payload went out that no frame has answered since.
     pub(crate) payload_in_flight: bool,
-    /// Those of the peer's hello.
-    pub(crate) capabilities: u64,
-    /// Whether the payload that is arriving is spliced.
+    /// Whether the peer can receive spliced payloads.
+    pub(crate) takes_spliced: bool,
+    /// Whether the payload that is arriving is one.
     is_spliced: bool,
     /// Whether the kernel may still read one that this end sent.
     pub(crate) has_pages_out: bool,
@@ -62,7 +62,7 @@ impl Connection {
             vigil: Vigil::default(),
             foreign: None,
             payload_in_flight: false,
-            capabilities: 0,
+            takes_spliced: false,
             is_spliced: false,
             has_pages_out: false,
             pool: None,
@@ -73,7 +73,7 @@ impl Connection {
     }
 
     pub(crate) fn greeted(&mut self, theirs: &Hello) {
-        self.capabilities = theirs.capabilities;
+        self.takes_spliced = theirs.capabilities & splicing::CAPABILITY != 0;
         self.decoder = FrameDecoder::new(limits::HEADER_BYTES);
     }
 

@@ -37,7 +37,7 @@ impl PoolFile {
 
 impl Drop for PoolFile {
     /// Frees the memory, which a frozen client's mapping would keep. A client that is still copying finds out
-    /// when nobody answers its release.
+    /// when its release cannot be sent.
     fn drop(&mut self) {
         if self.process.is_current() {
             let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;

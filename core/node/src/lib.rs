@@ -16,7 +16,6 @@ mod service;
 mod table;
 mod tier;
 mod traffic;
-mod version_map;
 
 use std::net::SocketAddr;
 use std::sync::Arc;

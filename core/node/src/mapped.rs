@@ -42,13 +42,7 @@ impl Holdings {
     async fn read_mapped(&self, request: &Access, connection: &mut Connection) -> Result<()> {
         let (objects, statuses) = self.find_or_load(request, connection).await?;
         self.traffic.note(request, &statuses, connection.path());
-        connection
-            .hold_until_released(&extents(request, |at| objects[at].as_ref(), statuses.clone()))
-            .await?;
-        if connection.answers_reads() {
-            connection.send(&served(statuses), &[]).await?;
-        }
-        Ok(())
+        connection.hold_until_released(&extents(request, |at| objects[at].as_ref(), statuses)).await
     }
 }
 

@@ -4,10 +4,8 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use kvferry_memory::{Allocation, Pool};
-use kvferry_wire::{Inventory, NodeId, Part, Pin, Status, Value, Version};
+use kvferry_wire::{Inventory, NodeId, Part, Pin, Status, Value, Version, VersionMap};
 use smallvec::SmallVec;
-
-use crate::version_map::VersionMap;
 
 /// What its writer asked for. The node only passes it on to the next master.
 #[derive(Clone, Copy, Default)]

@@ -19,6 +19,7 @@ mod message;
 mod rdma;
 mod trial;
 mod types;
+mod version_map;
 #[allow(unsafe_code, warnings, clippy::all, clippy::undocumented_unsafe_blocks)]
 #[rustfmt::skip]
 mod wire_generated;
@@ -32,6 +33,7 @@ pub use message::*;
 pub use rdma::*;
 pub use trial::Outcome;
 pub use types::*;
+pub use version_map::VersionMap;
 
 /// The protocol versions that this build speaks.
 pub const VERSIONS: std::ops::RangeInclusive<u16> = 1..=1;

@@ -1,18 +1,13 @@
 //! The puts under way.
 
-use std::collections::BTreeMap;
-use std::collections::btree_map::Entry;
 use std::ops::Range;
 
-use kvferry_wire::{NodeId, Pin, Version};
+use kvferry_wire::{NodeId, Pin, Version, VersionMap};
 use smallvec::SmallVec;
 
 use super::Millis;
 use super::catalog::Key;
-use crate::storage::{Index, KeyStore, NONE, Pool, StoredKey};
-
-/// Sequences are listed in runs, since a batch opens and closes neighbours.
-const RUN: u64 = 64;
+use crate::storage::{Index, KeyStore, Pool, StoredKey};
 
 /// The right to write one version to some nodes. Its room on them is set aside.
 pub(super) struct OpenClaim {
@@ -36,25 +31,19 @@ impl OpenClaim {
     }
 }
 
-struct Run {
-    /// A bit for each sequence that is open.
-    open: u64,
-    claims: [u32; RUN as usize],
-}
-
 pub(super) struct Claims {
     next: Version,
     /// Each with its sequence.
     claims: Pool<(u64, OpenClaim)>,
-    runs: BTreeMap<u64, Box<Run>>,
+    by_version: VersionMap<u32>,
     /// A key has several claims when writers race.
     by_key: Index,
 }
 
 impl Claims {
     pub(super) fn new(epoch: u64) -> Self {
-        let (claims, runs, by_key) = Default::default();
-        Self { next: Version { epoch, sequence: 1 }, claims, runs, by_key }
+        let (claims, by_version, by_key) = Default::default();
+        Self { next: Version { epoch, sequence: 1 }, claims, by_version, by_key }
     }
 
     /// The version that the next claim will get.
@@ -64,8 +53,7 @@ impl Claims {
 
     /// Every claim below this sequence has ended.
     pub(super) fn floor(&self) -> u64 {
-        let first = self.runs.first_key_value();
-        first.map_or(self.next.sequence, |(number, run)| number * RUN + u64::from(run.open.trailing_zeros()))
+        self.by_version.first().unwrap_or(self.next).sequence
     }
 
     pub(super) fn open(&mut self, claim: OpenClaim) -> Version {
@@ -73,31 +61,17 @@ impl Claims {
         self.next.sequence += 1;
         let index = self.claims.insert((version.sequence, claim));
         self.by_key.insert(tag, index);
-        let empty = || Box::new(Run { open: 0, claims: [NONE; RUN as usize] });
-        let (run, place) =
-            (self.runs.entry(version.sequence / RUN).or_insert_with(empty), version.sequence % RUN);
-        run.open |= 1 << place;
-        run.claims[place as usize] = index;
+        self.by_version.insert(version, index);
         version
     }
 
     pub(super) fn get(&self, version: Version) -> Option<&OpenClaim> {
-        let run = self.runs.get(&(version.sequence / RUN)).filter(|_| version.epoch == self.next.epoch)?;
-        self.claims.get(run.claims[(version.sequence % RUN) as usize]).map(|(_, claim)| claim)
+        self.by_version.get(version).map(|index| self.claim(*index).1)
     }
 
     /// Its key stays in the store.
     pub(super) fn close(&mut self, version: Version) -> Option<OpenClaim> {
-        let Entry::Occupied(mut listed) = self.runs.entry(version.sequence / RUN) else { return None };
-        let (run, place) = (listed.get_mut(), version.sequence % RUN);
-        if version.epoch != self.next.epoch || run.open >> place & 1 == 0 {
-            return None;
-        }
-        run.open ^= 1 << place;
-        let index = std::mem::replace(&mut run.claims[place as usize], NONE);
-        if run.open == 0 {
-            listed.remove();
-        }
+        let index = self.by_version.remove(version)?;
         let (_, claim) = self.claims.remove(index);
         self.by_key.remove(claim.tag(), index);
         Some(claim)
@@ -120,12 +94,10 @@ impl Claims {
         count: usize,
         wanted: impl Fn(&OpenClaim) -> bool,
     ) -> Vec<Version> {
-        let listed = self.runs.range(sequences.start / RUN..).flat_map(|(_, run)| &run.claims);
-        let open = listed.filter(|index| **index != NONE).map(|index| self.claim(*index));
         let Range { start, end } = *sequences;
-        let mut claims = open
-            .skip_while(|(version, _)| version.sequence < start)
-            .take_while(|(version, _)| version.sequence < end);
+        let before = start.checked_sub(1).map(|sequence| Version { sequence, ..self.next });
+        let open = self.by_version.after(before).map(|(_, index)| self.claim(*index));
+        let mut claims = open.take_while(|(version, _)| version.sequence < end);
         let picked = claims.by_ref().take(count).filter(|(_, claim)| wanted(claim));
         let picked = picked.map(|(version, _)| version).collect();
         sequences.start = claims.next().map_or(end, |(version, _)| version.sequence);

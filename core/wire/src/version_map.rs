@@ -6,12 +6,12 @@
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 
-use kvferry_wire::Version;
+use crate::Version;
 
 const RUN: u64 = u64::BITS as u64;
 
 /// By the first version of each run. None is empty.
-pub(crate) struct VersionMap<T>(BTreeMap<Version, Run<T>>);
+pub struct VersionMap<T>(BTreeMap<Version, Run<T>>);
 
 struct Run<T> {
     /// A bit for each version that has an item.
@@ -39,19 +39,19 @@ impl<T> Default for VersionMap<T> {
 }
 
 impl<T> VersionMap<T> {
-    pub(crate) fn get(&self, version: Version) -> Option<&T> {
+    pub fn get(&self, version: Version) -> Option<&T> {
         let (first, bit) = place(version);
         let run = self.0.get(&first)?;
         run.items.get(run.find(bit).ok()?)
     }
 
-    pub(crate) fn get_mut(&mut self, version: Version) -> Option<&mut T> {
+    pub fn get_mut(&mut self, version: Version) -> Option<&mut T> {
         let (first, bit) = place(version);
         let run = self.0.get_mut(&first)?;
         run.find(bit).ok().map(|index| &mut run.items[index])
     }
 
-    pub(crate) fn insert(&mut self, version: Version, item: T) {
+    pub fn insert(&mut self, version: Version, item: T) {
         let (first, bit) = place(version);
         let run = self.0.entry(first).or_insert(Run { present: 0, items: Vec::new() });
         match run.find(bit) {
@@ -61,7 +61,7 @@ impl<T> VersionMap<T> {
         run.present |= bit;
     }
 
-    pub(crate) fn remove(&mut self, version: Version) -> Option<T> {
+    pub fn remove(&mut self, version: Version) -> Option<T> {
         let (first, bit) = place(version);
         let Entry::Occupied(mut listed) = self.0.entry(first) else { return None };
         let run = listed.get_mut();
@@ -73,13 +73,19 @@ impl<T> VersionMap<T> {
         Some(item)
     }
 
-    /// Removes the least version, if there is one and it is `wanted`.
-    pub(crate) fn remove_first_if(&mut self, wanted: impl FnOnce(&Version) -> bool) -> bool {
-        let first = self.after(None).next().map(|(version, _)| version);
-        first.filter(wanted).and_then(|version| self.remove(version)).is_some()
+    /// The least version.
+    pub fn first(&self) -> Option<Version> {
+        let (first, run) = self.0.first_key_value()?;
+        Some(Version { sequence: first.sequence + u64::from(run.present.trailing_zeros()), ..*first })
     }
 
-    pub(crate) fn after(&self, last: Option<Version>) -> impl Iterator<Item = (Version, &T)> {
+    /// Removes the least version, if there is one and it is `wanted`.
+    pub fn remove_first_if(&mut self, wanted: impl FnOnce(&Version) -> bool) -> bool {
+        self.first().filter(wanted).and_then(|version| self.remove(version)).is_some()
+    }
+
+    /// In order, from the first above `last`.
+    pub fn after(&self, last: Option<Version>) -> impl Iterator<Item = (Version, &T)> {
         let runs = self.0.range(place(last.unwrap_or_default()).0..);
         let all = runs.flat_map(|(first, run)| {
             let offsets = (0..RUN).filter(|offset| run.present >> offset & 1 == 1);
@@ -115,6 +121,7 @@ mod tests {
                     );
                 }
             }
+            assert_eq!(map.first().as_ref(), tree.keys().next());
             assert_eq!(map.get(version), tree.get(&version));
             assert_eq!(map.get_mut(version), tree.get_mut(&version));
             let last = (step % 8 > 0).then_some(version);
