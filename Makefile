@@ -33,7 +33,7 @@ fuzz:
 	$(PYTHON) tools/fuzz/run.py $(ARGS)
 
 # Real verbs without a NIC. Needs Debian on x86-64, and root the first time.
-# The tests end with 75 if a cable carries no ping though none of our processes is left. They then get a new lab, once.
+# The tests end with 75 if, after their first failure, a cable carries not even a ping. They then get a new lab, once.
 LAB := tools/rdma-lab/lab
 LAB_TESTS = KVFERRY_TEST_LAB=1 $(BIN)/pytest py/tests/rdma --timeout 400 $(ARGS)
 test-rdma: install

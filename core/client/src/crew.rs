@@ -43,6 +43,7 @@ impl Crew {
         (payload, local): (&Arc<Payload>, impl Iterator<Item = Range>),
         (pool, extents): (&Arc<PoolView>, &[Range]),
     ) -> Result<()> {
+        // Joined here, the shares take less time under the lock.
         let local: RangeQueue = joined(local).collect();
         let mut bytes = local.bytes();
         pool.check(extents, bytes)?;

@@ -16,7 +16,7 @@ use crate::crew::Crew;
 use crate::health::{LAST_PATIENCE, PATIENCE};
 use crate::payload::Payload;
 
-/// Fewer bytes pass through the socket sooner than a further round trip would take.
+/// Fewer bytes pass through the socket sooner than a further message would take.
 const LEAST_MAPPED_BYTES: u64 = 64 * KIB;
 /// A stripe starts with room for up to so many.
 const EXPECTED_PARTS: usize = 256;
@@ -141,9 +141,8 @@ impl Stripe {
                 }
             }
             let pool = if bytes >= LEAST_MAPPED_BYTES { connection.pool().await? } else { None };
-            if let Message::Access(request) = &mut message {
-                request.mapped = pool.is_some();
-            }
+            let Message::Access(request) = &mut message else { unreachable!("it was just made") };
+            request.mapped = pool.is_some();
             let Some(pool) = pool else {
                 return Ok((carry(&message, &payload, &local, connection).await?, connection.path()));
             };
@@ -223,7 +222,7 @@ async fn copy_through(
         }
     };
     connection.release_after(copy).await?;
-    let served = match request.write {
+    let served = match request.write || connection.answers_reads() {
         true => connection.answer_to_release().await?,
         false => Served { statuses, has_small_calls },
     };

@@ -11,7 +11,7 @@ use kvferry_wire::{Error, ErrorKind, FrameDecoder, FrameError, Hello, Message, R
 
 use crate::detour::Detours;
 use crate::room::{Guest, Room, Seat};
-use crate::{Stream, splicing, staging};
+use crate::{Stream, staging};
 
 /// The most that one system call moves, so that a shard's other connections get their turn.
 const WINDOW_BYTES: usize = 512 << 10;
@@ -35,9 +35,9 @@ pub struct Connection {
     pub(crate) foreign: Option<FrameError>,
     /// Whether a payload went out that no frame has answered since.
     pub(crate) payload_in_flight: bool,
-    /// Whether the peer can receive spliced payloads.
-    pub(crate) takes_spliced: bool,
-    /// Whether the payload that is arriving is one.
+    /// Those of the peer's hello.
+    pub(crate) capabilities: u64,
+    /// Whether the payload that is arriving is spliced.
     is_spliced: bool,
     /// Whether the kernel may still read one that this end sent.
     pub(crate) has_pages_out: bool,
@@ -62,7 +62,7 @@ impl Connection {
             vigil: Vigil::default(),
             foreign: None,
             payload_in_flight: false,
-            takes_spliced: false,
+            capabilities: 0,
             is_spliced: false,
             has_pages_out: false,
             pool: None,
@@ -73,7 +73,7 @@ impl Connection {
     }
 
     pub(crate) fn greeted(&mut self, theirs: &Hello) {
-        self.takes_spliced = theirs.capabilities & splicing::CAPABILITY != 0;
+        self.capabilities = theirs.capabilities;
         self.decoder = FrameDecoder::new(limits::HEADER_BYTES);
     }
 
@@ -183,15 +183,21 @@ impl Connection {
         }
         Reply::try_from(reply).map_err(|other| match other {
             Message::Failure(failure) => Error::new(failure.kind, printable(&failure.message)),
-            other => Error::protocol(format!("it answered {asked} with {}", other.name())),
+            other => self.out_of_step(format!("it answered {asked} with {}", other.name())),
         })
+    }
+
+    /// What came may belong to an earlier request, and the next one would then take this one's reply for its own.
+    fn out_of_step(&mut self, why: String) -> Error {
+        self.doing = Some("waiting for its reply");
+        Error::protocol(why)
     }
 
     /// Receives the next bytes of the payload. None of it may be relied on until all of it has been received.
     pub async fn receive_payload(&mut self, sinks: &[Sink<'_>]) -> Result<()> {
         let wanted: u64 = sinks.iter().map(Sink::length).sum();
         if wanted > self.unread_bytes {
-            return Err(Error::protocol(format!("it sent {} bytes instead of {wanted}", self.unread_bytes)));
+            return Err(self.out_of_step(format!("it sent {} bytes instead of {wanted}", self.unread_bytes)));
         }
         match Rounds::of(sinks) {
             None => self.receive_bytes(sinks).await,

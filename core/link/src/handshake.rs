@@ -13,7 +13,7 @@
 use kvferry_wire::{Challenge, Error, ErrorKind, Hello, Incarnation, Message, Prove, Result, Role, VERSIONS};
 
 use crate::token::{HOW_TO_SET, Side, nonce};
-use crate::{Connection, Token, splicing};
+use crate::{Connection, Token, holding, splicing};
 
 /// The dialler's part. Gives the listener's hello.
 pub(crate) async fn dial(
@@ -82,7 +82,7 @@ pub(crate) fn from_dialler(incarnation: Incarnation, lane: u16) -> Hello {
     Hello {
         min_version,
         max_version,
-        capabilities: splicing::CAPABILITY,
+        capabilities: splicing::CAPABILITY | holding::CAPABILITY,
         incarnation,
         lane,
         connection: 0,

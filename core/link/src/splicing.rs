@@ -47,7 +47,8 @@ impl Connection {
     async fn send_in_place(&mut self, message: &Message, payload: &[Source<'_>], least: u64) -> Result<()> {
         let bytes: u64 = payload.iter().map(Source::length).sum();
         let is_worth_it = bytes >= least.max(payload.len() as u64 * LEAST_PIECE_BYTES);
-        let can = || self.takes_spliced && self.stream().socket().is_some() && is_on_host(payload);
+        let is_taken = self.capabilities & CAPABILITY != 0;
+        let can = || is_taken && self.stream().socket().is_some() && is_on_host(payload);
         match (is_worth_it && can()).then(Pipe::open).flatten() {
             Some(pipe) => aside(|| self.splice(message, payload, pipe)).await,
             None => self.send(message, payload).await,

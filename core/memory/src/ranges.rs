@@ -24,7 +24,7 @@ pub struct RangeQueue {
 }
 
 impl RangeQueue {
-    /// How many are left.
+    /// The bytes that are left.
     pub fn bytes(&self) -> u64 {
         self.bytes
     }

@@ -12,8 +12,7 @@ use kvferry_wire::limits::end_of;
 use kvferry_wire::{Error, ErrorKind, Range, Result};
 use parking_lot::RwLock;
 
-use crate::Mapping;
-use crate::within;
+use crate::{Mapping, within};
 
 /// How long transfers may go on in a region that is being unregistered, before they are stopped.
 const UNREGISTER_GRACE: Duration = Duration::from_secs(1);

@@ -41,8 +41,14 @@ impl Holdings {
 
     async fn read_mapped(&self, request: &Access, connection: &mut Connection) -> Result<()> {
         let (objects, statuses) = self.find_or_load(request, connection).await?;
+        let grant = extents(request, |at| objects[at].as_ref(), statuses.clone());
+        connection.hold_until_released(&grant).await?;
+        drop(objects);
         self.traffic.note(request, &statuses, connection.path());
-        connection.hold_until_released(&extents(request, |at| objects[at].as_ref(), statuses)).await
+        if connection.answers_reads() {
+            connection.send(&served(statuses), &[]).await?;
+        }
+        Ok(())
     }
 }
 

@@ -273,8 +273,8 @@ messages! {
     }
 
     /// The copy is complete. The answer shows that the memory was held throughout: [`Done`] from an engine, and
-    /// [`Served`] from a node. After a spliced payload it is always [`Done`]. A read from a node's pool gets none: that
-    /// it can still be sent shows the same.
+    /// [`Served`] from a node. After a spliced payload it is always [`Done`]. A read from a node's pool gets none
+    /// if both hellos allow that.
     Release(ReleaseArgs, body_as_release) {}
 
     /// The bytes must go as a payload: this time, or with `lasting` always.

@@ -21,7 +21,9 @@ def hosts(running_lab, request):
     for guest in running_lab.guests:
         guest.reset()
     if request.session.testsfailed > failed_before and running_lab.is_jammed():
-        pytest.exit("an emulated card has jammed, so the lab needs a new start", os.EX_TEMPFAIL)
+        # A new start must not wipe out what failed before the jam.
+        status = pytest.ExitCode.TESTS_FAILED if failed_before else os.EX_TEMPFAIL
+        pytest.exit("an emulated card has jammed, so the lab needs a new start", status)
 
 
 @pytest.fixture

@@ -84,11 +84,9 @@ impl Neighbour for UnixStream {
     }
 
     fn stop_hearing(&self) {
-        if self
-            .socket
-            .shutdown(Shutdown::Read)
-            .is_err_and(|cause| cause.kind() != io::ErrorKind::NotConnected)
-        {
+        let outcome = self.socket.shutdown(Shutdown::Read);
+        if let Some(cause) = outcome.err().filter(|cause| cause.kind() != io::ErrorKind::NotConnected) {
+            tracing::error!("cannot shut a Unix socket: {cause}; allow shutdown in the seccomp profile");
             // Going on would let the neighbour take other bytes for its value.
             std::process::abort();
         }

@@ -207,5 +207,6 @@ pub fn all() -> Vec<Message> {
         Hold { ranges: vec![RANGE], start: 1, end: 2, packed: true }.into(),
         // The one with a spliced payload.
         Done { count: 7 }.into(),
+        Extents { statuses: statuses(), extents: vec![RANGE], has_small_calls: true }.into(),
     ]
 }
