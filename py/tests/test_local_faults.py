@@ -116,12 +116,13 @@ def test_a_frozen_reader_gets_its_value_though_it_was_removed(store, client):
 
 def test_a_frozen_reader_takes_no_freed_pool_for_its_value(processes, store, client):
     lender = processes.python()
-    lender("store = kvferry.Store(master, lend=pool)", master=store.master, pool=POOL)
+    lender("store = kvferry.Store(master, address=LOOPBACK, lend=pool)", master=store.master, pool=POOL)
     store.put("large", noise(MIB) * (LARGE // MIB), prefer=lender("store.address"))
     reader = frozen_midway(client, "store.get_into('large', buffer)")
     lender("store.close()")
     reader.resume()
-    assert reader.receive() is None
+    with pytest.raises(kvferry.NotFoundError):
+        reader.receive()
 
 
 @pytest.mark.parametrize("call", ["put('killed', buffer, timeout=3)", "get_into('large', buffer)"])
