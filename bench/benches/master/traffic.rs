@@ -46,7 +46,7 @@ pub struct Form {
 
 impl Form {
     pub fn new(request: fn(Keys) -> Lookup, count: u64) -> Self {
-        let frame = encode(&request(keys(0..count)).into(), 0).to_vec();
+        let frame = encode(&request(keys(0..count)), 0).to_vec();
         let start = frame.windows(TEMPLATE.len()).position(|bytes| bytes == TEMPLATE).expect("it has keys");
         Self { frame, keys: start..start + count as usize * KEY_BYTES }
     }

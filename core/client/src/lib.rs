@@ -27,8 +27,8 @@ use kvferry_link::{Call, MasterAddress, Masters, Network, Operation, Peer, Peers
 use kvferry_memory::{Buffers, Region};
 use kvferry_shard::{Readable, Writable, now};
 use kvferry_wire::{
-    Done, Inspect, Intent, Keys, ListNodes, Message, NodeInfo, Nodes, RemoveAll, RemoveMatching, Report,
-    Result, Role, limits,
+    Body, Done, Inspect, Intent, Keys, ListNodes, Message, NodeInfo, Nodes, RemoveAll, RemoveMatching,
+    Report, Result, Role, limits,
 };
 pub use lookup::Location;
 pub use put::PutOptions;
@@ -251,7 +251,7 @@ impl Drop for Client {
 }
 
 impl Session {
-    async fn ask_master<Reply>(&self, call: &Call, request: impl Into<Message>) -> Result<Reply>
+    async fn ask_master<Reply>(&self, call: &Call, request: impl Body) -> Result<Reply>
     where
         Reply: TryFrom<Message, Error = Message>,
     {

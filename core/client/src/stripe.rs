@@ -7,9 +7,7 @@ use kvferry_memory::PoolView;
 use kvferry_metrics::Path;
 use kvferry_shard::{aside, note_peers_small_calls};
 use kvferry_wire::limits::KIB;
-use kvferry_wire::{
-    Access, Extents, Keys, Message, Moved, NodeId, Part, Pin, Range, Result, Served, Status, Value,
-};
+use kvferry_wire::{Access, Extents, Keys, Moved, NodeId, Part, Pin, Range, Result, Served, Status, Value};
 
 use crate::batch::check_answers;
 use crate::crew::Crew;
@@ -128,48 +126,41 @@ impl Stripe {
     }
 
     pub(crate) async fn run(self) -> Result<Delivery> {
-        let Self { call, peer, mover, has_choice, payload, request, local } = self;
+        let Self { call, peer, mover, has_choice, payload, mut request, local } = self;
         let bytes: u64 = local.iter().map(|range| range.length).sum();
         let patience = has_choice.then_some(PATIENCE).or((!request.write).then_some(LAST_PATIENCE));
-        let mut message = Message::Access(request);
         let talk = async |connection: &mut Connection| {
             if let Mover::Device(direct) = &mover {
                 let pieces = payload.pieces(local.iter().copied());
-                let offered = aside(|| offer(&**direct, access(&message), pieces.local(), connection));
+                let offered = aside(|| offer(&**direct, &request, pieces.local(), connection));
                 if let Some(statuses) = offered.await? {
                     return Ok((statuses, Path::Rdma));
                 }
             }
             let pool = if bytes >= LEAST_MAPPED_BYTES { connection.pool().await? } else { None };
-            let Message::Access(request) = &mut message else { unreachable!("it was just made") };
             request.mapped = pool.is_some();
             let Some(pool) = pool else {
-                return Ok((carry(&message, &payload, &local, connection).await?, connection.path()));
+                return Ok((carry(&request, &payload, &local, connection).await?, connection.path()));
             };
             let crew = matches!(mover, Mover::Crew).then(|| Crew::recruit(peer.network(), bytes));
-            let copied = aside(|| copy_through(&pool, crew, &message, &payload, &local, connection));
+            let copied = aside(|| copy_through(&pool, crew, &request, &payload, &local, connection));
             Ok((copied.await?, Path::Local))
         };
         let terms = Terms { bytes, patience, ..Terms::default() };
         let (statuses, path) = peer.exchange(&call, terms, talk).await?;
-        Ok(Delivery { bytes: access(&message).bytes_with(&statuses), statuses, path })
+        Ok(Delivery { bytes: request.bytes_with(&statuses), statuses, path })
     }
-}
-
-fn access(message: &Message) -> &Access {
-    let Message::Access(request) = message else { unreachable!("a stripe makes no other") };
-    request
 }
 
 /// Moves the bytes as the payload of the request or of its reply.
 async fn carry(
-    message: &Message,
+    request: &Access,
     payload: &Payload,
     local: &[Range],
     connection: &mut Connection,
 ) -> Result<Vec<Status>> {
-    let (request, mut pieces) = (access(message), payload.pieces(local.iter().copied()));
-    let statuses = statuses_of(request, connection.ask_in_place(message, &pieces.sources).await?)?;
+    let mut pieces = payload.pieces(local.iter().copied());
+    let statuses = statuses_of(request, connection.ask_in_place(request, &pieces.sources).await?)?;
     if !request.write && statuses.iter().any(|status| *status != Status::Ok) {
         pieces = payload.pieces(present(request, &statuses, local.iter().copied()));
     }
@@ -188,7 +179,7 @@ async fn offer(
 ) -> Result<Option<Vec<Status>>> {
     let Some((offer, mut loan)) = direct.lend(local).await? else { return Ok(None) };
     let with_offer = Access { offer: Some(offer), mapped: false, ..request.clone() };
-    let Moved { statuses, closed, declined } = connection.ask(&with_offer.into(), &[]).await?;
+    let Moved { statuses, closed, declined } = connection.ask(&with_offer, &[]).await?;
     loan.answered(&closed);
     if declined {
         return Ok(None);
@@ -202,13 +193,12 @@ async fn offer(
 async fn copy_through(
     pool: &Arc<PoolView>,
     crew: Option<Crew>,
-    message: &Message,
+    request: &Access,
     payload: &Arc<Payload>,
     local: &[Range],
     connection: &mut Connection,
 ) -> Result<Vec<Status>> {
-    let request = access(message);
-    let Extents { statuses, extents, has_small_calls } = connection.ask(message, &[]).await?;
+    let Extents { statuses, extents, has_small_calls } = connection.ask(request, &[]).await?;
     let copy = async |_: &Connection| {
         check_answers(request.values.len(), statuses.len())?;
         let local = present(request, &statuses, local.iter().copied());

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use kvferry_link::{self as link, Call, Connection, Direct, Peer, Terms};
-use kvferry_memory::{Buffers, is_on_host};
+use kvferry_memory::Buffers;
 use kvferry_metrics::{CallMeter, Direction, Meters, Path, TrafficMeter};
 use kvferry_shard::{Readable, Sink, Source, Writable, aside};
 use kvferry_wire::limits::KIB;
@@ -19,6 +19,22 @@ const LEAST_NEAR_BYTES: u64 = 32 * KIB;
 pub(crate) enum Local {
     From(Buffers<Readable>),
     Into(Buffers<Writable>),
+}
+
+impl Local {
+    fn total_bytes(&self) -> u64 {
+        match self {
+            Self::From(buffers) => buffers.total_bytes(),
+            Self::Into(buffers) => buffers.total_bytes(),
+        }
+    }
+
+    fn is_on_host(&self) -> bool {
+        match self {
+            Self::From(buffers) => buffers.is_on_host(),
+            Self::Into(buffers) => buffers.is_on_host(),
+        }
+    }
 }
 
 pub(crate) struct InitiatorMeters {
@@ -54,10 +70,7 @@ impl Batch {
         remote: Vec<Range>,
     ) -> Result<Arc<Self>> {
         let bytes = total_length(remote.iter().copied())?;
-        let local_bytes = match &local {
-            Local::From(buffers) => buffers.total_bytes(),
-            Local::Into(buffers) => buffers.total_bytes(),
-        };
+        let local_bytes = local.total_bytes();
         if local_bytes != bytes {
             let message = format!("the local buffers have {local_bytes} bytes and the remote ranges {bytes}");
             return Err(Error::invalid(message));
@@ -83,13 +96,13 @@ impl Batch {
 
     /// Gives how many bytes from the start it has moved.
     async fn move_directly(&self, direct: &dyn Direct) -> Result<u64> {
-        let (sources, sinks) = self.pieces(0..self.bytes);
-        let is_near = self.peer.is_near() && is_on_host(&sources) && is_on_host(&sinks);
+        let is_near = self.peer.is_near() && self.local.is_on_host();
         let route = if is_near { None } else { direct.route(&self.call, &self.peer, false).await? };
         let Some(route) = route else {
             return direct.fence(&self.call, &self.peer).await.map(|()| 0);
         };
         self.peer.settle(&self.call).await?;
+        let (sources, sinks) = self.pieces(0..self.bytes);
         let local = if sinks.is_empty() { link::Local::From(&sources) } else { link::Local::Into(&sinks) };
         let done = route.copy(&self.call, local, &self.remote, &self.target).await?;
         self.meters.traffic.note(Path::Rdma, Direction::sent_if(sinks.is_empty()), done);
@@ -114,11 +127,7 @@ impl Batch {
         let write = matches!(self.local, Local::From(_));
         let ops::Range { start, end } = stripe;
         let talk = async |connection: &mut Connection| {
-            if connection.is_near()
-                && end - start >= LEAST_NEAR_BYTES
-                && is_on_host(&sources)
-                && is_on_host(&sinks)
-            {
+            if connection.is_near() && end - start >= LEAST_NEAR_BYTES && self.local.is_on_host() {
                 let copied = match write {
                     true => aside(|| self.write_near(start..end, &sources, connection)).await?,
                     false => aside(|| self.read_near(start..end, &sinks, connection)).await?,
@@ -128,7 +137,7 @@ impl Batch {
                 }
             }
             let request = Transfer { write, ranges: self.remote.clone(), start, end };
-            connection.ask::<Done>(&request.into(), &sources).await?;
+            connection.ask::<Done>(&request, &sources).await?;
             connection.receive_payload(&sinks).await.map(|()| connection.path())
         };
         let terms =

@@ -106,9 +106,7 @@ fn parcel_portions(start: u64, remote: impl IntoIterator<Item = Range>) -> impl 
 }
 
 async fn pull((ranges, bytes): Asked, sources: Vec<Range>, connection: &mut Connection) -> Copied {
-    let request = Pull { ranges, start: bytes.start, end: bytes.end, sources };
-    let Answer::<Done>(answer) = connection.ask(&request.into(), &[]).await?;
-    Ok(answer.map(drop))
+    connection.pull(&Pull { ranges, start: bytes.start, end: bytes.end, sources }).await
 }
 
 async fn copy_held(
@@ -119,7 +117,7 @@ async fn copy_held(
     connection: &mut Connection,
 ) -> Copied {
     let request = Hold { ranges, start: bytes.start, end: bytes.end, packed };
-    let parcel = match connection.ask(&request.into(), &[]).await? {
+    let parcel = match connection.ask(&request, &[]).await? {
         Answer(Ok(Held(parcel))) => parcel,
         Answer(Err(declined)) => return Ok(Err(declined)),
     };

@@ -5,7 +5,9 @@ use kvferry_link::{Connection, Registry, Service, serve_other};
 use kvferry_memory::{Held, Parcel, RemoteAccess, is_on_host};
 use kvferry_metrics::{Direction, Path, TrafficMeter};
 use kvferry_shard::note_call;
-use kvferry_wire::{Declined, Done, Error, ErrorKind, Extents, Hold, Message, Pull, Result, Role, Transfer};
+use kvferry_wire::{
+    Body, Declined, Done, Error, ErrorKind, Extents, Hold, Message, Pull, Result, Role, Transfer,
+};
 use parking_lot::Mutex;
 
 use crate::notes::Notes;
@@ -30,7 +32,7 @@ impl Service for Target {
             Message::FirstRegion(_) => self.open.lock().first().copied().unwrap_or(0),
             other => return serve_other::<Self>(self.registry.direct.as_ref(), other, connection).await,
         };
-        connection.send(&Done { count }.into(), &[]).await
+        connection.send(&Done { count }, &[]).await
     }
 }
 
@@ -40,7 +42,7 @@ impl Target {
         let needed = if transfer.write { RemoteAccess::ReadWrite } else { RemoteAccess::Read };
         let held = self.registry.regions.hold(&transfer.ranges, needed)?;
         let (stripe, count) = (transfer.start..transfer.end, transfer.end - transfer.start);
-        let done = Done { count }.into();
+        let done = Done { count };
         let serve = async {
             if transfer.write {
                 connection.receive_payload(&held.sinks(stripe)).await?;
@@ -60,7 +62,7 @@ impl Target {
         let copy = async {
             Ok(if is_on_host(&sinks) { neighbour.read(&pull.sources, &sinks).await } else { Err(on_gpu()) })
         };
-        let reply = match unless_revoked(&held, copy).await? {
+        let reply: Message = match unless_revoked(&held, copy).await? {
             Ok(()) => {
                 self.traffic.note(Path::Local, Direction::Received, pull.end - pull.start);
                 Done { count: pull.end - pull.start }.into()
@@ -76,14 +78,17 @@ impl Target {
         let held = self.registry.regions.hold(&hold.ranges, RemoteAccess::Read)?;
         let sources = held.sources(hold.start..hold.end);
         if !is_on_host(&sources) {
-            return connection.send(&on_gpu().into(), &[]).await;
+            return connection.send(&on_gpu(), &[]).await;
         }
-        let done = Done { count: hold.end - hold.start }.into();
+        let done = Done { count: hold.end - hold.start };
         let parcel = hold.packed.then(|| Parcel::pack(&sources)).flatten();
-        let packed = parcel.as_ref().map(|parcel| {
-            Extents { statuses: Vec::new(), extents: vec![parcel.range()], has_small_calls: false }.into()
+        let packed = parcel.as_ref().map(|parcel| Extents {
+            statuses: Vec::new(),
+            extents: vec![parcel.range()],
+            has_small_calls: false,
         });
-        unless_revoked(&held, connection.hold_until_released(packed.as_ref().unwrap_or(&done))).await?;
+        let grant = packed.as_ref().map_or(&done as &dyn Body, |packed| packed);
+        unless_revoked(&held, connection.hold_until_released(grant)).await?;
         parcel.into_iter().for_each(Parcel::recycle);
         drop(held);
         self.traffic.note(Path::Local, Direction::Sent, hold.end - hold.start);

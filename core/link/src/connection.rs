@@ -7,7 +7,9 @@ use std::time::Duration;
 use futures_lite::future::or;
 use kvferry_memory::{PoolView, Rounds};
 use kvferry_shard::{Cursor, Pipe, Sink, Source, aside, timeout};
-use kvferry_wire::{Error, ErrorKind, FrameDecoder, FrameError, Hello, Message, Result, encode, limits};
+use kvferry_wire::{
+    Body, Error, ErrorKind, FrameDecoder, FrameError, Hello, Message, Result, encode, limits,
+};
 
 use crate::detour::Detours;
 use crate::room::{Guest, Room, Seat};
@@ -94,9 +96,9 @@ impl Connection {
         self.unread_bytes
     }
 
-    pub async fn send(&mut self, message: &Message, payload: &[Source<'_>]) -> Result<()> {
+    pub async fn send(&mut self, message: &dyn Body, payload: &[Source<'_>]) -> Result<()> {
         let payload_bytes = payload.iter().map(Source::length).sum();
-        self.payload_in_flight = payload_bytes > 0 || matches!(message, Message::Pull(_));
+        self.payload_in_flight |= payload_bytes > 0;
         let head = encode(message, payload_bytes);
         match Rounds::of(payload) {
             None => self.send_bytes(&head, payload).await,
@@ -164,7 +166,7 @@ impl Connection {
     }
 
     /// Sends a request and receives the header of its reply. A [`Message::Failure`] becomes an error.
-    pub async fn ask<Reply>(&mut self, request: &Message, payload: &[Source<'_>]) -> Result<Reply>
+    pub async fn ask<Reply>(&mut self, request: &dyn Body, payload: &[Source<'_>]) -> Result<Reply>
     where
         Reply: TryFrom<Message, Error = Message>,
     {

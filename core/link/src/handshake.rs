@@ -10,7 +10,9 @@
 //!
 //! The dialler proves first, so a stranger gets nothing from a server to try guesses against.
 
-use kvferry_wire::{Challenge, Error, ErrorKind, Hello, Incarnation, Message, Prove, Result, Role, VERSIONS};
+use kvferry_wire::{
+    Body, Challenge, Error, ErrorKind, Hello, Incarnation, Message, Prove, Result, Role, VERSIONS,
+};
 
 use crate::token::{HOW_TO_SET, Side, nonce};
 use crate::{Connection, Token, holding, splicing};
@@ -21,15 +23,14 @@ pub(crate) async fn dial(
     mut ours: Hello,
     token: Option<&Token>,
 ) -> Result<Hello> {
-    let Some(token) = token else { return connection.ask(&ours.into(), &[]).await };
+    let Some(token) = token else { return connection.ask(&ours, &[]).await };
     let our_nonce = nonce();
     ours.nonce.clone_from(&our_nonce);
-    let Greeting(Some(challenge)) = connection.ask(&ours.into(), &[]).await? else {
+    let Greeting(Some(challenge)) = connection.ask(&ours, &[]).await? else {
         return Err(denied("it has no cluster token, and this process has one"));
     };
     let nonces = [&our_nonce[..], &challenge.nonce];
-    let theirs: Hello =
-        connection.ask(&Prove { proof: token.prove(Side::Dialler, nonces) }.into(), &[]).await?;
+    let theirs: Hello = connection.ask(&Prove { proof: token.prove(Side::Dialler, nonces) }, &[]).await?;
     match token.accepts(Side::Listener, nonces, &theirs.proof) {
         true => Ok(theirs),
         false => Err(denied("it could not show that it has the cluster token")),
@@ -59,7 +60,7 @@ pub(crate) async fn answer(connection: &mut Connection, token: Option<&Token>) -
         return Err(denied("the cluster token is required, and the caller has none"));
     }
     let our_nonce = nonce();
-    connection.send(&Challenge { nonce: our_nonce.clone() }.into(), &[]).await?;
+    connection.send(&Challenge { nonce: our_nonce.clone() }, &[]).await?;
     let (Prove { proof }, nonces) = (expect(connection, "a proof").await?, [&theirs.nonce[..], &our_nonce]);
     if !token.accepts(Side::Dialler, nonces, &proof) {
         return Err(denied("the two ends have different cluster tokens"));

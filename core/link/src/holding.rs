@@ -3,7 +3,7 @@
 //! The copy counts only if the memory was held throughout. The holder shows that by answering the release. A read from
 //! a pool need not wait for that: a holder that gives up stops hearing first, so the release then cannot be sent.
 
-use kvferry_wire::{Error, Message, Release, Result};
+use kvferry_wire::{Body, Error, Message, Release, Result};
 
 use crate::Connection;
 
@@ -21,7 +21,7 @@ impl Connection {
     pub async fn release_after(&mut self, copy: impl AsyncFnOnce(&Self) -> Result<()>) -> Result<()> {
         self.doing = Some("copying");
         copy(self).await?;
-        self.send(&Release {}.into(), &[]).await
+        self.send(&Release {}, &[]).await
     }
 
     pub async fn answer_to_release<Reply>(&mut self) -> Result<Reply>
@@ -33,7 +33,7 @@ impl Connection {
 
     /// Says that memory is held, and waits until the peer has let go of it, however long that takes.
     /// The memory must outlive the future.
-    pub async fn hold_until_released(&mut self, grant: &Message) -> Result<()> {
+    pub async fn hold_until_released(&mut self, grant: &dyn Body) -> Result<()> {
         let mut hold = Hold { connection: self, is_released: false };
         hold.connection.send(grant, &[]).await?;
         let patience = hold.connection.vigil.patience.take();

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use futures_lite::future::or;
 use kvferry_shard::{aside, now, sleep};
-use kvferry_wire::{Error, ErrorKind, Message, NodeInfo, Result, Role};
+use kvferry_wire::{Body, Error, ErrorKind, Message, NodeInfo, Result, Role};
 use parking_lot::Mutex;
 
 use crate::{Address, Arbiter, Call, Leader, Network, Peer, Peers, Scope, Terms};
@@ -82,16 +82,10 @@ impl Masters {
         }
     }
 
-    pub async fn ask<Reply>(
-        &self,
-        call: &Call,
-        terms: Terms<'_>,
-        request: impl Into<Message>,
-    ) -> Result<Reply>
+    pub async fn ask<Reply>(&self, call: &Call, terms: Terms<'_>, request: impl Body) -> Result<Reply>
     where
         Reply: TryFrom<Message, Error = Message>,
     {
-        let request = request.into();
         let ask = async |master: &Peer, terms| {
             master.exchange(call, terms, async |connection| connection.ask(&request, &[]).await).await
         };

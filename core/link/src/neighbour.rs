@@ -11,7 +11,7 @@ use futures_util::future::LocalBoxFuture;
 use kvferry_memory::PoolView;
 use kvferry_metrics::Path;
 use kvferry_shard::Sink;
-use kvferry_wire::{Declined, Done, Error, Incarnation, Message, Range, Result, Share};
+use kvferry_wire::{Declined, Done, Error, Incarnation, Message, Pull, Range, Result, Share};
 
 use crate::{Connection, Listener, Stream};
 
@@ -76,12 +76,19 @@ impl Connection {
         outcome.map_err(|declined| self.estranged = declined.lasting.then_some(declined.reason)).ok()
     }
 
+    /// Has the neighbour copy out of this process. Like a payload, that can land after the call has given up.
+    pub async fn pull(&mut self, request: &Pull) -> Result<Result<(), Declined>> {
+        self.payload_in_flight = true;
+        let Answer::<Done>(answer) = self.ask(request, &[]).await?;
+        Ok(answer.map(drop))
+    }
+
     /// The pool of the node at the other end, if this process can map it.
     pub async fn pool(&mut self) -> Result<Option<Arc<PoolView>>> {
         if self.pool.is_some() || !self.is_near() {
             return Ok(self.pool.clone());
         }
-        let Answer(answer) = self.ask::<Answer<Done>>(&Share {}.into(), &[]).await?;
+        let Answer(answer) = self.ask::<Answer<Done>>(&Share {}, &[]).await?;
         if self.accepted(answer).is_some() {
             self.doing = Some("waiting for its pool");
             let mapped = self.vigil.step(self.stream(), self.neighbour()?.receive_pool()).await?;
@@ -98,10 +105,10 @@ impl Connection {
         let file = match file {
             Ok(file) => file,
             Err(why) => {
-                return self.send(&Declined { reason: why.to_string(), lasting: true }.into(), &[]).await;
+                return self.send(&Declined { reason: why.to_string(), lasting: true }, &[]).await;
             }
         };
-        self.send(&Done { count: 0 }.into(), &[]).await?;
+        self.send(&Done { count: 0 }, &[]).await?;
         self.doing = Some("sending its pool");
         self.vigil.step(self.stream(), self.neighbour()?.send_pool(file)).await?;
         self.doing = None;

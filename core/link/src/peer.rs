@@ -10,7 +10,7 @@ use std::{fmt, io};
 
 use async_lock::Semaphore;
 use kvferry_shard::{aside, now, sleep, timeout, warn_throttled};
-use kvferry_wire::{Done, Error, ErrorKind, Hello, Incarnation, Message, Ping, Result, Retire, Role};
+use kvferry_wire::{Body, Done, Error, ErrorKind, Hello, Incarnation, Message, Ping, Result, Retire, Role};
 use parking_lot::Mutex;
 
 use crate::connection::printable;
@@ -125,23 +125,17 @@ impl Peer {
 
     async fn ping(&self, call: &Call, terms: Terms<'_>) -> Result<IpAddr> {
         let ping = async |connection: &mut Connection| {
-            connection.ask::<Done>(&Ping {}.into(), &[]).await?;
+            connection.ask::<Done>(&Ping {}, &[]).await?;
             Ok(connection.stream().local_address().ip().to_canonical())
         };
         self.exchange(call, terms, ping).await
     }
 
     /// An exchange of two headers.
-    pub async fn ask<Reply>(
-        &self,
-        call: &Call,
-        terms: Terms<'_>,
-        request: impl Into<Message>,
-    ) -> Result<Reply>
+    pub async fn ask<Reply>(&self, call: &Call, terms: Terms<'_>, request: impl Body) -> Result<Reply>
     where
         Reply: TryFrom<Message, Error = Message>,
     {
-        let request = request.into();
         self.exchange(call, terms, async |connection| connection.ask(&request, &[]).await).await
     }
 
@@ -405,7 +399,7 @@ async fn retire_abandoned(peer: &Peer, connection: &mut Connection, theirs: Inca
     // Those to another incarnation died with it.
     let connections =
         known.iter().filter(|old| old.incarnation == theirs).map(|old| old.connection).collect();
-    connection.ask::<Done>(&Retire { connections }.into(), &[]).await?;
+    connection.ask::<Done>(&Retire { connections }, &[]).await?;
     let mut abandoned = peer.abandoned.lock();
     abandoned.retain(|old| !known.contains(old));
     peer.any_abandoned.store(!abandoned.is_empty(), SeqCst);

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use kvferry_metrics::ServerMeter;
 use kvferry_shard::{Gate, Pass, Sink, aside, now, sleep, timeout, warn_throttled};
-use kvferry_wire::{Done, Error, ErrorKind, FrameError, Hello, Incarnation, Message, Result, Role};
+use kvferry_wire::{Body, Done, Error, ErrorKind, FrameError, Hello, Incarnation, Message, Result, Role};
 use parking_lot::Mutex;
 
 use crate::connection::STALL_TIMEOUT;
@@ -189,7 +189,7 @@ impl<S: Service> Host<S> {
 
     /// Ends with the error that ended the connection, unless it was turned out.
     async fn serve_all(&self, connection: &mut Connection, guest: &Guest, hello: Hello) -> Result<()> {
-        connection.send(&hello.into(), &[]).await?;
+        connection.send(&hello, &[]).await?;
         let at_work = if connection.is_near() { Activity::Holding } else { Activity::Serving };
         while guest.begin(Activity::Waiting) {
             (connection.vigil.patience, connection.header_seat) = (None, None);
@@ -236,7 +236,7 @@ impl<S: Service> Host<S> {
                 return Ok(());
             }
         }
-        connection.send(&Done { count: 0 }.into(), &[]).await
+        connection.send(&Done { count: 0 }, &[]).await
     }
 }
 

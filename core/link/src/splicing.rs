@@ -13,7 +13,7 @@
 use kvferry_memory::is_on_host;
 use kvferry_shard::{Pipe, Source, aside};
 use kvferry_wire::limits::{KIB, MIB};
-use kvferry_wire::{Done, Message, Release, Result, encode, encode_spliced};
+use kvferry_wire::{Body, Done, Message, Release, Result, encode, encode_spliced};
 
 use crate::Connection;
 
@@ -31,12 +31,12 @@ impl Connection {
     ///
     /// If it fails, the peer may still receive what the memory holds later. So the peer must make no use of a
     /// payload that failed.
-    pub async fn answer_in_place(&mut self, reply: &Message, payload: &[Source<'_>]) -> Result<()> {
+    pub async fn answer_in_place(&mut self, reply: &dyn Body, payload: &[Source<'_>]) -> Result<()> {
         self.send_in_place(reply, payload, LEAST_REPLY_BYTES).await
     }
 
     /// The same for [`ask`](Self::ask). An engine's target cannot take such a write, which it receives in place.
-    pub async fn ask_in_place<Reply>(&mut self, request: &Message, payload: &[Source<'_>]) -> Result<Reply>
+    pub async fn ask_in_place<Reply>(&mut self, request: &dyn Body, payload: &[Source<'_>]) -> Result<Reply>
     where
         Reply: TryFrom<Message, Error = Message>,
     {
@@ -44,31 +44,32 @@ impl Connection {
         self.reply(request.name()).await
     }
 
-    async fn send_in_place(&mut self, message: &Message, payload: &[Source<'_>], least: u64) -> Result<()> {
+    async fn send_in_place(&mut self, message: &dyn Body, payload: &[Source<'_>], least: u64) -> Result<()> {
         let bytes: u64 = payload.iter().map(Source::length).sum();
         let is_worth_it = bytes >= least.max(payload.len() as u64 * LEAST_PIECE_BYTES);
         let is_taken = self.capabilities & CAPABILITY != 0;
         let can = || is_taken && self.stream().socket().is_some() && is_on_host(payload);
-        match (is_worth_it && can()).then(Pipe::open).flatten() {
-            Some(pipe) => aside(|| self.splice(message, payload, pipe)).await,
-            None => self.send(message, payload).await,
-        }
+        let Some(pipe) = (is_worth_it && can()).then(Pipe::open).flatten() else {
+            return self.send(message, payload).await;
+        };
+        let head = encode_spliced(message, bytes);
+        aside(|| self.splice(&head, payload, pipe)).await
     }
 
-    async fn splice(&mut self, message: &Message, payload: &[Source<'_>], mut pipe: Pipe) -> Result<()> {
+    async fn splice(&mut self, head: &[u8], payload: &[Source<'_>], mut pipe: Pipe) -> Result<()> {
         (self.payload_in_flight, self.has_pages_out) = (true, true);
-        self.send_bytes(&encode_spliced(message, payload.iter().map(Source::length).sum()), &[]).await?;
+        self.send_bytes(head, &[]).await?;
         self.send_through(Some(&mut pipe), &[], payload).await?;
         drop(pipe);
         let released = self.reply::<Release>("a payload").await;
         released.inspect_err(|_| self.doing = Some("waiting for it to receive the payload"))?;
         self.has_pages_out = false;
-        self.send_bytes(&encode(&Done { count: 0 }.into(), 0), &[]).await
+        self.send_bytes(&encode(&Done { count: 0 }, 0), &[]).await
     }
 
     /// The receiver's part, after the last byte.
     pub(crate) async fn await_vouching(&mut self) -> Result<()> {
-        self.send_bytes(&encode(&Release {}.into(), 0), &[]).await?;
+        self.send_bytes(&encode(&Release {}, 0), &[]).await?;
         let vouched = self.answer_to_release::<Done>().await;
         vouched.map(drop).inspect_err(|_| self.doing = Some("waiting for it to vouch for the payload"))
     }

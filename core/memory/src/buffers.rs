@@ -10,7 +10,7 @@ use kvferry_shard::{Piece, Writable};
 use kvferry_wire::{Error, ErrorKind, Range, Result, total_length};
 
 use crate::device::driver;
-use crate::{Mapping, is_on_host};
+use crate::{Mapping, is_on_host, joined};
 
 /// Scattered pieces, addressed as if they were laid end to end.
 pub struct Buffers<Access> {
@@ -28,18 +28,13 @@ impl<Access> Buffers<Access> {
     pub unsafe fn from_raw(pieces: impl ExactSizeIterator<Item = Range> + Clone) -> Result<Self> {
         total_length(pieces.clone())?;
         crate::notice_devices();
-        let mut runs: Vec<(u64, u64)> = Vec::with_capacity(pieces.len());
-        let (mut total, mut next_address) = (0, 0);
-        for Range { address, length } in pieces.filter(|piece| piece.length > 0) {
+        let (mut runs, mut total) = (Vec::with_capacity(pieces.len()), 0);
+        for Range { address, length } in joined(pieces) {
             if address == 0 {
                 return Err(Error::invalid("a buffer's address is null"));
             }
             total += length;
-            match runs.last_mut() {
-                Some(last) if address == next_address => last.1 = total,
-                _ => runs.push((address, total)),
-            }
-            next_address = address + length;
+            runs.push((address, total));
         }
         Ok(Self { runs, is_on_host: OnceLock::new(), _owner: None, access: PhantomData })
     }

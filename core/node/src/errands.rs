@@ -91,8 +91,7 @@ impl Courier {
             offer: None,
             mapped: false,
             replicas: 0,
-        }
-        .into();
+        };
         let talk = async |connection: &mut Connection| {
             let Served { statuses, .. } = connection.ask(&request, &[]).await?;
             limits::same_length(("values", rooms.len()), ("answers", statuses.len()))?;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use kvferry_link::Connection;
 use kvferry_memory::joined;
 use kvferry_shard::has_small_calls;
-use kvferry_wire::{Access, Extents, Message, Part, Result, Status};
+use kvferry_wire::{Access, Extents, Part, Result, Status};
 
 use crate::offers::with_progress;
 use crate::service::{Holdings, bytes_of, committed, served};
@@ -57,9 +57,9 @@ fn extents<'a>(
     request: &'a Access,
     object: impl Fn(usize) -> Option<&'a Arc<Object>>,
     statuses: Vec<Status>,
-) -> Message {
+) -> Extents {
     let locate =
         |part: &'a Part| object(part.value as usize).map(|object| object.memory.locate(bytes_of(part)));
     let extents = joined(request.parts.iter().filter_map(locate).flatten()).collect();
-    Extents { statuses, extents, has_small_calls: has_small_calls() }.into()
+    Extents { statuses, extents, has_small_calls: has_small_calls() }
 }

@@ -24,7 +24,7 @@ impl Holdings {
         };
         statuses.iter().for_each(|statuses| self.traffic.note(request, statuses, Path::Rdma));
         let reply = Moved { declined: statuses.is_none(), statuses: statuses.unwrap_or_default(), closed };
-        connection.send(&reply.into(), &[]).await
+        connection.send(&reply, &[]).await
     }
 
     async fn redeem(
@@ -74,7 +74,7 @@ pub(crate) async fn with_progress<T>(
     loop {
         match select(work.as_mut(), sleep(PROGRESS_INTERVAL)).await {
             Either::Left((output, _)) => return Ok(output),
-            Either::Right(_) => connection.send(&Progress {}.into(), &[]).await?,
+            Either::Right(_) => connection.send(&Progress {}, &[]).await?,
         }
     }
 }

@@ -201,8 +201,8 @@ pub(crate) async fn committed(admissions: &[Admission]) {
     }
 }
 
-pub(crate) fn served(statuses: Vec<Status>) -> Message {
-    Served { statuses, has_small_calls: has_small_calls() }.into()
+pub(crate) fn served(statuses: Vec<Status>) -> Served {
+    Served { statuses, has_small_calls: has_small_calls() }
 }
 
 pub(crate) fn bytes_of(part: &Part) -> std::ops::Range<u64> {

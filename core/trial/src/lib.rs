@@ -63,7 +63,7 @@ impl<S: Service> Service for WithTrials<S> {
     async fn serve(&self, request: Message, connection: &mut Connection) -> Result<()> {
         match request {
             Message::ListRails(_) => {
-                aside(|| async { connection.send(&self.rails.clone().into(), &[]).await }).await
+                aside(|| async { connection.send(&self.rails.clone(), &[]).await }).await
             }
             Message::Sample(sample) => aside(|| self.receiver.serve(sample, connection)).await,
             Message::Trial(trial) => {

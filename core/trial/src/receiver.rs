@@ -44,7 +44,7 @@ impl Receiver {
             Some(offer) => self.fetch(&sample, offer).await?,
             None => receive(&sample, connection).await?,
         };
-        connection.send(&Done { count }.into(), &[]).await
+        connection.send(&Done { count }, &[]).await
     }
 
     async fn fetch(&self, sample: &Sample, offer: &Offer) -> Result<u64> {

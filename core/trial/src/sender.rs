@@ -47,9 +47,9 @@ impl Sender {
         loop {
             match select(work.as_mut(), sleep(PROGRESS_INTERVAL)).await {
                 Either::Left((outcomes, _)) => {
-                    return connection.send(&Tried { outcomes: outcomes? }.into(), &[]).await;
+                    return connection.send(&Tried { outcomes: outcomes? }, &[]).await;
                 }
-                Either::Right(_) => connection.send(&Progress {}.into(), &[]).await?,
+                Either::Right(_) => connection.send(&Progress {}, &[]).await?,
             }
         }
     }
@@ -215,12 +215,11 @@ impl Way {
         self.source.select(start..start + sample.bytes, &mut pieces);
         let talk = async |connection: &mut Connection| {
             let Some(route) = &self.route else {
-                return connection.ask(&sample.clone().into(), &pieces).await;
+                return connection.ask(&sample.clone(), &pieces).await;
             };
             let lost = || Error::new(ErrorKind::Unreachable, "the rail failed under load");
             let (offer, mut loan) = route.lend(Local::From(&pieces)).await?.ok_or_else(lost)?;
-            let done: Done =
-                connection.ask(&Sample { offer: Some(offer), ..sample.clone() }.into(), &[]).await?;
+            let done: Done = connection.ask(&Sample { offer: Some(offer), ..sample.clone() }, &[]).await?;
             loan.answered(&[]);
             Ok(done)
         };

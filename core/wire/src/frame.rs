@@ -11,7 +11,7 @@ use flatbuffers::{FlatBufferBuilder, VerifierOptions};
 
 use crate::check::check;
 use crate::wire_generated as fb;
-use crate::{Error, ErrorKind, Message, Result, limits};
+use crate::{Body, Error, ErrorKind, Message, Result, limits};
 
 const MAGIC: &[u8; 4] = b"KVF1";
 const PREFIX_BYTES: usize = 16;
@@ -45,20 +45,22 @@ pub enum FrameError {
 }
 
 /// The prefix and header of a frame.
-pub fn encode(message: &Message, payload_bytes: u64) -> Bytes {
+pub fn encode(message: &dyn Body, payload_bytes: u64) -> Bytes {
     encode_as(message, payload_bytes, false)
 }
 
 /// The same for a frame that [`is_spliced`](Frame::is_spliced).
-pub fn encode_spliced(message: &Message, payload_bytes: u64) -> Bytes {
+pub fn encode_spliced(message: &dyn Body, payload_bytes: u64) -> Bytes {
     encode_as(message, payload_bytes, true)
 }
 
-fn encode_as(message: &Message, payload_bytes: u64, is_spliced: bool) -> Bytes {
+fn encode_as(message: &dyn Body, payload_bytes: u64, is_spliced: bool) -> Bytes {
     thread_local!(static BUILDER: RefCell<FlatBufferBuilder<'static>> = RefCell::default());
     let encode_with = |builder: &mut FlatBufferBuilder<'static>| {
         builder.reset();
-        let root = message.store(builder, is_spliced);
+        let (body_type, body) = message.store(builder);
+        let root =
+            fb::Header::create(builder, &fb::HeaderArgs { body_type, body: Some(body), spliced: is_spliced });
         builder.finish_minimal(root);
         let header = builder.finished_data();
         let length = LEAST_BYTES.max(PREFIX_BYTES + header.len());

@@ -79,10 +79,14 @@ pub fn end_of(start: u64, length: u64) -> Result<u64> {
 }
 
 /// Refuses two lists that should match one for one and do not.
+#[inline]
 pub fn same_length(first: (&str, usize), second: (&str, usize)) -> Result<()> {
-    if first.1 != second.1 {
-        let (first, second) = (format!("{} {}", first.1, first.0), format!("{} {}", second.1, second.0));
-        return Err(Error::invalid(format!("{first} but {second}: the lists must be equally long")));
-    }
-    Ok(())
+    if first.1 == second.1 { Ok(()) } else { Err(unequal(first, second)) }
+}
+
+#[cold]
+fn unequal((first, first_count): (&str, usize), (second, second_count): (&str, usize)) -> Error {
+    Error::invalid(format!(
+        "{first_count} {first} but {second_count} {second}: the lists must be equally long"
+    ))
 }

@@ -1,11 +1,19 @@
 //! The messages of `wire.fbs` as plain Rust values. Every request gets exactly one reply, and
 //! [`Failure`] may take the place of any reply.
 
-use flatbuffers::{FlatBufferBuilder, WIPOffset};
+use flatbuffers::{FlatBufferBuilder, UnionWIPOffset, WIPOffset};
 
 use crate::field::Field;
 use crate::wire_generated as fb;
 use crate::*;
+
+/// What a frame can carry: a [`Message`], or what one holds.
+pub trait Body {
+    fn name(&self) -> &'static str;
+
+    #[doc(hidden)]
+    fn store(&self, builder: &mut FlatBufferBuilder<'_>) -> (fb::Body, WIPOffset<UnionWIPOffset>);
+}
 
 macro_rules! messages {
     ($(
@@ -16,6 +24,17 @@ macro_rules! messages {
             $(#[$doc])*
             #[derive(Clone, Debug, PartialEq, Eq)]
             pub struct $name { $($(#[$field_doc])* pub $field: $type),* }
+
+            impl Body for $name {
+                fn name(&self) -> &'static str {
+                    stringify!($name)
+                }
+
+                fn store(&self, builder: &mut FlatBufferBuilder<'_>) -> (fb::Body, WIPOffset<UnionWIPOffset>) {
+                    let fields = fb::$args { $($field: self.$field.store(builder)),* };
+                    (fb::Body::$name, fb::$name::create(builder, &fields).as_union_value())
+                }
+            }
 
             impl From<$name> for Message {
                 fn from(body: $name) -> Self {
@@ -37,31 +56,23 @@ macro_rules! messages {
             $($name($name),)+
         }
 
+        impl Body for Message {
+            fn name(&self) -> &'static str {
+                match self { $(Self::$name(body) => body.name(),)+ }
+            }
+
+            fn store(&self, builder: &mut FlatBufferBuilder<'_>) -> (fb::Body, WIPOffset<UnionWIPOffset>) {
+                match self { $(Self::$name(body) => body.store(builder),)+ }
+            }
+        }
+
         impl Message {
-            pub fn name(&self) -> &'static str {
-                match self { $(Self::$name(_) => stringify!($name),)+ }
-            }
-
-            pub(crate) fn store<'a>(
-                &self,
-                builder: &mut FlatBufferBuilder<'a>,
-                spliced: bool,
-            ) -> WIPOffset<fb::Header<'a>> {
-                let (body_type, body) = match self {$(
-                    Self::$name($name { $($field),* }) => {
-                        let fields = fb::$args { $($field: $field.store(builder)),* };
-                        (fb::Body::$name, fb::$name::create(builder, &fields).as_union_value())
-                    }
-                )+};
-                fb::Header::create(builder, &fb::HeaderArgs { body_type, body: Some(body), spliced })
-            }
-
             pub(crate) fn load(header: fb::Header<'_>) -> Result<Self> {
-                $(if let Some(_body) = header.$read() {
+                let kind = header.body_type();
+                $(if kind == fb::Body::$name && let Some(_body) = header.$read() {
                     return Ok($name { $($field: Field::load(_body.$field())?),* }.into());
                 })+
-                let number = header.body_type().0;
-                let message = format!("message type {number} is unknown here; upgrade this end");
+                let message = format!("message type {} is unknown here; upgrade this end", kind.0);
                 Err(Error::new(ErrorKind::Unsupported, message))
             }
         }

@@ -19,7 +19,7 @@ impl Service for Holder {
     const ROLE: Role = Role::Node;
 
     async fn serve(&self, _: Message, connection: &mut Connection) -> Result<()> {
-        let grant = Done { count: 0 }.into();
+        let grant = Done { count: 0 };
         if let Some(outcome) = self.give_up.interrupt(connection.hold_until_released(&grant)).await {
             return outcome;
         }
@@ -38,9 +38,9 @@ fn a_release_fails_once_the_holder_has_given_up() {
     let server = Server::start(&network, "127.0.0.1:0".parse().unwrap(), holder.clone()).unwrap();
     let peer = Peers::new(network, Role::Node, &scope).get(&server.address().into());
     let talk = async |connection: &mut Connection| {
-        connection.ask::<Done>(&FirstRegion {}.into(), &[]).await?;
+        connection.ask::<Done>(&FirstRegion {}, &[]).await?;
         connection.release_after(async |_| Ok(())).await?;
-        connection.ask::<Done>(&FirstRegion {}.into(), &[]).await?;
+        connection.ask::<Done>(&FirstRegion {}, &[]).await?;
         let slow_copy = async |_: &Connection| {
             holder.give_up.set();
             holder.has_given_up.wait().await;

@@ -7,7 +7,7 @@ use event_listener::Event;
 use futures_lite::future::or;
 use kvferry_link::{Call, Peer, Terms};
 use kvferry_shard::{now, sleep_until};
-use kvferry_wire::{Done, Error, Incarnation, Message, Result, Sever};
+use kvferry_wire::{Body, Done, Error, Incarnation, Message, Result, Sever};
 use parking_lot::Mutex;
 
 use crate::bond::Bond;
@@ -31,7 +31,7 @@ pub(crate) struct Acquaintance {
 
 impl Acquaintance {
     /// Fails if another process has the address now.
-    pub(crate) async fn ask<Reply>(&self, call: &Call, request: impl Into<Message>) -> Result<Reply>
+    pub(crate) async fn ask<Reply>(&self, call: &Call, request: impl Body) -> Result<Reply>
     where
         Reply: TryFrom<Message, Error = Message>,
     {

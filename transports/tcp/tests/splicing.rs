@@ -24,7 +24,7 @@ impl Service for Witness {
     const ROLE: Role = Role::Engine;
 
     async fn serve(&self, request: Message, connection: &mut Connection) -> Result<()> {
-        let (done, mut memory) = (Done { count: 1 }.into(), pattern());
+        let (done, mut memory) = (Done { count: 1 }, pattern());
         let outcome = if Transfer::try_from(request).unwrap().write {
             memory.fill(0);
             connection.receive_payload(&[Sink::from(&mut memory[..])]).await

@@ -20,7 +20,7 @@ impl Service for Chatty {
             // The real reply is late, so that a look at the idle connection finds nothing.
             kvferry_shard::sleep(Duration::from_millis(200)).await;
         }
-        connection.send(&Done { count: 1 }.into(), &[Source::from(&[address][..])]).await
+        connection.send(&Done { count: 1 }, &[Source::from(&[address][..])]).await
     }
 }
 
@@ -34,7 +34,7 @@ fn a_connection_that_gave_an_unfitting_reply_is_not_used_again() {
         let peer = Peers::new(network.clone(), Role::Engine, &scope).get(&server.address().into());
         let read = |address| {
             let ranges = vec![Range { address, length: 1 }];
-            let request = Transfer { write: false, ranges, start: 0, end: 1 }.into();
+            let request = Transfer { write: false, ranges, start: 0, end: 1 };
             let talk = async |connection: &mut Connection| {
                 let mut byte = [0];
                 connection.ask::<Done>(&request, &[]).await?;

@@ -46,7 +46,7 @@ fn from_a_later_build(message_type: u8) -> Vec<u8> {
     builder.push_slot_always(10, true);
     let header = builder.end_table(start);
     builder.finish_minimal(header);
-    let mut frame = [&encode(&Ping {}.into(), 0)[..16], builder.finished_data()].concat();
+    let mut frame = [&encode(&Ping {}, 0)[..16], builder.finished_data()].concat();
     frame.resize(LEAST_BYTES, 0);
     frame
 }
