@@ -1,19 +1,18 @@
 //! Python's objects and raw pointers as memory for one call.
 #![allow(unsafe_code)]
 
-use std::iter::Take;
-
 use kvferry_memory::{Buffers, Region, RemoteAccess};
 use kvferry_shard::{Readable, Writable};
 use kvferry_wire::{Error, Range, Result, limits};
 use pyo3::exceptions::{PyOverflowError, PyTypeError};
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyInt, PyIterator, PyList, PyTuple};
+use pyo3::types::{PyBytes, PyInt, PyList, PyTuple};
 
 use crate::cuda_array::CudaArray;
 use crate::errors::OrRaise;
 use crate::interpreter::{View, unfilled_bytes};
+use crate::items::Items;
 
 /// Host or GPU memory by its address. You must keep it allocated while kvferry uses it.
 #[pyclass(frozen, get_all, module = "kvferry")]
@@ -76,11 +75,13 @@ impl Memory {
     /// One item for each list of addresses.
     #[staticmethod]
     fn scattered(addresses: &Bound<'_, PyAny>, sizes: &Bound<'_, PyAny>) -> PyResult<Self> {
-        limits::same_length(("lists of addresses", addresses.len()?), ("of sizes", sizes.len()?))
-            .or_raise()?;
-        let mut memory = Self::default();
-        limits::within(addresses.len()? as u64, limits::BATCH_PIECES, "pieces in a batch").or_raise()?;
-        for (addresses, sizes) in items_of(addresses)?.zip(items_of(sizes)?) {
+        let (addresses, sizes) = (Items::of(addresses)?, Items::of(sizes)?);
+        let count = addresses.left();
+        limits::same_length(("lists of addresses", count), ("of sizes", sizes.left())).or_raise()?;
+        limits::within(count as u64, limits::BATCH_PIECES, "pieces in a batch").or_raise()?;
+        let mut memory =
+            Self { pieces: Vec::with_capacity(count), ends: Vec::with_capacity(count), ..Self::default() };
+        for (addresses, sizes) in addresses.zip(sizes) {
             memory.push_pointers(&addresses?, &sizes?)?;
             memory.ends.push(memory.pieces.len());
         }
@@ -163,12 +164,13 @@ impl Memory {
     }
 
     fn push_pointers(&mut self, addresses: &Bound<'_, PyAny>, sizes: &Bound<'_, PyAny>) -> PyResult<()> {
-        let count = addresses.len()?;
-        limits::same_length(("addresses", count), ("sizes", sizes.len()?)).or_raise()?;
+        let (addresses, sizes) = (Items::of(addresses)?, Items::of(sizes)?);
+        let count = addresses.left();
+        limits::same_length(("addresses", count), ("sizes", sizes.left())).or_raise()?;
         let total = self.pieces.len().saturating_add(count);
         limits::within(total as u64, limits::BATCH_PIECES, "pieces in a batch").or_raise()?;
         self.pieces.reserve(count);
-        for (address, size) in addresses.try_iter()?.zip(sizes.try_iter()?).take(count) {
+        for (address, size) in addresses.zip(sizes) {
             self.pieces.push(Range { address: unsigned(&address?)?, length: unsigned(&size?)? });
         }
         let read = self.pieces.len() + count - total;
@@ -232,11 +234,6 @@ impl Memory {
     }
 }
 
-/// No more than its `len`, which the caller has checked against a limit.
-pub(crate) fn items_of<'py>(sequence: &Bound<'py, PyAny>) -> PyResult<Take<Bound<'py, PyIterator>>> {
-    Ok(sequence.try_iter()?.take(sequence.len()?))
-}
-
 fn total_size(pieces: &[Range]) -> u64 {
     pieces.iter().fold(0, |size, piece| size.saturating_add(piece.length))
 }
@@ -268,10 +265,11 @@ pub(crate) fn placed_at(pieces: &[Range], starts: &Bound<'_, PyAny>) -> PyResult
     if starts.is_instance_of::<PyInt>() || !starts.hasattr(intern!(starts.py(), "__len__"))? {
         return Ok(vec![Range { address: unsigned(starts)?, length: total_size(pieces) }]);
     }
-    limits::same_length(("buffers", pieces.len()), ("remote addresses or offsets", starts.len()?))
+    let starts = Items::of(starts)?;
+    limits::same_length(("buffers", pieces.len()), ("remote addresses or offsets", starts.left()))
         .or_raise()?;
     let mut ranges = Vec::with_capacity(pieces.len());
-    for (piece, start) in pieces.iter().zip(items_of(starts)?) {
+    for (piece, start) in pieces.iter().zip(starts) {
         ranges.push(Range { address: unsigned(&start?)?, length: piece.length });
     }
     Ok(ranges)

@@ -12,6 +12,7 @@ mod digest;
 mod engine;
 mod errors;
 mod interpreter;
+mod items;
 mod operation;
 mod owners;
 mod runtime;

@@ -13,8 +13,9 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PySlice, PyString};
 
-use crate::buffers::{Memory, items_of, placed_at, unsigned};
+use crate::buffers::{Memory, placed_at, unsigned};
 use crate::errors::OrRaise;
+use crate::items::Items;
 use crate::operation::{Operation, list_of};
 use crate::owners::Owners;
 use crate::runtime::{self, Wish, duration, network};
@@ -312,10 +313,11 @@ fn to_keys(list: &Bound<'_, PyAny>) -> PyResult<Keys> {
     if list.is_instance_of::<PyString>() || list.is_instance_of::<PyBytes>() {
         return Err(PyTypeError::new_err("expected a list of keys, not one key"));
     }
-    let count = list.len()?;
+    let list = Items::of(list)?;
+    let count = list.left();
     limits::within(count as u64, limits::BATCH_KEYS, "keys in a batch").or_raise()?;
     let mut keys = Keys::with_capacity(count, count * USUAL_KEY_BYTES);
-    for key in items_of(list)? {
+    for key in list {
         let key = key?;
         let bytes = if let Ok(text) = key.cast::<PyString>() {
             text.to_str()?.as_bytes()

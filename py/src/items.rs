@@ -1,0 +1,43 @@
+//! Reading a Python sequence.
+
+use pyo3::prelude::*;
+use pyo3::types::iter::BoundListIterator;
+use pyo3::types::{PyIterator, PyList};
+
+/// Gives no more items than the sequence's `len` said, but may give fewer.
+pub(crate) struct Items<'py> {
+    source: Source<'py>,
+    left: usize,
+}
+
+enum Source<'py> {
+    /// It needs no iterator object, which costs several times as much as a short list's items.
+    List(BoundListIterator<'py>),
+    Other(Bound<'py, PyIterator>),
+}
+
+impl<'py> Items<'py> {
+    pub(crate) fn of(sequence: &Bound<'py, PyAny>) -> PyResult<Self> {
+        Ok(match sequence.cast_exact::<PyList>() {
+            Ok(list) => Self { left: list.len(), source: Source::List(list.iter()) },
+            Err(_) => Self { left: sequence.len()?, source: Source::Other(sequence.try_iter()?) },
+        })
+    }
+
+    /// The most that are still to come.
+    pub(crate) fn left(&self) -> usize {
+        self.left
+    }
+}
+
+impl<'py> Iterator for Items<'py> {
+    type Item = PyResult<Bound<'py, PyAny>>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        self.left = self.left.checked_sub(1)?;
+        match &mut self.source {
+            Source::List(list) => list.next().map(Ok),
+            Source::Other(other) => other.next(),
+        }
+    }
+}
