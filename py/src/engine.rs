@@ -5,8 +5,7 @@ use pyo3::prelude::*;
 
 use crate::buffers::{Memory, placed_at, unsigned};
 use crate::errors::OrRaise;
-use crate::interpreter::is_interrupted;
-use crate::operation::Operation;
+use crate::operation::{Operation, run_here};
 use crate::owners::Owners;
 use crate::runtime::{Wish, duration, network};
 
@@ -83,9 +82,10 @@ impl Engine {
         let piece = Range { address: unsigned(local)?, length: unsigned(length)? };
         let (memory, ranges) =
             (Memory::for_pieces(vec![piece]), vec![Range { address: unsigned(remote)?, ..piece }]);
-        let operation = self.transfer(write, peer, &memory, ranges).or_raise()?.timeout(duration(timeout)?);
-        let outcome = local.py().detach(|| operation.wait_unless(is_interrupted));
-        local.py().check_signals().and_then(|()| outcome.or_raise())
+        run_here(
+            local.py(),
+            self.transfer(write, peer, &memory, ranges).or_raise()?.timeout(duration(timeout)?),
+        )
     }
 
     fn probe(&self, peer: &str) -> PyResult<Operation> {

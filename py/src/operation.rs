@@ -83,20 +83,25 @@ pub(crate) fn list_of<'py, T>(
     Ok(PyList::new(py, items)?.into_any())
 }
 
-fn deliver<'py>(
-    py: Python<'py>,
-    output: Result<Output>,
-    memory: Option<&Py<Memory>>,
-) -> PyResult<Bound<'py, PyAny>> {
+/// Runs it on this thread, without the GIL.
+pub(crate) fn run_here<T: Send + 'static>(
+    py: Python<'_>,
+    operation: kvferry_link::Operation<T>,
+) -> PyResult<T> {
+    unless_signalled(py, py.detach(|| operation.wait_unless(is_interrupted)))
+}
+
+/// A signal that has stopped a call raises its own exception instead.
+fn unless_signalled<T>(py: Python<'_>, outcome: Result<T>) -> PyResult<T> {
     py.check_signals()?;
-    output.or_raise()?(py, memory.map(Py::get))
+    outcome.or_raise()
 }
 
 #[pymethods]
 impl Operation {
     fn wait<'py>(&self, py: Python<'py>, timeout: f64) -> PyResult<Bound<'py, PyAny>> {
         let Work { inner, memory } = self.take(timeout)?;
-        deliver(py, py.detach(|| inner.wait_unless(is_interrupted)), memory.as_ref())
+        run_here(py, inner)?(py, memory.as_ref().map(Py::get))
     }
 
     /// When it is done, `token` arrives in `inbox`.
@@ -133,7 +138,7 @@ impl Pending {
     fn wait<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         let output = py.detach(|| self.inner.wait_unless(is_interrupted));
         let memory = self.memory.lock().take();
-        deliver(py, output, memory.as_ref())
+        unless_signalled(py, output)?(py, memory.as_ref().map(Py::get))
     }
 }
 
