@@ -20,6 +20,15 @@ pub(super) fn at_once(reply: impl Into<Message>) -> (Message, Awaited) {
     (reply.into(), Awaited::default())
 }
 
+/// The positions of the next keys to be loaded together, once `done` of `count` have been visited.
+pub(super) fn ahead(
+    done: usize,
+    count: usize,
+    backwards: bool,
+) -> impl ExactSizeIterator<Item = usize> + Clone {
+    (done..count.min(done + AHEAD)).map(move |done| if backwards { count - 1 - done } else { done })
+}
+
 impl Directory {
     /// Most jobs end with their first slice, and are never queued.
     pub(super) fn start(&mut self, ticket: Ticket, mut job: impl Job) {
@@ -64,17 +73,17 @@ impl Directory {
         backwards: bool,
         mut visit: impl FnMut(&mut Self, usize, Key<'_>),
     ) -> bool {
-        let position = |done: usize| if backwards { keys.len() - 1 - done } else { done };
         let limit = *done + self.catalog.changes() + SLICE;
         let mut next = [Key::new(&[], 0); AHEAD];
         while *done < keys.len() {
-            let next = &mut next[..AHEAD.min(keys.len() - *done)];
-            self.catalog.foresee_keys((*done..).map(|done| keys.get(position(done))), next);
-            for key in next {
+            let positions = ahead(*done, keys.len(), backwards);
+            let next = &mut next[..positions.len()];
+            self.catalog.foresee_keys(positions.clone().map(|at| keys.get(at)), next);
+            for (at, key) in positions.zip(next) {
                 if *done + self.catalog.changes() >= limit {
                     return false;
                 }
-                visit(self, position(*done), *key);
+                visit(self, at, *key);
                 *done += 1;
             }
         }

@@ -5,9 +5,9 @@ use std::mem::take;
 use kvferry_memory::footprint;
 use kvferry_wire::{Claim, Commit, Error, ErrorKind, Message, Pin, Result, Status, Statuses, Value, Version};
 
-use super::catalog::{AHEAD, FOREVER, Key};
+use super::catalog::{FOREVER, Key};
 use super::claims::OpenClaim;
-use super::jobs::{Job, at_once};
+use super::jobs::{Job, ahead, at_once};
 use super::placement::{Plan, Slots};
 use super::removal::Awaited;
 use super::reply::PlacementsBuilder;
@@ -78,20 +78,19 @@ impl Job for Committing {
     fn step(&mut self, directory: &mut Directory) -> Option<(Message, Awaited)> {
         let (Commit { versions, landed }, mut replaced) = (&self.request, Vec::new());
         let end = versions.len().min(self.done + SLICE / 2);
-        let position = |done: usize| if self.backwards { versions.len() - 1 - done } else { done };
-        for done in std::mem::replace(&mut self.done, end)..end {
-            if done % AHEAD == 0 {
-                let claims = (done..end.min(done + AHEAD)).map(|done| versions[position(done)]);
-                let claims = claims.filter_map(|version| directory.claims.get(version));
-                directory.catalog.foresee_insertions(claims.map(|claim| claim.hash));
+        while self.done < end {
+            let positions = ahead(self.done, versions.len(), self.backwards);
+            self.done += positions.len();
+            let claims = positions.clone().filter_map(|at| directory.claims.get(versions[at]));
+            directory.catalog.foresee_insertions(claims.map(|claim| claim.hash));
+            for at in positions {
+                self.has_returned &= self.backwards;
+                self.statuses[at] =
+                    directory.commit_one(versions[at], landed[at], &mut self.has_returned, &mut replaced);
             }
-            let at = position(done);
-            self.has_returned &= self.backwards;
-            self.statuses[at] =
-                directory.commit_one(versions[at], landed[at], &mut self.has_returned, &mut replaced);
         }
         self.awaited.add_removal_of(&replaced, &directory.members);
-        let is_done = end == versions.len();
+        let is_done = self.done == versions.len();
         is_done.then(|| (Statuses { statuses: take(&mut self.statuses) }.into(), take(&mut self.awaited)))
     }
 }
