@@ -28,7 +28,7 @@ const LEAST_AWAITED_BYTES: u64 = 64 * KIB;
 /// For each value of a request, its memory if its bytes are to be moved.
 pub(crate) type Objects = Vec<Option<Arc<Object>>>;
 
-/// What a node's shards share. Each takes the lock once or twice a batch, and never during I/O.
+/// What a node's shards share. Each takes the lock a few times a batch, and never during I/O.
 pub(crate) struct Holdings {
     pub(crate) pool: Arc<Pool>,
     pub(crate) direct: Option<Arc<dyn Direct>>,
@@ -135,10 +135,10 @@ impl Holdings {
             timeout(COMMIT_TIMEOUT, committed(&admissions)).await;
         }
         let mut sinks = Vec::with_capacity(request.parts.len());
-        for part in &request.parts {
-            match &admissions[part.value as usize] {
-                Admission::Write(object) => object.memory.select(bytes_of(part), &mut sinks),
-                Admission::Skip(_) => {
+        for (part, object) in request.parts.iter().zip(self.destinations(request, &admissions)) {
+            match object {
+                Some(object) => object.memory.select(bytes_of(part), &mut sinks),
+                None => {
                     connection.receive_payload(&std::mem::take(&mut sinks)).await?;
                     connection.discard(part.length).await?;
                 }
@@ -148,6 +148,23 @@ impl Holdings {
         let statuses = self.seal(request, &admissions)?;
         self.traffic.note(request, &statuses, connection.path());
         connection.send(&served(statuses), &[]).await
+    }
+
+    /// Where each part goes, unless it is not wanted. One that has arrived before is left as it is: another stripe may
+    /// seal its value at any time, and a spliced repeat can be of memory that has another use by now.
+    fn destinations<'a>(
+        &self,
+        request: &Access,
+        admissions: &'a [Admission],
+    ) -> Vec<Option<&'a Arc<Object>>> {
+        let table = self.table.lock();
+        let destination = |part: &Part| {
+            let index = part.value as usize;
+            admissions[index]
+                .object()
+                .filter(|object| table.awaits(request.values[index].version, object, part))
+        };
+        request.parts.iter().map(destination).collect()
     }
 
     pub(crate) async fn admit(&self, request: &Access) -> Result<Vec<Admission>> {

@@ -114,6 +114,14 @@ impl Table {
         Admission::Write(object)
     }
 
+    /// Whether the value is still arriving into `object`, and this part of it is not there yet.
+    pub(crate) fn awaits(&self, version: Version, object: &Arc<Object>, part: &Part) -> bool {
+        let covers = |&(start, end): &(u64, u64)| start <= part.offset && part.offset + part.length <= end;
+        self.arriving.get(version).is_some_and(|arriving| {
+            Arc::ptr_eq(&arriving.object.0, object) && !arriving.received.iter().any(covers)
+        })
+    }
+
     /// Notes that a part is in `object`, and seals the value if that was the last.
     pub(crate) fn received(&mut self, version: Version, object: &Arc<Object>, part: &Part) -> Status {
         let is_same = |other: &Listed| Arc::ptr_eq(&other.0, object);

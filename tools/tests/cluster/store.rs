@@ -1,10 +1,11 @@
 use std::time::Duration;
 
 use kvferry_client::{Client, ClientConfig, PutOptions, Wanted};
-use kvferry_link::{Address, Network};
+use kvferry_link::{Address, Connection, Network, Peers, Scope, Terms};
 use kvferry_master::{Master, Policy};
 use kvferry_node::{Node, NodeConfig};
-use kvferry_wire::{ErrorKind, Intent, Keys, Range, Result};
+use kvferry_shard::{Source, block_on};
+use kvferry_wire::*;
 
 use crate::relay::{Fault, Relay};
 use crate::{contents, eventually, loopback, memory, network, random, whole};
@@ -95,10 +96,57 @@ fn a_batch_of_mixed_sizes_spans_nodes_and_stripes_and_comes_back_in_ranges() {
     assert!(contents(back) == expected);
 }
 
+/// The repeat may be spliced from memory that has another use by the time that the node reads it.
+#[test]
+fn a_part_that_is_sent_again_changes_nothing_of_its_value() {
+    let Cluster { client, master, network, .. } = &cluster(&[MIB]);
+    let scope = Scope::new("test", network.shards.clone());
+    let (call, terms, keys) = (scope.call(WAIT).unwrap(), Terms::default(), one("\0key"));
+    let master = Peers::new(network.clone(), Role::Master, &scope).get(&master.address().into());
+    let (prefer, avoid, groups) = Default::default();
+    let (sizes, pin) = (vec![8], Pin::None);
+    let claim = Claim {
+        keys: keys.clone(),
+        sizes,
+        replace: false,
+        replicas: 1,
+        pin,
+        prefer,
+        avoid,
+        timeout_ms: 20_000,
+        groups,
+    };
+    let placed: Placements = block_on(master.ask(&call, terms, claim)).unwrap().unwrap();
+    let (value, node) = (placed.placements[0].value, &placed.nodes[0]);
+    let peer =
+        Peers::new(network.clone(), Role::Node, &scope).get(&Address::parse(&node.address, 0).unwrap());
+    for (offset, bytes) in [(0, b"good"), (0, b"junk"), (4, b"ness")] {
+        let (keys, values, parts) = (keys.clone(), vec![value], vec![Part { value: 0, offset, length: 4 }]);
+        let write = Access {
+            node: node.id,
+            write: true,
+            pin,
+            keys,
+            values,
+            parts,
+            offer: None,
+            mapped: false,
+            replicas: 1,
+        };
+        let talk =
+            async |connection: &mut Connection| connection.ask(&write, &[Source::from(&bytes[..])]).await;
+        let Served { statuses, .. } = block_on(peer.exchange(&call, terms, talk)).unwrap().unwrap();
+        assert_eq!(statuses, [Status::Ok]);
+    }
+    let commit = Commit { versions: vec![value.version], landed: vec![1] };
+    block_on(master.ask::<Statuses>(&call, terms, commit)).unwrap().unwrap();
+    assert_eq!(get(client, "key", 8).unwrap().unwrap(), b"goodness");
+}
+
 #[test]
 fn a_fragmented_pool_takes_a_value_as_large_as_its_free_space() {
     let Cluster { client, .. } = &cluster(&[MIB]);
-    let hard = PutOptions { pin: kvferry_wire::Pin::Hard, ..PutOptions::default() };
+    let hard = PutOptions { pin: Pin::Hard, ..PutOptions::default() };
     (0..256).for_each(|n| put(client, &n.to_string(), &random(n, 4096), hard.clone()).unwrap());
     client.remove((0..256).step_by(2).map(|n| n.to_string()).collect(), false).wait().unwrap();
     put(client, "large", &random(999, MIB / 2), hard.clone()).unwrap();
