@@ -35,8 +35,8 @@ impl Connection {
     /// The memory must outlive the future.
     pub async fn hold_until_released(&mut self, grant: &dyn Body) -> Result<()> {
         let mut hold = Hold { connection: self, is_released: false };
-        hold.connection.send(grant, &[]).await?;
         let patience = hold.connection.vigil.patience.take();
+        hold.connection.send(grant, &[]).await?;
         let next = hold.connection.receive().await?;
         hold.connection.vigil.patience = patience;
         let unreleased =

@@ -1,12 +1,14 @@
-//! A release that nobody answers can be sent only while its memory is still held.
+//! Memory stays held until its release, and a release that nobody answers can be sent only while it is.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use kvferry_link::{Connection, Network, Peers, Scope, Server, Service, Terms};
 use kvferry_local::Local;
-use kvferry_shard::{Latch, ShardConfig};
-use kvferry_wire::{Done, FirstRegion, Message, Result, Role};
+use kvferry_shard::{Latch, ShardConfig, sleep};
+use kvferry_wire::{Done, Extents, FirstRegion, Message, Range, Release, Result, Role};
+
+const PATIENCE: Duration = Duration::from_secs(1);
 
 /// Holds memory until it is told to give up, and keeps the connection open after that.
 #[derive(Default)]
@@ -28,15 +30,25 @@ impl Service for Holder {
     }
 }
 
-#[test]
-fn a_release_fails_once_the_holder_has_given_up() {
+fn exchange<T>(
+    service: Arc<impl Service>,
+    terms: Terms<'_>,
+    talk: impl AsyncFnMut(&mut Connection) -> Result<T>,
+) -> Result<T> {
     let network = Network {
         neighbourhood: Some(Arc::new(Local::from_env().unwrap())),
         ..kvferry_tcp::network(&ShardConfig::from_env(1).unwrap()).unwrap()
     };
-    let (holder, scope) = (Arc::new(Holder::default()), Scope::new("test", network.shards.clone()));
-    let server = Server::start(&network, "127.0.0.1:0".parse().unwrap(), holder.clone()).unwrap();
+    let scope = Scope::new("test", network.shards.clone());
+    let server = Server::start(&network, "127.0.0.1:0".parse().unwrap(), service).unwrap();
     let peer = Peers::new(network, Role::Node, &scope).get(&server.address().into());
+    let call = scope.call(Duration::from_secs(20)).unwrap();
+    kvferry_shard::block_on(peer.exchange(&call, terms, talk)).unwrap()
+}
+
+#[test]
+fn a_release_fails_once_the_holder_has_given_up() {
+    let holder = Arc::new(Holder::default());
     let talk = async |connection: &mut Connection| {
         connection.ask::<Done>(&FirstRegion {}, &[]).await?;
         connection.release_after(async |_| Ok(())).await?;
@@ -48,7 +60,34 @@ fn a_release_fails_once_the_holder_has_given_up() {
         };
         Ok(connection.release_after(slow_copy).await)
     };
-    let call = scope.call(Duration::from_secs(20)).unwrap();
-    let late = kvferry_shard::block_on(peer.exchange(&call, Terms::default(), talk)).unwrap().unwrap();
+    let late = exchange(holder.clone(), Terms::default(), talk).unwrap();
     assert!(late.unwrap_err().to_string().contains("Broken pipe"));
+}
+
+/// Is late in reading the request after a [`FirstRegion`], and answers that with a release.
+struct Dozer;
+
+impl Service for Dozer {
+    const ROLE: Role = Role::Node;
+
+    async fn serve(&self, request: Message, connection: &mut Connection) -> Result<()> {
+        if !matches!(request, Message::FirstRegion(_)) {
+            return connection.send(&Release {}, &[]).await;
+        }
+        connection.send(&Done { count: 0 }, &[]).await?;
+        sleep(2 * PATIENCE).await;
+        Ok(())
+    }
+}
+
+#[test]
+fn no_timer_ends_a_hold_whose_grant_is_slow_to_leave() {
+    let talk = async |connection: &mut Connection| {
+        connection.ask::<Done>(&FirstRegion {}, &[]).await?;
+        let extents = vec![Range { address: 0, length: 1 }; 300_000];
+        connection
+            .hold_until_released(&Extents { statuses: Vec::new(), extents, has_small_calls: false })
+            .await
+    };
+    exchange(Arc::new(Dozer), Terms { patience: Some(PATIENCE), ..Terms::default() }, talk).unwrap();
 }
