@@ -158,6 +158,21 @@ def test_a_target_that_wakes_copies_nothing_of_a_write_that_was_given_up(engine,
     assert source == target("memory") == noise(target.size)
 
 
+def test_nor_does_it_while_a_child_that_has_just_been_spawned_has_the_socket(processes, target):
+    python = processes.python()
+    python("engine, source = kvferry.Engine(LOOPBACK), bytearray(noise(size))", size=target.size)
+    python("engine.write(peer, source, base)", peer=target.address, base=target.base)
+    python("copies = [os.dup(fd) for fd in range(256) if os.path.exists(f'/proc/self/fd/{fd}')]")
+    target.pause()
+    with pytest.raises(kvferry.DeadlineError):
+        python("engine.write(peer, source, base, timeout=0.3)")
+    python("source[:] = b'!' * size")
+    target.resume()
+    # Any request of the writer's own would stop the copy.
+    time.sleep(0.3)
+    assert target("memory == noise(size)")
+
+
 def test_a_read_fails_if_its_region_was_unregistered_meanwhile(processes):
     target = processes.target(LARGE)
 

@@ -66,8 +66,11 @@ impl Stream for UnixStream {
         self.socket.detach()
     }
 
-    /// What was sent is with the peer already.
-    fn reset(&self) {}
+    /// Closing would not tell the peer while a child that has just been spawned still has the socket.
+    fn reset(&self) {
+        // It fails only on a socket that is already broken.
+        let _ = self.socket.shutdown(Shutdown::Both);
+    }
 
     fn neighbour(&self) -> Option<&dyn Neighbour> {
         Some(self)
