@@ -152,6 +152,17 @@ def test_a_bad_pointer_is_an_error_and_costs_no_neighbour(processes, store, engi
     eventually(lambda: not tcp_connections(target.address))
 
 
+def test_a_lack_of_descriptors_is_named_as_the_cause(processes, target):
+    python, other = processes.python(), processes.target(MIB)
+    python("engine = kvferry.Engine(LOOPBACK)")
+    python("engine.write(peer, b'warm', base)", peer=other.address, base=other.base)
+    python("import resource; os.close(last := os.dup(0))")
+    python("resource.setrlimit(resource.RLIMIT_NOFILE, (last + 1, last + 1))")
+    python("engine.write(peer, b'text', base)", peer=target.address, base=target.base)
+    assert target("memory[:4]") == b"text"
+    assert "uses TCP even if the peer is on this host: Too many open files" in python.log
+
+
 def test_a_socket_directory_that_cannot_work_is_named(processes):
     with pytest.raises(kvferry.InvalidArgumentError, match=r"KVFERRY_SOCKET_DIR=.* is too long"):
         processes.python(KVFERRY_SOCKET_DIR="/" + "x" * 100)("kvferry.Engine(LOOPBACK)")

@@ -60,8 +60,13 @@ impl Neighbourhood for Local {
 
     fn connect(&self, name: Incarnation, far: &dyn Stream) -> Result<Option<Box<dyn Stream>>> {
         for address in self.names.addresses(name) {
-            // Without Unix sockets, nothing says that the peer is on this host.
-            let Ok(socket) = open() else { break };
+            let socket = match open() {
+                Ok(socket) => socket,
+                Err(cause) => {
+                    warn_if_passing(far, &cause);
+                    break;
+                }
+            };
             match socket.connect(&address) {
                 Ok(()) => {
                     let ends = (far.local_address(), far.peer_address());
@@ -70,10 +75,23 @@ impl Neighbourhood for Local {
                 Err(cause) if cause.kind() == io::ErrorKind::PermissionDenied => {
                     return Err(Error::system(&format!("connect to {}", names::describe(&address)), cause));
                 }
-                Err(_) => {}
+                Err(cause) => warn_if_passing(far, &cause),
             }
         }
         Ok(None)
+    }
+}
+
+/// Other failures mean that nobody listens, or that there are no Unix sockets. Nothing then says that the peer is here.
+fn warn_if_passing(far: &dyn Stream, cause: &io::Error) {
+    if let Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::ENOBUFS | libc::EAGAIN) =
+        cause.raw_os_error()
+    {
+        warn_throttled!(
+            "a connection to {} uses TCP even if the peer is on this host: {cause}; see `ulimit -n` and the sysctl \
+             net.core.somaxconn",
+            far.peer_address()
+        );
     }
 }
 
