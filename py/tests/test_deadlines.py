@@ -1,11 +1,12 @@
 """Calls to a peer that has been paused with SIGSTOP."""
 
 import math
+import time
 
 import pytest
 
 import kvferry
-from support import LOOPBACK, MIB, noise, promptly
+from support import LOOPBACK, MIB, eventually, noise, promptly, unread_bytes
 
 
 @pytest.mark.parametrize("connected", [False, True])
@@ -75,3 +76,22 @@ def test_timeouts_may_be_infinite():
     with kvferry.Store(timeout=math.inf, connect_timeout=math.inf) as store:
         store.put("key", b"value")
         assert store.get("key") == b"value"
+
+
+@pytest.mark.parametrize("driver", ["io_uring", "epoll"])
+def test_a_client_that_wakes_does_not_blame_a_node_that_answered_meanwhile(processes, store, node, driver):
+    store.put("key", noise(4 * MIB))
+    python = processes.python(KVFERRY_DRIVER=driver)
+    python("store, back = kvferry.Store(master), bytearray(4 * MIB)", master=store.master)
+    python("store.get_into('key', back)")
+    node.pause()
+    python.send("store.get_into('key', back)")
+    eventually(lambda: unread_bytes(node.address))
+    time.sleep(0.1)
+    python.pause()
+    node.resume()
+    # Longer than a node may be silent.
+    time.sleep(4.2)
+    python.resume()
+    assert python.receive() == 4 * MIB
+    assert python.log == ""

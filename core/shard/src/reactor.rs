@@ -80,7 +80,7 @@ impl Reactor {
         let (idle_since, mut has_waited) = (now(), false);
         loop {
             self.wait_for_io(Some(Duration::ZERO));
-            let time = now();
+            let time = self.catch_up();
             let Err(next_timer) = self.deliver(time) else {
                 return self.resume(idle_since, time, has_waited);
             };
@@ -90,11 +90,21 @@ impl Reactor {
                 continue;
             }
             self.mailbox.sleep_if_empty(|| self.wait_for_io(next_timer.map(|due| due - time)));
-            let time = now();
+            let time = self.catch_up();
             if self.deliver(time).is_ok() {
                 return self.resume(idle_since, time, has_waited);
             }
         }
+    }
+
+    /// Gives the time. The process may have been stopped since it last looked for I/O, and a timer must not then fire
+    /// ahead of the reply that came meanwhile.
+    fn catch_up(&self) -> Instant {
+        let time = now();
+        if self.timers.borrow().any_due(time) {
+            self.wait_for_io(Some(Duration::ZERO));
+        }
+        time
     }
 
     /// Delivers mail and timers. If that leaves nothing to do, it gives the time of the next timer.

@@ -45,6 +45,10 @@ pub(crate) struct Timers {
 }
 
 impl Timers {
+    pub(crate) fn any_due(&self, now: Instant) -> bool {
+        self.waiting.first_key_value().is_some_and(|((due, _), _)| *due <= now)
+    }
+
     /// Wakes the timers that are due, and gives the time of the next.
     pub(crate) fn fire(&mut self, now: Instant) -> Option<Instant> {
         loop {
