@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use kvferry_link::{self as link, Call, Connection, Direct, Peer, Terms};
-use kvferry_memory::Buffers;
+use kvferry_memory::{Buffers, is_on_host};
 use kvferry_metrics::{CallMeter, Direction, Meters, Path, TrafficMeter};
 use kvferry_shard::{Readable, Sink, Source, Writable, aside};
 use kvferry_wire::limits::KIB;
@@ -126,8 +126,10 @@ impl Batch {
         let (sources, sinks) = self.pieces(stripe.clone());
         let write = matches!(self.local, Local::From(_));
         let ops::Range { start, end } = stripe;
+        // A batch that is partly on a GPU may have stripes that are not.
+        let is_copyable = || is_on_host(&sources) && is_on_host(&sinks);
         let talk = async |connection: &mut Connection| {
-            if connection.is_near() && end - start >= LEAST_NEAR_BYTES && self.local.is_on_host() {
+            if connection.is_near() && end - start >= LEAST_NEAR_BYTES && is_copyable() {
                 let copied = match write {
                     true => aside(|| self.write_near(start..end, &sources, connection)).await?,
                     false => aside(|| self.read_near(start..end, &sinks, connection)).await?,
