@@ -125,7 +125,10 @@ impl Readiness {
             PollFd::from_borrowed_fd(unsafe { BorrowedFd::borrow_raw(fd) }, flags)
         };
         let mut watched: SmallVec<[_; 5]> = keys.iter().map(watch).collect();
-        watched.push(PollFd::from_borrowed_fd(mailbox.doorbell(), PollFlags::IN));
+        // It rings only for a thread that sleeps.
+        if timeout != Some(Duration::ZERO) {
+            watched.push(PollFd::from_borrowed_fd(mailbox.doorbell(), PollFlags::IN));
+        }
         rustix::event::poll(&mut watched, timeout.map(timespec).as_ref())?;
         for (index, _) in watched.iter().enumerate().filter(|(_, fd)| !fd.revents().is_empty()) {
             match keys.get(index) {

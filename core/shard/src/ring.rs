@@ -17,6 +17,7 @@ use crate::mailbox::Mailbox;
 
 /// A connection has one operation in flight, and a full queue is flushed, so this only sets the batching.
 const ENTRIES: u32 = 256;
+const RECVSEND_POLL_FIRST: u16 = 1;
 const DOORBELL: u64 = u64::MAX;
 const CANCELLATION: u64 = u64::MAX - 1;
 
@@ -31,6 +32,8 @@ pub(crate) struct Ring {
     ring: RefCell<IoUring>,
     slots: RefCell<Slab<Slot>>,
     doorbell_armed: Cell<bool>,
+    /// Whether the kernel is at least Linux 6.1.
+    is_recent: bool,
 }
 
 impl Ring {
@@ -39,7 +42,9 @@ impl Ring {
         // From Linux 6.1, completions can wait until we ask for them instead of interrupting the thread.
         let mut deferring = IoUring::builder();
         deferring.dontfork().setup_single_issuer().setup_defer_taskrun().setup_taskrun_flag();
-        let ring = deferring.build(ENTRIES).or_else(|_| IoUring::builder().dontfork().build(ENTRIES))?;
+        let ring = deferring.build(ENTRIES);
+        let is_recent = ring.is_ok();
+        let ring = ring.or_else(|_| IoUring::builder().dontfork().build(ENTRIES))?;
         if !ring.params().is_feature_ext_arg() {
             return Err(io::Error::other("its io_uring is older than that of Linux 5.11"));
         }
@@ -48,10 +53,16 @@ impl Ring {
             ring: RefCell::new(ring),
             slots: RefCell::default(),
             doorbell_armed: Cell::new(false),
+            is_recent,
         };
         // A filter may allow making a ring and still deny entering it.
         ring.enter(Some(Duration::ZERO))?;
         Ok(ring)
+    }
+
+    /// The flags of a receive whose bytes cannot be there yet, which spare it a first try.
+    pub(crate) fn poll_first(&self) -> u16 {
+        if self.is_recent { RECVSEND_POLL_FIRST } else { 0 }
     }
 
     /// Runs one operation. If the future is dropped, the drop waits until the kernel has let go.

@@ -111,9 +111,14 @@ impl Socket {
                     }
                 }
                 Io::Ring(ring) => {
-                    let entry = match interest {
-                        Interest::Read => opcode::RecvMsg::new(Fd(fd), &mut header).build(),
-                        Interest::Write => {
+                    let flags = if awaits_answer { ring.poll_first() } else { 0 };
+                    let entry = match (interest, pieces) {
+                        (Interest::Read, [piece]) => {
+                            let length = piece.length().min(i32::MAX as u64) as u32;
+                            opcode::Recv::new(Fd(fd), piece.address() as _, length).ioprio(flags).build()
+                        }
+                        (Interest::Read, _) => opcode::RecvMsg::new(Fd(fd), &mut header).build(),
+                        (Interest::Write, _) => {
                             opcode::SendMsg::new(Fd(fd), &header).flags(libc::MSG_NOSIGNAL as u32).build()
                         }
                     };
@@ -148,14 +153,22 @@ impl Socket {
     }
 }
 
+/// A lone piece spares the kernel reading the header. libc's own functions would each set up for a cancellation.
+///
 /// # Safety
 /// The header's pieces must be allocated, and with `Interest::Read` writable.
 unsafe fn call(fd: RawFd, header: &mut libc::msghdr, interest: Interest) -> io::Result<usize> {
-    // SAFETY: the caller's promise.
+    let (for_one, for_many, flags) = match interest {
+        Interest::Read => (libc::SYS_recvfrom, libc::SYS_recvmsg, 0),
+        Interest::Write => (libc::SYS_sendto, libc::SYS_sendmsg, libc::MSG_NOSIGNAL),
+    };
+    // SAFETY: the caller's promise. The last two arguments say that there is no address.
     let code = unsafe {
-        match interest {
-            Interest::Read => libc::recvmsg(fd, header, 0),
-            Interest::Write => libc::sendmsg(fd, header, libc::MSG_NOSIGNAL),
+        if header.msg_iovlen == 1 {
+            let libc::iovec { iov_base, iov_len } = *header.msg_iov;
+            libc::syscall(for_one, fd, iov_base, iov_len, flags, 0usize, 0usize)
+        } else {
+            libc::syscall(for_many, fd, std::ptr::from_mut(header), flags)
         }
     };
     usize::try_from(code).map_err(|_| io::Error::last_os_error())
