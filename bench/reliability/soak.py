@@ -1,4 +1,4 @@
-"""Load on a full pool while masters and nodes are killed, frozen and drained."""
+"""Load on a full pool while masters and nodes are killed, frozen and drained, and clients are frozen."""
 
 import collections
 import json
@@ -56,7 +56,7 @@ def run(folder: Path, seconds: float, seed: int) -> list[str]:
             if ended := [it for it in [*cluster.masters, *nodes, *clients] if it.process.poll() is not None]:
                 return [f"{server.name} has ended by itself:\n{server.log[-2000:]}" for server in ended]
             leader = next((master for master in cluster.masters if master.leads), cluster.masters[1])
-            victim = choices.choice([leader, leader, *nodes])
+            victim = choices.choice([leader, leader, *nodes, *clients])
             blows = (
                 [signal.SIGSTOP] if victim in watched else [signal.SIGSTOP, signal.SIGKILL, signal.SIGTERM]
             )
@@ -75,11 +75,22 @@ def run(folder: Path, seconds: float, seed: int) -> list[str]:
 def _judge_calls(results: list[tuple[dict[str, int], float]]) -> list[str]:
     counts = sum((collections.Counter(counts) for counts, _ in results), collections.Counter[str]())
     overrun = max(overrun for _, overrun in results)
-    for name in ("calls", "failed calls", "hits", "misses", "bytes put", "bytes checked", "wrong"):
+    for name in (
+        "calls",
+        "failed calls",
+        "hits",
+        "misses",
+        "bytes put",
+        "bytes checked",
+        "wrong",
+        "late writes",
+    ):
         print(f"{name:<16}{counts[name]:>18,}")
     print(f"{'worst overrun':<16}{1000 * overrun:>15.0f} ms")
     verdicts = {
         f"{counts['wrong']} values were wrong, or came back": counts["wrong"] > 0,
+        f"{counts['late writes']} gets wrote to their buffers after they had failed": counts["late writes"]
+        > 0,
         f"a call ended {overrun:.2f} s after its deadline": overrun > load.SLACK_SECONDS,
         "no value was ever read": counts["hits"] == 0,
     }
