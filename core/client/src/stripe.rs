@@ -15,7 +15,9 @@ use crate::health::{LAST_PATIENCE, PATIENCE};
 use crate::payload::Payload;
 
 /// Fewer bytes pass through the socket sooner than a further message would take.
-const LEAST_MAPPED_BYTES: u64 = 64 * KIB;
+const LEAST_MAPPED_READ_BYTES: u64 = 16 * KIB;
+/// A write also waits for that message's answer.
+const LEAST_MAPPED_WRITE_BYTES: u64 = 64 * KIB;
 /// A stripe starts with room for up to so many.
 const EXPECTED_PARTS: usize = 256;
 
@@ -129,6 +131,8 @@ impl Stripe {
         let Self { call, peer, mover, has_choice, payload, mut request, local } = self;
         let bytes: u64 = local.iter().map(|range| range.length).sum();
         let patience = has_choice.then_some(PATIENCE).or((!request.write).then_some(LAST_PATIENCE));
+        let is_large =
+            bytes >= if request.write { LEAST_MAPPED_WRITE_BYTES } else { LEAST_MAPPED_READ_BYTES };
         let talk = async |connection: &mut Connection| {
             if let Mover::Device(direct) = &mover {
                 let pieces = payload.pieces(local.iter().copied());
@@ -137,7 +141,7 @@ impl Stripe {
                     return Ok((statuses, Path::Rdma));
                 }
             }
-            let pool = if bytes >= LEAST_MAPPED_BYTES { connection.pool().await? } else { None };
+            let pool = if is_large { connection.pool().await? } else { None };
             request.mapped = pool.is_some();
             let Some(pool) = pool else {
                 return Ok((carry(&request, &payload, &local, connection).await?, connection.path()));
