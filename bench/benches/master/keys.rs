@@ -15,7 +15,7 @@ use crate::line::Line;
 use crate::process::{Process, beside_master};
 use crate::stand_in::StandIn;
 use crate::table::{Table, Target};
-use crate::traffic::{Form, KEY_BYTES, VALUE_BYTES, exists, keys, locate, put, time_each};
+use crate::traffic::{Form, KEY_BYTES, VALUE_BYTES, claim, exists, keys, locate, put, time_each};
 
 const SIZES: [u64; 2] = [1_000_000, 10_000_000];
 const NODES: u64 = 10;
@@ -99,6 +99,11 @@ impl Pool {
             line.ask::<Placements>(huge)?;
             self.put(&mut line, HUGE_BATCH, HUGE_BATCH)
         })?;
+        let (_, victims) = self.watch(|| {
+            let claimed: Placements = line.ask(claim(keys([u64::MAX]), HUGE_BATCH / 2 * VALUE_BYTES))?;
+            ensure!(!claimed.holders.is_empty(), "a huge value was refused");
+            Ok(())
+        })?;
         let (_, death) = self.watch(|| self.bury(&mut line, nodes.pop()))?;
         let pattern = RemoveMatching { prefix: vec![0], pattern: "@tp_rank:7@".into(), force: true };
         let matching =
@@ -120,6 +125,7 @@ impl Pool {
             ("`remove_all`, s", Some(removal_seconds), Target::None),
             ("Longest wait, ms: growth", Some(growth), WAIT),
             ("... eviction", Some(eviction), WAIT),
+            ("... eviction of 32,768 values for one", Some(victims), WAIT),
             ("... a dead node's clean-up", Some(death), WAIT),
             ("... `remove_all`", Some(removal), WAIT),
             ("... removal by a pattern", matching.map(|(_, wait)| wait), WAIT),

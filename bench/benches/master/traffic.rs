@@ -68,21 +68,26 @@ pub fn locate(keys: Keys) -> Lookup {
     Lookup { keys, intent: Intent::Use, locate: true }
 }
 
+pub fn claim(keys: Keys, size: u64) -> Claim {
+    let (sizes, (prefer, avoid, groups)) = (vec![size; keys.len()], Default::default());
+    Claim {
+        keys,
+        sizes,
+        replace: false,
+        replicas: 1,
+        pin: Pin::None,
+        prefer,
+        avoid,
+        timeout_ms: 30_000,
+        groups,
+    }
+}
+
 /// Claims and commits new keys. With `is_grouped`, the keys of each block are a group.
 pub fn put(line: &mut Line, numbers: Range<u64>, is_grouped: bool) -> Result<()> {
     let blocks = numbers.clone().filter(|_| is_grouped).map(|number| (number / RANKS).to_le_bytes());
     let (groups, keys) = (blocks.collect(), keys(numbers));
-    let claimed: Placements = line.ask(Claim {
-        sizes: vec![VALUE_BYTES; keys.len()],
-        keys,
-        replace: false,
-        replicas: 1,
-        pin: Pin::None,
-        prefer: Vec::new(),
-        avoid: Vec::new(),
-        timeout_ms: 30_000,
-        groups,
-    })?;
+    let claimed: Placements = line.ask(Claim { groups, ..claim(keys, VALUE_BYTES) })?;
     let versions: Vec<_> = claimed.placements.iter().map(|placement| placement.value.version).collect();
     let Statuses { statuses } = line.ask(Commit { landed: vec![1; versions.len()], versions })?;
     ensure!(statuses.iter().all(|status| *status == Status::Ok), "a put was refused");

@@ -10,8 +10,19 @@ use smallvec::SmallVec;
 use super::Directory;
 use super::catalog::Rank;
 use super::ranking::Ranking;
+use super::room::Lack;
 
 pub(super) type Slots = SmallVec<[usize; 2]>;
+
+/// Why a value has no place.
+pub(super) enum Unplaced {
+    Refused(Status),
+    /// Its eviction goes on in the next slice. The room made so far is set aside until then.
+    Paused(Aside),
+}
+
+/// Bytes on each node. They count as claimed until they are given to [`Directory::give_back`].
+pub(super) type Aside = Vec<(NodeId, u64)>;
 
 /// The nodes in the order that one batch tries them. It is fixed for the batch, which so lands on few.
 pub(super) struct Plan {
@@ -88,7 +99,7 @@ impl Directory {
 
     /// Sets room aside on as many nodes as were asked for, or as have any. Nothing is evicted while some
     /// other node has room, and nothing unless the value then fits.
-    pub(super) fn place(&mut self, plan: &mut Plan, request: &Claim, size: u64) -> Result<Slots, Status> {
+    pub(super) fn place(&mut self, plan: &mut Plan, request: &Claim, size: u64) -> Result<Slots, Unplaced> {
         let (needed, replicas) = (footprint(size), request.replicas.into());
         let by_room = (0..).map_while(|position| plan.by_room.get(position));
         let mut slots: Slots =
@@ -102,7 +113,11 @@ impl Directory {
                 continue;
             }
             match self.make_room(plan, slot, needed) {
-                Ok(()) => slots.push(slot),
+                Ok(true) => slots.push(slot),
+                Ok(false) => {
+                    slots.push(slot);
+                    return Err(Unplaced::Paused(self.set_aside(&slots, needed)));
+                }
                 Err(Status::Busy) => verdict = Status::Busy,
                 Err(_) => {}
             }
@@ -111,7 +126,24 @@ impl Directory {
             self.members[slot].claimed_bytes += needed;
             *plan.claimed_on(self.members[slot].info.id) += needed;
         }
-        if slots.is_empty() { Err(verdict) } else { Ok(slots) }
+        if slots.is_empty() { Err(Unplaced::Refused(verdict)) } else { Ok(slots) }
+    }
+
+    fn set_aside(&mut self, slots: &[usize], most: u64) -> Aside {
+        let take = |&slot: &usize| {
+            let bytes = self.free_bytes(slot).min(most);
+            self.members[slot].claimed_bytes += bytes;
+            (self.members[slot].info.id, bytes)
+        };
+        slots.iter().map(take).collect()
+    }
+
+    pub(super) fn give_back(&mut self, aside: Aside) {
+        for (node, bytes) in aside {
+            if let Some(slot) = self.members.slot_of(node) {
+                self.members[slot].claimed_bytes -= bytes;
+            }
+        }
     }
 
     fn by_age<'a>(&self, plan: &'a mut Plan, request: &Claim) -> &'a mut Ranking<(usize, Rank)> {
@@ -127,22 +159,27 @@ impl Directory {
         })
     }
 
-    fn make_room(&mut self, plan: &mut Plan, slot: usize, needed: u64) -> Result<(), Status> {
+    /// Says whether it has made all of it.
+    fn make_room(&mut self, plan: &mut Plan, slot: usize, needed: u64) -> Result<bool, Status> {
         if needed > self.members[slot].capacity_bytes {
             return Err(Status::NoSpace);
         }
         if let Some((_, verdict)) = plan.refused.get(&slot).filter(|(least, _)| needed >= *least) {
             return Err(*verdict);
         }
-        let victims = self.victims_for(slot, needed).map_err(|short| {
-            let member = &self.members[slot];
-            let foreign_claims = member.claimed_bytes.saturating_sub(*plan.claimed_on(member.info.id));
-            let verdict = if short <= foreign_claims { Status::Busy } else { Status::NoSpace };
-            plan.refused.insert(slot, (needed, verdict));
-            verdict
-        })?;
+        let (victims, is_enough) = match self.victims_for(slot, needed) {
+            Ok(victims) => (victims, true),
+            Err(Lack::Time(victims)) => (victims, false),
+            Err(Lack::Bytes(short)) => {
+                let member = &self.members[slot];
+                let foreign_claims = member.claimed_bytes.saturating_sub(*plan.claimed_on(member.info.id));
+                let verdict = if short <= foreign_claims { Status::Busy } else { Status::NoSpace };
+                plan.refused.insert(slot, (needed, verdict));
+                return Err(verdict);
+            }
+        };
         self.evict_from(slot, victims, |slot| plan.note_room_on(slot));
-        Ok(())
+        Ok(is_enough)
     }
 
     pub(super) fn free_bytes(&self, slot: usize) -> u64 {

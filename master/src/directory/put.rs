@@ -8,7 +8,7 @@ use kvferry_wire::{Claim, Commit, Error, ErrorKind, Message, Pin, Result, Status
 use super::catalog::{FOREVER, Key};
 use super::claims::OpenClaim;
 use super::jobs::{Job, ahead, at_once};
-use super::placement::{Plan, Slots};
+use super::placement::{Aside, Plan, Slots, Unplaced};
 use super::removal::Awaited;
 use super::reply::PlacementsBuilder;
 use super::{Directory, Millis, SLICE, Ticket};
@@ -18,28 +18,39 @@ use super::{Directory, Millis, SLICE, Ticket};
 const TAKEOVER_MS: Millis = 2000;
 /// However patient a writer says it is, it cannot keep room set aside for longer.
 const LONGEST_CLAIM_MS: Millis = 10 * 60 * 1000;
+/// Of one key that begin within a takeover's time. Only one can win, and the index takes no more than 3,072 claims on one key.
+const MOST_UPSERTS: usize = 4;
 
 struct Claiming {
     request: Claim,
     done: usize,
     plan: Plan,
+    /// For the next key, if its eviction is under way.
+    aside: Aside,
     reply: PlacementsBuilder,
 }
 
 impl Job for Claiming {
     fn step(&mut self, directory: &mut Directory) -> Option<(Message, Awaited)> {
-        let Self { request, done, plan, reply } = self;
+        let Self { request, done, plan, aside, reply } = self;
+        directory.give_back(take(aside));
         directory.revise(plan, request);
-        let is_done = directory.visit(&request.keys, done, |directory, at, key| {
+        let mut paused_at = None;
+        directory.visit(&request.keys, done, |directory, at, key| {
+            if paused_at.is_some() {
+                return;
+            }
             let name = (!request.groups.is_empty()).then(|| request.groups.get(at));
             let group = name.filter(|name| !name.is_empty()).map(|name| directory.catalog.key(name).hash);
             let size = request.sizes[at];
             match directory.claim_one(request, plan, key, size, group) {
                 Ok((version, slots)) => reply.on(Value { version, size }, &slots, &directory.members),
-                Err(status) => reply.nowhere(status),
+                Err(Unplaced::Refused(status)) => reply.nowhere(status),
+                Err(Unplaced::Paused(room)) => (paused_at, *aside) = (Some(at), room),
             }
         });
-        is_done.then(|| at_once(reply.finish(plan.has_choice())))
+        *done = paused_at.unwrap_or(*done);
+        (*done == request.keys.len()).then(|| at_once(reply.finish(plan.has_choice())))
     }
 }
 
@@ -108,7 +119,7 @@ impl Directory {
             return Err(Error::new(ErrorKind::NoSpace, message));
         }
         let reply = PlacementsBuilder::new(request.keys.len());
-        self.start(ticket, Claiming { request, done: 0, plan, reply });
+        self.start(ticket, Claiming { request, done: 0, plan, aside: Aside::new(), reply });
         Ok(())
     }
 
@@ -119,22 +130,24 @@ impl Directory {
         key: Key<'_>,
         size: u64,
         group: Option<u64>,
-    ) -> Result<(Version, Slots), Status> {
+    ) -> Result<(Version, Slots), Unplaced> {
         if !plan.has_nodes() {
-            return Err(Status::Busy);
+            return Err(Unplaced::Refused(Status::Busy));
         }
-        if !request.replace {
-            if let Some(entry) = self.readable(key) {
-                self.catalog.touch(entry, self.now, None);
-                self.totals.duplicates.add(size);
-                return Err(Status::Exists);
-            }
-            if self.claims.of(key, &self.catalog.keys).any(|(_, other)| self.now < other.made + TAKEOVER_MS) {
-                return Err(Status::Busy);
-            }
+        if !request.replace
+            && let Some(entry) = self.readable(key)
+        {
+            self.catalog.touch(entry, self.now, None);
+            self.totals.duplicates.add(size);
+            return Err(Unplaced::Refused(Status::Exists));
+        }
+        let rivals =
+            self.claims.of(key, &self.catalog.keys).filter(|(_, other)| self.now < other.made + TAKEOVER_MS);
+        if rivals.count() >= if request.replace { MOST_UPSERTS } else { 1 } {
+            return Err(Unplaced::Refused(Status::Busy));
         }
         let placed = self.place(plan, request, size);
-        if placed == Err(Status::NoSpace) {
+        if matches!(placed, Err(Unplaced::Refused(Status::NoSpace))) {
             self.totals.refused.add(size);
             self.note_fault("a put found no room: the pool is leased or pinned, or every node is too small");
         }

@@ -3,12 +3,20 @@
 use kvferry_memory::footprint;
 use smallvec::SmallVec;
 
-use super::Directory;
 use super::catalog::Rank;
+use super::{Directory, SLICE};
 use crate::Eviction;
 use crate::eviction::Gap;
 
 pub(super) type Victims = SmallVec<[u32; 4]>;
+
+/// Why there are no victims that make the room at once.
+pub(super) enum Lack {
+    /// What would still be lacking if all went that may.
+    Bytes(u64),
+    /// There are more than a slice of them. These are the first.
+    Time(Victims),
+}
 
 /// How many victims are weighed against each other, if the first in line would free too much.
 const CHOICE: usize = 64;
@@ -28,12 +36,17 @@ impl Directory {
         (self.catalog.used_bytes(slot) + member.claimed_bytes + needed).saturating_sub(member.capacity_bytes)
     }
 
-    /// The error is what would still be lacking if all went that may.
-    pub(super) fn victims_for(&mut self, slot: usize, needed: u64) -> Result<Victims, u64> {
+    pub(super) fn victims_for(&mut self, slot: usize, needed: u64) -> Result<Victims, Lack> {
         let (short, mut freed) = (self.shortage(slot, needed), 0);
         let (mut victims, mut in_line) = (Victims::new(), self.in_line(slot));
         while freed < short {
-            let (entry, _) = in_line.next().ok_or(short - freed)?;
+            let (entry, _) = in_line.next().ok_or(Lack::Bytes(short - freed))?;
+            if victims.len() == SLICE {
+                return Err(match short.saturating_sub(self.catalog.unpinned_bytes(slot)) {
+                    0 => Lack::Time(victims),
+                    bytes => Lack::Bytes(bytes),
+                });
+            }
             freed += self.footprint(entry);
             victims.push(entry);
         }

@@ -147,3 +147,40 @@ fn a_large_inventory_is_taken_whole() {
     assert!(master.join(1));
     assert_eq!(found(&mut master, &all), MANY);
 }
+
+#[test]
+fn a_value_with_many_victims_evicts_them_in_slices_and_keeps_the_room_that_it_has_made() {
+    let (mut master, old) = (Harness::new(&[MANY as u64 * 64; 2]), names("old", MANY));
+    master.put(Claim { replicas: 2, ..claim_all(&old) });
+    let large = master.submit(Claim { replicas: 2, ..claim(&["large"], 4000 * 64) });
+    let small = master.submit(claim(&["small"], 64));
+    master.turn();
+    assert!(master.reply(small).is_some() && master.reply(large).is_none());
+    master.settle();
+    assert_eq!(holders(&master.reply(large).unwrap().try_into().unwrap())[0].len(), 2);
+    assert_eq!(found(&mut master, &old), 2 * (MANY - 4001));
+    // Once both claims have expired, none of that room is still set aside.
+    master.pass(4 * TTL);
+    master.put(Claim { replicas: 2, ..claim_all(&names("new", 4001)) });
+    assert_eq!(found(&mut master, &old), 2 * (MANY - 4001));
+}
+
+#[test]
+fn a_value_that_would_not_fit_after_many_victims_evicts_none() {
+    let (mut master, old) = (Harness::new(&[MANY as u64 * 64]), names("old", MANY - 1));
+    master.put(claim_all(&old));
+    master.put(Claim { pin: Pin::Hard, ..claim(&["pinned"], 64) });
+    let refused: Placements = master.ask(claim(&["large"], MANY as u64 * 64));
+    assert_eq!(refused.placements[0].status, Status::NoSpace);
+    assert_eq!(found(&mut master, &old), MANY - 1);
+}
+
+#[test]
+fn any_number_of_upserts_of_one_key_take_turns() {
+    let mut master = Harness::new(&[1 << 30]);
+    let placed: Placements = master.ask(Claim { replace: true, ..claim(&["key"; MANY], 64) });
+    assert!(placed.placements[4..].iter().all(|placement| placement.status == Status::Busy));
+    master.pass(TTL);
+    master.put(Claim { replace: true, ..claim(&["key"], 64) });
+    assert!(master.has("key"));
+}

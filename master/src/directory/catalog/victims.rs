@@ -79,6 +79,11 @@ impl Catalog {
         })
     }
 
+    /// What is in a node's memory and not hard-pinned. Leases may keep up to half of it.
+    pub(in super::super) fn unpinned_bytes(&self, node: usize) -> u64 {
+        self.queues.get(node).map_or(0, |queues| queues.evictable().map(|line| line.bytes).sum())
+    }
+
     /// The position of the line whose head that is.
     fn first_to_go(&self, lines: &[Line], leasable: u64, now: Millis) -> Option<(usize, Rank)> {
         let leases = LazyCell::new(|| {
