@@ -3,7 +3,7 @@
 import pytest
 
 import kvferry
-from support import KIB, LOOPBACK, MIB, eventually, noise, port_of
+from support import KIB, LOOPBACK, MIB, eventually, noise, port_of, promptly
 
 
 def test_another_process_gets_what_was_put(store, processes):
@@ -55,6 +55,20 @@ def test_replace_inserts_grows_and_shrinks(store):
     for value in (b"new", noise(MIB), b"small"):
         store.put("key", value, replace=True)
         assert store.get("key") == value
+
+
+def test_a_key_that_is_replaced_many_times_in_a_batch_gets_its_last_value(store):
+    values = [b"%d" % number for number in range(5000)]
+    with promptly():
+        store.put_batch(["other", *["key"] * len(values)], [b"its own", *values], replace=True)
+    assert store.get_batch(["key", "other"]) == [b"4999", b"its own"]
+
+
+def test_the_repeats_of_a_replaced_key_fail_with_the_last(store):
+    with pytest.raises(kvferry.NoSpaceError) as failure:
+        store.put_batch(["key", "key"], [b"fits", bytes(65 * MIB)], replace=True)
+    assert [type(result) for result in failure.value.results] == [kvferry.NoSpaceError] * 2
+    assert "key" not in store
 
 
 def test_remove_says_whether_the_key_was_there(store):

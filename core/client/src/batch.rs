@@ -1,5 +1,6 @@
 //! The keys of one operation, and the results so far.
 
+use foldhash::HashMap;
 use kvferry_wire::{Error, Keys, Result, limits};
 
 use crate::{Outcomes, Session};
@@ -47,6 +48,22 @@ impl<'a, T> Batch<'a, T> {
     #[inline]
     pub(crate) fn settle(&mut self, index: usize, result: Result<T>) {
         self.results[index].get_or_insert(result);
+    }
+
+    /// Settles each open key that is named again later, and gives its index with that of the last of them.
+    pub(crate) fn overrule_repeats(&mut self, result: T) -> Vec<(usize, usize)>
+    where
+        T: Clone,
+    {
+        let (mut lasts, mut overruled) = (HashMap::default(), Vec::new());
+        for index in self.open().into_iter().rev() {
+            let last = *lasts.entry(self.keys.get(index)).or_insert(index);
+            if last != index {
+                self.settle(index, Ok(result.clone()));
+                overruled.push((index, last));
+            }
+        }
+        overruled
     }
 
     /// `ending` is why the keys that are still open, if any, will get no result.

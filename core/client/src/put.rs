@@ -75,11 +75,14 @@ pub(crate) async fn put(
             batch.settle(key, Err(error));
         }
     }
+    let overruled = if options.replace { batch.overrule_repeats(false) } else { Vec::new() };
     let (payload, refusals) =
         (Arc::new(Payload::Put(buffers, options.pin, options.replicas as u8)), vec![0; sizes.len()]);
     let mut put = Put { session, call, options, batch, sizes, starts, payload, failed: Vec::new(), refusals };
     let ending = put.run().await;
-    Ok(put.batch.finish(ending))
+    let mut outcomes = put.batch.finish(ending);
+    overruled.into_iter().for_each(|(earlier, last)| outcomes[earlier] = outcomes[last].clone());
+    Ok(outcomes)
 }
 
 impl Put<'_> {

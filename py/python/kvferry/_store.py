@@ -113,7 +113,8 @@ class Store(Endpoint):
     ) -> Steps[None]:
         """Stores a value for each key. On return every client can read them.
 
-        A key that has a value keeps it, unless `replace` is set. Then the old value is gone on return.
+        A key that has a value keeps it, unless `replace` is set. Then the old value is gone on return,
+        and a key that is named twice gets its last value.
         `replicas` go to different nodes, as far as there are any. `prefer` names nodes to try first.
         A value with `pin="soft"` is evicted last, and one with `pin="hard"` never.
         """
