@@ -10,12 +10,13 @@ use kvferry_shard::{Piece, Writable};
 use kvferry_wire::{Error, ErrorKind, Range, Result, total_length};
 
 use crate::device::driver;
+use crate::ranges::Run;
 use crate::{Mapping, is_on_host, joined};
 
 /// Scattered pieces, addressed as if they were laid end to end.
 pub struct Buffers<Access> {
-    /// Each run of adjacent pieces: its address, and where it ends in the whole.
-    runs: Vec<(u64, u64)>,
+    /// Adjacent pieces are one.
+    runs: Vec<Run>,
     is_on_host: OnceLock<bool>,
     _owner: Option<Arc<dyn Any + Send + Sync>>,
     access: PhantomData<Access>,
@@ -28,13 +29,10 @@ impl<Access> Buffers<Access> {
     pub unsafe fn from_raw(pieces: impl ExactSizeIterator<Item = Range> + Clone) -> Result<Self> {
         total_length(pieces.clone())?;
         crate::notice_devices();
-        let (mut runs, mut total) = (Vec::with_capacity(pieces.len()), 0);
-        for Range { address, length } in joined(pieces) {
-            if address == 0 {
-                return Err(Error::invalid("a buffer's address is null"));
-            }
-            total += length;
-            runs.push((address, total));
+        let mut runs = Vec::with_capacity(pieces.len());
+        runs.extend(Run::of(joined(pieces)));
+        if runs.iter().any(|run| run.address == 0) {
+            return Err(Error::invalid("a buffer's address is null"));
         }
         Ok(Self { runs, is_on_host: OnceLock::new(), _owner: None, access: PhantomData })
     }
@@ -50,7 +48,7 @@ impl<Access> Buffers<Access> {
     }
 
     pub fn total_bytes(&self) -> u64 {
-        self.runs.last().map_or(0, |run| run.1)
+        self.runs.last().map_or(0, |run| run.end)
     }
 
     /// Whether none of it is on a GPU.
@@ -69,16 +67,10 @@ impl<Access> Buffers<Access> {
     /// Appends the pieces that make up `bytes` of the whole.
     pub fn select<'a>(&'a self, bytes: ops::Range<u64>, into: &mut Vec<Piece<'a, Access>>) {
         assert!(bytes.end <= self.total_bytes());
-        let mut index = self.runs.partition_point(|run| run.1 <= bytes.start);
-        let mut at = bytes.start;
-        while at < bytes.end {
-            let start = index.checked_sub(1).map_or(0, |before| self.runs[before].1);
-            let (address, end) = self.runs[index];
-            let length = end.min(bytes.end) - at;
-            // SAFETY: it lies within a run, which the constructor's caller vouched for.
-            into.push(unsafe { Piece::from_raw(address + (at - start), length) });
-            (at, index) = (at + length, index + 1);
-        }
+        // SAFETY: it lies within a run, which the constructor's caller vouched for.
+        into.extend(
+            Run::within(&self.runs, bytes).map(|it| unsafe { Piece::from_raw(it.address, it.length) }),
+        );
     }
 }
 
@@ -95,7 +87,7 @@ impl Scratch {
     }
 
     pub fn buffers(&self) -> Buffers<Writable> {
-        let runs = vec![(self.address, self.bytes.len() as u64)];
+        let runs = vec![Run { address: self.address, end: self.bytes.len() as u64 }];
         Buffers { runs, is_on_host: true.into(), _owner: Some(self.bytes.clone()), access: PhantomData }
     }
 

@@ -12,13 +12,13 @@ use kvferry_shard::{Piece, Source, block_on, is_simulated};
 use kvferry_wire::limits::MIB;
 use kvferry_wire::{self as wire, Error, Result};
 use parking_lot::Mutex;
+use smallvec::SmallVec;
 
 use crate::allocator::usable;
 use crate::mapping::HUGE_PAGE_BYTES;
 use crate::pool_file::PoolFile;
-use crate::{
-    Allocator, ByteSize, Extent, Extents, Mapping, Region, RemoteAccess, footprint, headroom, scatter, within,
-};
+use crate::ranges::Run;
+use crate::{Allocator, ByteSize, Extent, Mapping, Region, RemoteAccess, footprint, headroom, scatter};
 
 /// The pool grows and is committed in multiples of this.
 const CHUNK_BYTES: u64 = HUGE_PAGE_BYTES;
@@ -161,7 +161,14 @@ impl Pool {
             self.grow(&mut state, wanted);
         }
         let extents = state.allocator.allocate(size)?;
-        Some(Allocation { pool: self.clone(), extents, size, lingers: AtomicBool::new(false) })
+        let ranges =
+            extents.iter().map(|extent| wire::Range { address: extent.offset, length: extent.length });
+        Some(Allocation {
+            pool: self.clone(),
+            runs: Run::of(ranges).collect(),
+            size,
+            lingers: AtomicBool::new(false),
+        })
     }
 
     /// Completes at the first release after this call.
@@ -221,7 +228,8 @@ fn commit(
 /// The memory of one value. It returns to the pool when this is dropped, which no piece can outlive.
 pub struct Allocation {
     pool: Arc<Pool>,
-    extents: Extents,
+    /// Their addresses are offsets into the pool.
+    runs: SmallVec<[Run; 1]>,
     size: u64,
     lingers: AtomicBool,
 }
@@ -256,7 +264,7 @@ impl Allocation {
     }
 
     async fn passed_by(&self, mark: &AtomicU64) {
-        let end = self.extents.iter().map(|extent| extent.offset + extent.length).max().unwrap_or(0);
+        let end = self.extents().map(|extent| extent.offset + extent.length).max().unwrap_or(0);
         let is_passed = || mark.load(SeqCst) >= end;
         while !is_passed() {
             let more = self.pool.advanced.listen();
@@ -282,16 +290,19 @@ impl Allocation {
     /// Where in the pool these `bytes` of the value are.
     pub fn locate(&self, bytes: Range<u64>) -> impl Iterator<Item = wire::Range> {
         assert!(bytes.end <= self.size);
-        let extents =
-            self.extents.iter().map(|extent| wire::Range { address: extent.offset, length: extent.length });
-        within(extents, bytes)
+        Run::within(&self.runs, bytes)
+    }
+
+    fn extents(&self) -> impl Iterator<Item = Extent> {
+        Run::within(&self.runs, 0..footprint(self.size))
+            .map(|it| Extent { offset: it.address, length: it.length })
     }
 }
 
 impl Drop for Allocation {
     fn drop(&mut self) {
         let mut state = self.pool.state.lock();
-        self.extents.iter().for_each(|extent| state.allocator.free(*extent));
+        self.extents().for_each(|extent| state.allocator.free(extent));
         drop(state);
         if *self.lingers.get_mut() {
             self.pool.lingering_bytes.fetch_sub(footprint(self.size), Relaxed);

@@ -16,6 +16,36 @@ pub fn within(ranges: impl Iterator<Item = Range>, bytes: ops::Range<u64>) -> im
     })
 }
 
+/// A range among others that are laid end to end.
+#[derive(Clone, Copy)]
+pub(crate) struct Run {
+    pub(crate) address: u64,
+    /// Where it ends in the whole.
+    pub(crate) end: u64,
+}
+
+impl Run {
+    pub(crate) fn of(ranges: impl Iterator<Item = Range>) -> impl Iterator<Item = Self> {
+        let mut end = 0;
+        ranges.map(move |Range { address, length }| {
+            end += length;
+            Self { address, end }
+        })
+    }
+
+    /// As [`within`], but it spends no time on the runs that it leaves out.
+    pub(crate) fn within(runs: &[Self], bytes: ops::Range<u64>) -> impl Iterator<Item = Range> {
+        let (mut index, mut at) = (runs.partition_point(|run| run.end <= bytes.start), bytes.start);
+        std::iter::from_fn(move || {
+            let run = runs.get(index).filter(|_| at < bytes.end)?;
+            let start = index.checked_sub(1).map_or(0, |before| runs[before].end);
+            let range = Range { address: run.address + (at - start), length: run.end.min(bytes.end) - at };
+            (at, index) = (at + range.length, index + 1);
+            Some(range)
+        })
+    }
+}
+
 /// Hands its ranges out from the front, cut at any byte.
 #[derive(Default)]
 pub struct RangeQueue {
@@ -73,6 +103,15 @@ mod tests {
 
     fn addresses(ranges: impl Iterator<Item = Range>) -> Vec<u64> {
         ranges.flat_map(|range| range.address..range.address + range.length).collect()
+    }
+
+    #[test]
+    fn runs_give_the_same_bytes_as_their_ranges() {
+        let ranges = [(10, 5), (15, 3), (2, 4), (6, 1)].map(|(address, length)| Range { address, length });
+        let runs: Vec<_> = Run::of(ranges.into_iter()).collect();
+        for bytes in (0..=13).flat_map(|start| (start..=13).map(move |end| start..end)) {
+            assert!(Run::within(&runs, bytes.clone()).eq(within(ranges.into_iter(), bytes)));
+        }
     }
 
     #[test]
