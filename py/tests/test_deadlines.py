@@ -81,11 +81,15 @@ def test_timeouts_may_be_infinite():
 @pytest.mark.parametrize("driver", ["io_uring", "epoll"])
 def test_a_client_that_wakes_does_not_blame_a_node_that_answered_meanwhile(processes, store, node, driver):
     store.put("key", noise(4 * MIB))
-    python = processes.python(KVFERRY_DRIVER=driver)
-    python("store, back = kvferry.Store(master), bytearray(4 * MIB)", master=store.master)
-    python("store.get_into('key', back)")
+    python = processes.python(KVFERRY_DRIVER=driver, KVFERRY_SHARDS="1")
+    python("import asyncio; store, back = kvferry.Store(master), bytearray(4 * MIB)", master=store.master)
+    # Several connections, so that their shard has more to do than one turn takes.
+    python(
+        "async def gets(): return await asyncio.gather(*(store.get_into_async('key', back) for _ in 'ab'))"
+    )
+    python("asyncio.run(gets())")
     node.pause()
-    python.send("store.get_into('key', back)")
+    python.send("asyncio.run(gets())")
     eventually(lambda: unread_bytes(node.address))
     time.sleep(0.1)
     python.pause()
@@ -93,5 +97,5 @@ def test_a_client_that_wakes_does_not_blame_a_node_that_answered_meanwhile(proce
     # Longer than a node may be silent.
     time.sleep(4.2)
     python.resume()
-    assert python.receive() == 4 * MIB
+    assert python.receive() == [4 * MIB] * 2
     assert python.log == ""

@@ -8,7 +8,7 @@
 //!
 //! | Thread | Tasks run on | Sockets use |
 //! |---|---|---|
-//! | A shard with [`Driver::IoUring`] | a glommio executor | `sendmsg` and `recvmsg` on the shard's own ring |
+//! | A shard with [`Driver::IoUring`] | a glommio executor | Sends and receives on the shard's own ring |
 //! | A shard with [`Driver::Epoll`] | a plain local pool | non-blocking calls and epoll |
 //! | Any other, in [`block_on`] | the thread itself | non-blocking calls and `poll` |
 //!

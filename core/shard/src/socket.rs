@@ -98,8 +98,12 @@ impl Socket {
         self.is_mid_message.set(interest == Interest::Read && !goes_first);
         let awaits_answer =
             self.has_just_sent.replace(interest == Interest::Write) && interest == Interest::Read;
-        if awaits_answer && matches!(&reactor.io, Io::Readiness(readiness) if readiness.sees_levels()) {
-            self.changed(&reactor, interest).await?;
+        if let Io::Readiness(readiness) = &reactor.io {
+            // Never after a wait, or a timer could fire ahead of the bytes that ended it.
+            readiness.take_turns().await;
+            if awaits_answer && readiness.sees_levels() {
+                self.changed(&reactor, interest).await?;
+            }
         }
         loop {
             let moved = match &reactor.io {
@@ -126,7 +130,6 @@ impl Socket {
                     unsafe { ring.run(entry) }.await
                 }
                 Io::Readiness(readiness) => {
-                    readiness.take_turns().await;
                     // SAFETY: the pieces are borrowed for this call.
                     unsafe { call(fd, &mut header, interest) }.inspect(|bytes| readiness.account(*bytes))
                 }
