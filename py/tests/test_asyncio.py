@@ -145,3 +145,17 @@ def test_finished_loops_leave_no_descriptors(embedded):
     # The first loops open a connection on each shard.
     before = descriptors_after(20)
     assert descriptors_after(100) < before + 20
+
+
+def test_a_get_keeps_to_the_keys_that_it_began_with(store, master):
+    async def main():
+        keys = ["first"]
+        master.pause()
+        get = asyncio.create_task(store.get_batch_async(keys))
+        await asyncio.sleep(0)
+        keys[0] = "second"
+        master.resume()
+        return await get
+
+    store.put_batch(["first", "second"], [noise(256 * KIB, 1), noise(256 * KIB, 2)])
+    assert asyncio.run(main()) == [noise(256 * KIB, 1)]

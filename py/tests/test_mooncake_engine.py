@@ -3,6 +3,8 @@
 import array
 import ctypes
 import mmap
+from concurrent.futures import ThreadPoolExecutor, wait
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -147,3 +149,24 @@ def test_meaningless_variables_give_one_warning(processes, master):
     assert python.log.count("MC_NUM_QP_PER_EP") == python.log.count("MC_SLICE_SIZE") == 1
     assert "MC_FORCE_TCP" not in python.log
     assert "MC_GID_INDEX" not in python.log
+
+
+def test_a_batch_is_under_way_while_another_thread_waits_for_it(initiator, target):
+    room = bytearray(b"data")
+    target.pause()
+    batch = initiator.batch_transfer_async_write(target.address, [address_of(room)], [target.base], [4])
+    with ThreadPoolExecutor() as pool:
+        waiter = pool.submit(initiator.get_batch_transfer_status, [batch])
+        wait([waiter], timeout=0.2)
+        meanwhile = initiator.transfer_check_status(batch)
+        target.resume()
+    assert (meanwhile, waiter.result(), initiator.transfer_check_status(batch)) == (0, 0, -1)
+
+
+def test_a_notification_gets_only_the_time_that_its_transfer_has_left(initiator, peer, monkeypatch):
+    monkeypatch.setattr("mooncake._transfers.time", Mock(monotonic=Mock(side_effect=[0, 3600])))
+    room, note = bytearray(b"data"), TransferNotify("late", "")
+    assert (
+        initiator.transfer_sync(peer.name, address_of(room), peer.base, 4, TransferOpcode.Write, note) == -1
+    )
+    assert (peer.get_notifies(), peer.read_bytes_from_buffer(peer.base, 4)) == ([], b"data")

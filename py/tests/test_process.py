@@ -80,6 +80,18 @@ def test_a_ctrl_c_handler_may_close_the_engine(caller, target):
         caller("engine.write(peer, b'3', base)")
 
 
+def test_a_signal_handler_may_close_a_mooncake_store_during_its_setup(processes, master):
+    python = processes.python()
+    python("import signal, mooncake.store; store, codes = mooncake.store.MooncakeDistributedStore(), []")
+    python("_ = signal.signal(signal.SIGTERM, lambda *_: codes.append(store.close()))")
+    master.pause()
+    python.send("store.setup(LOOPBACK, 'P2PHANDSHAKE', 0, MIB, 'tcp', '', master)", master=master.address)
+    eventually(lambda: unread_bytes(master.address))
+    python.popen.send_signal(signal.SIGTERM)
+    master.resume()
+    assert (python.receive(), python("codes")) == (0, [0])
+
+
 def test_a_forked_child_needs_its_own_objects_and_spares_the_parents():
     source = """
         import asyncio, os, sys, kvferry, pytest

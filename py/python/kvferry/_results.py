@@ -38,14 +38,16 @@ def fetch(
 ) -> Steps[list[bytes | Error | None]]:
     """Gets values as `bytes`."""
     deadline = time.monotonic() + timeout
-    results = yield from step(client.fetch(keys, intent), timeout)
+    operation = client.fetch(keys, intent)
+    # The keys may be a dict's view, which has no indexes, or change during the lookup.
+    asked = list(keys)
+    results = yield from step(operation, timeout)
     if Location in map(type, results):
 
         def load(keys: list[Key], found: list[Location], left: float) -> Steps[list[bytes | Error | None]]:
             return step(client.fetch_located(keys, found), left)
 
-        # The keys may be a dict's view, which has no indexes.
-        yield from load_located(client, list(keys), intent, results, load, deadline)
+        yield from load_located(client, asked, intent, results, load, deadline)
     return cast("list[bytes | Error | None]", results)
 
 

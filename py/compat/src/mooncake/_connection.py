@@ -42,7 +42,8 @@ class Connection:
         self._connected: Connected | None = None
         self._hostname = ""
         self._timeout = _settings.timeout()
-        self._lock = threading.Lock()
+        # A signal's handler may call `close` on the thread that holds it.
+        self._lock = threading.RLock()
 
     def setup(self, *args: Any, **kwargs: Any) -> int:
         """Connects to the master and lends a segment. Takes one dict, or these arguments:

@@ -4,6 +4,7 @@ import enum
 import functools
 import itertools
 import sys
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
@@ -270,9 +271,10 @@ class Transfers:
         def transfer(engine: _native.Engine, address: str) -> None:
             # Made first, so that a bad note fails before any byte moves.
             note = notify and engine.notify(address, notify.name, notify.msg)
+            deadline = time.monotonic() + self._timeout
             plan(engine, address).wait(self._timeout)
             if note:
-                note.wait(self._timeout)
+                note.wait(max(0.0, deadline - time.monotonic()))
 
         return code_of(lambda: self._ask(peer, transfer))
 
@@ -297,7 +299,8 @@ class Transfers:
         return 0 if code_of(lambda: self._ask(peer, start)) else batch_id
 
     def _finish(self, batch_id: int) -> None:
-        batch = self._batches.pop(batch_id, None)
+        # It stays listed meanwhile, or another thread would hear that it has ended.
+        batch = self._batches.get(batch_id)
         if batch is None:
             raise InvalidArgumentError(f"there is no batch {batch_id}, or its end was already reported")
         peer, pending = batch
@@ -306,3 +309,5 @@ class Transfers:
         except Error:
             self._inner()._doubt(peer)
             raise
+        finally:
+            self._batches.pop(batch_id, None)
