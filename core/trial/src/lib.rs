@@ -62,9 +62,7 @@ impl<S: Service> Service for WithTrials<S> {
 
     async fn serve(&self, request: Message, connection: &mut Connection) -> Result<()> {
         match request {
-            Message::ListRails(_) => {
-                aside(|| async { connection.send(&self.rails.clone(), &[]).await }).await
-            }
+            Message::ListRails(_) => aside(|| async { connection.send(&self.rails, &[]).await }).await,
             Message::Sample(sample) => aside(|| self.receiver.serve(sample, connection)).await,
             Message::Trial(trial) => {
                 let addresses =

@@ -215,7 +215,7 @@ impl Way {
         self.source.select(start..start + sample.bytes, &mut pieces);
         let talk = async |connection: &mut Connection| {
             let Some(route) = &self.route else {
-                return connection.ask(&sample.clone(), &pieces).await;
+                return connection.ask(&sample, &pieces).await;
             };
             let lost = || Error::new(ErrorKind::Unreachable, "the rail failed under load");
             let (offer, mut loan) = route.lend(Local::From(&pieces)).await?.ok_or_else(lost)?;
