@@ -85,7 +85,7 @@ def test_a_client_that_wakes_does_not_blame_a_node_that_answered_meanwhile(proce
     python("import asyncio; store, back = kvferry.Store(master), bytearray(4 * MIB)", master=store.master)
     # Several connections, so that their shard has more to do than one turn takes.
     python(
-        "async def gets(): return await asyncio.gather(*(store.get_into_async('key', back) for _ in 'ab'))"
+        "async def gets(): return await asyncio.gather(*(store.get_into_async('key', back) for _ in 'abcd'))"
     )
     python("asyncio.run(gets())")
     node.pause()
@@ -97,5 +97,5 @@ def test_a_client_that_wakes_does_not_blame_a_node_that_answered_meanwhile(proce
     # Longer than a node may be silent.
     time.sleep(4.2)
     python.resume()
-    assert python.receive() == [4 * MIB] * 2
+    assert python.receive() == [4 * MIB] * 4
     assert python.log == ""
