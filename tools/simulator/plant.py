@@ -28,11 +28,11 @@ BUGS = [
         "core/memory/src/pool.rs",
         {
             "self.pool.lingering_bytes.fetch_add(": (
-                "self.extents.iter().for_each(|extent| self.pool.state.lock().allocator.free(*extent));"
+                "self.extents().for_each(|extent| self.pool.state.lock().allocator.free(extent));"
                 "self.pool.lingering_bytes.fetch_add("
             ),
-            "self.extents.iter().for_each(|extent| state.allocator.free(*extent));": (
-                "if !*self.lingers.get_mut() {self.extents.iter().for_each(|it| state.allocator.free(*it)); }"
+            "self.extents().for_each(|extent| state.allocator.free(extent));": (
+                "if !*self.lingers.get_mut() {self.extents().for_each(|it| state.allocator.free(it)); }"
             ),
         },
         "wrong bytes",
