@@ -35,7 +35,7 @@ mod selection;
 mod sweep;
 mod tiers;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::ops::Range;
 use std::time::Duration;
 
@@ -125,6 +125,8 @@ pub struct Directory {
     next_tick: Millis,
     catalog: Catalog,
     claims: Claims,
+    /// The hashes of the keys whose claims are still evicting.
+    paused_keys: BTreeSet<u64>,
     members: Members,
     recovery: Recovery,
     absences: Absences,
@@ -151,6 +153,7 @@ impl Directory {
             next_tick: 0,
             catalog: Catalog::new(epoch, policy.eviction),
             claims: Claims::new(epoch),
+            paused_keys: BTreeSet::new(),
             members: Members::default(),
             recovery: Recovery::new(epoch, past, policy.ttl_ms()),
             absences: Absences::default(),

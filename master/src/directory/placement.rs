@@ -36,6 +36,8 @@ pub(super) struct Plan {
     by_age: Option<Ranking<(usize, Rank)>>,
     /// By slot, the least footprint that it was found to have no room for, and the verdict on that.
     refused: HashMap<usize, (u64, Status)>,
+    /// The slot on which the eviction for its next value has paused.
+    paused_on: Option<usize>,
     /// What this batch has claimed. What others have will be evictable once they commit.
     claimed_bytes: SmallVec<[(NodeId, u64); 2]>,
 }
@@ -87,7 +89,7 @@ impl Directory {
         }
         let (by_age, refused, claimed_bytes) = Default::default();
         let (departures, by_room) = (self.members.departures(), Ranking::new(roomy));
-        Plan { departures, by_room, full, by_age, refused, claimed_bytes }
+        Plan { departures, by_room, full, by_age, refused, paused_on: None, claimed_bytes }
     }
 
     /// Plans again if a node has departed since the batch's last slice.
@@ -98,13 +100,13 @@ impl Directory {
     }
 
     /// Sets room aside on as many nodes as were asked for, or as have any. Nothing is evicted while some
-    /// other node has room, and nothing unless the value then fits.
+    /// other node has room. Nor unless the value then fits, if one slice of victims can show that.
     pub(super) fn place(&mut self, plan: &mut Plan, request: &Claim, size: u64) -> Result<Slots, Unplaced> {
         let (needed, replicas) = (footprint(size), request.replicas.into());
         let by_room = (0..).map_while(|position| plan.by_room.get(position));
         let mut slots: Slots =
             by_room.filter(|slot| self.free_bytes(*slot) >= needed).take(replicas).collect();
-        let (mut verdict, mut position) = (Status::NoSpace, 0);
+        let (mut verdict, mut position, paused_on) = (Status::NoSpace, 0, plan.paused_on.take());
         while slots.len() < replicas
             && let Some(slot) = self.by_age(plan, request).get(position)
         {
@@ -116,10 +118,16 @@ impl Directory {
                 Ok(true) => slots.push(slot),
                 Ok(false) => {
                     slots.push(slot);
+                    plan.paused_on = Some(slot);
                     return Err(Unplaced::Paused(self.set_aside(&slots, needed)));
                 }
-                Err(Status::Busy) => verdict = Status::Busy,
-                Err(_) => {}
+                Err(status) => {
+                    verdict = if status == Status::Busy { status } else { verdict };
+                    // Its victims have gone in vain, as those of the other nodes might.
+                    if paused_on == Some(slot) {
+                        break;
+                    }
+                }
             }
         }
         for &slot in &slots {

@@ -18,22 +18,25 @@ use super::{Directory, Millis, SLICE, Ticket};
 const TAKEOVER_MS: Millis = 2000;
 /// However patient a writer says it is, it cannot keep room set aside for longer.
 const LONGEST_CLAIM_MS: Millis = 10 * 60 * 1000;
-/// Of one key that begin within a takeover's time. Only one can win, and the index takes no more than 3,072 claims on one key.
+/// Of one key, within a takeover's time. Only one can win, and an index takes at most 3,072 items with one tag.
 const MOST_UPSERTS: usize = 4;
 
 struct Claiming {
     request: Claim,
     done: usize,
     plan: Plan,
-    /// For the next key, if its eviction is under way.
-    aside: Aside,
+    /// The next key's hash and the room made for it, if its eviction is under way.
+    paused: Option<(u64, Aside)>,
     reply: PlacementsBuilder,
 }
 
 impl Job for Claiming {
     fn step(&mut self, directory: &mut Directory) -> Option<(Message, Awaited)> {
-        let Self { request, done, plan, aside, reply } = self;
-        directory.give_back(take(aside));
+        let Self { request, done, plan, paused, reply } = self;
+        if let Some((hash, aside)) = paused.take() {
+            directory.paused_keys.remove(&hash);
+            directory.give_back(aside);
+        }
         directory.revise(plan, request);
         let mut paused_at = None;
         directory.visit(&request.keys, done, |directory, at, key| {
@@ -46,7 +49,10 @@ impl Job for Claiming {
             match directory.claim_one(request, plan, key, size, group) {
                 Ok((version, slots)) => reply.on(Value { version, size }, &slots, &directory.members),
                 Err(Unplaced::Refused(status)) => reply.nowhere(status),
-                Err(Unplaced::Paused(room)) => (paused_at, *aside) = (Some(at), room),
+                Err(Unplaced::Paused(aside)) => {
+                    directory.paused_keys.insert(key.hash);
+                    (paused_at, *paused) = (Some(at), Some((key.hash, aside)));
+                }
             }
         });
         *done = paused_at.unwrap_or(*done);
@@ -119,7 +125,7 @@ impl Directory {
             return Err(Error::new(ErrorKind::NoSpace, message));
         }
         let reply = PlacementsBuilder::new(request.keys.len());
-        self.start(ticket, Claiming { request, done: 0, plan, aside: Aside::new(), reply });
+        self.start(ticket, Claiming { request, done: 0, plan, paused: None, reply });
         Ok(())
     }
 
@@ -143,7 +149,8 @@ impl Directory {
         }
         let rivals =
             self.claims.of(key, &self.catalog.keys).filter(|(_, other)| self.now < other.made + TAKEOVER_MS);
-        if rivals.count() >= if request.replace { MOST_UPSERTS } else { 1 } {
+        let most_rivals = if request.replace { MOST_UPSERTS } else { 1 };
+        if rivals.count() >= most_rivals || self.paused_keys.contains(&key.hash) {
             return Err(Unplaced::Refused(Status::Busy));
         }
         let placed = self.place(plan, request, size);

@@ -176,6 +176,31 @@ fn a_value_that_would_not_fit_after_many_victims_evicts_none() {
 }
 
 #[test]
+fn a_duplicate_of_a_value_that_is_still_evicting_evicts_nothing() {
+    let (mut master, old) = (Harness::new(&[MANY as u64 * 64]), names("old", MANY));
+    master.put(claim_all(&old));
+    let tickets = [(); 2].map(|()| master.submit(claim(&["large"], 2000 * 64)));
+    master.settle();
+    let replies = tickets.map(|ticket| Placements::try_from(master.reply(ticket).unwrap()).unwrap());
+    assert_eq!(replies.map(|reply| reply.placements[0].status), [Status::Ok, Status::Busy]);
+    assert_eq!(found(&mut master, &old), MANY - 2000);
+}
+
+#[test]
+fn a_value_that_leases_keep_out_evicts_in_vain_on_one_node_at_most() {
+    let mut master = Harness::new(&[MANY as u64 * 64; 2]);
+    let held = [1, 2].map(|node| {
+        let own = names(&format!("{node}-"), MANY);
+        master.put(Claim { prefer: vec![format!("host{node}")], ..claim_all(&own) });
+        master.ask::<Statuses>(Lookup { intent: Intent::Lease, ..probe(&own[..2400], false) });
+        own
+    });
+    let refused: Placements = master.ask(claim(&["large"], 3000 * 64));
+    assert_eq!(refused.placements[0].status, Status::NoSpace);
+    assert!(held.iter().any(|own| found(&mut master, own) == MANY));
+}
+
+#[test]
 fn any_number_of_upserts_of_one_key_take_turns() {
     let mut master = Harness::new(&[1 << 30]);
     let placed: Placements = master.ask(Claim { replace: true, ..claim(&["key"; MANY], 64) });
