@@ -151,16 +151,17 @@ def test_meaningless_variables_give_one_warning(processes, master):
     assert "MC_GID_INDEX" not in python.log
 
 
-def test_a_batch_is_under_way_while_another_thread_waits_for_it(initiator, target):
+def test_a_batch_is_under_way_while_other_threads_wait_for_it(initiator, target):
     room = bytearray(b"data")
     target.pause()
     batch = initiator.batch_transfer_async_write(target.address, [address_of(room)], [target.base], [4])
     with ThreadPoolExecutor() as pool:
-        waiter = pool.submit(initiator.get_batch_transfer_status, [batch])
-        wait([waiter], timeout=0.2)
+        waiters = [pool.submit(initiator.get_batch_transfer_status, [batch]) for _ in range(2)]
+        wait(waiters, timeout=0.5)
         meanwhile = initiator.transfer_check_status(batch)
         target.resume()
-    assert (meanwhile, waiter.result(), initiator.transfer_check_status(batch)) == (0, 0, -1)
+    assert [meanwhile, *(waiter.result() for waiter in waiters)] == [0, 0, 0]
+    assert initiator.transfer_check_status(batch) == -1
 
 
 def test_a_notification_gets_only_the_time_that_its_transfer_has_left(initiator, peer, monkeypatch):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
-from kvferry import ClosedError, DeadlineError, Error, InvalidArgumentError, _native
+from kvferry import ClosedError, DeadlineError, Error, InvalidArgumentError, Transfer, _native
 from mooncake import _settings
 from mooncake._running import InnerTransferEngine
 
@@ -77,7 +77,7 @@ class Transfers:
         self._started: InnerTransferEngine | None = None
         self._timeout = _settings.timeout()
         self._batch_ids = itertools.count(1)
-        self._batches: dict[int, tuple[str, _native.Pending[None]]] = {}
+        self._batches: dict[int, tuple[str, Transfer]] = {}
 
     def transfer_sync_write(
         self,
@@ -294,7 +294,7 @@ class Transfers:
         batch_id = next(self._batch_ids)
 
         def start(engine: _native.Engine, address: str) -> None:
-            self._batches[batch_id] = peer, plan(engine, address).start(self._timeout)
+            self._batches[batch_id] = peer, Transfer(plan(engine, address).start(self._timeout))
 
         return 0 if code_of(lambda: self._ask(peer, start)) else batch_id
 
@@ -303,9 +303,9 @@ class Transfers:
         batch = self._batches.get(batch_id)
         if batch is None:
             raise InvalidArgumentError(f"there is no batch {batch_id}, or its end was already reported")
-        peer, pending = batch
+        peer, transfer = batch
         try:
-            pending.wait()
+            transfer.wait()
         except Error:
             self._inner()._doubt(peer)
             raise
