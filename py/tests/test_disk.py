@@ -7,6 +7,7 @@ import random
 import resource
 import shutil
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -293,18 +294,36 @@ def works_on_memory(store, name):
     return keys
 
 
-@pytest.mark.parametrize(("room", "warning"), [("16m", "is full"), ("256k", "has failed")])
-def test_a_full_disk_costs_only_the_tier(start, store, disk, room, warning):
-    disk.mkdir()
-    if run("mount", "-t", "tmpfs", "-o", f"size={room}", "none", disk).returncode:
+@contextlib.contextmanager
+def file_system(path, room):
+    path.mkdir()
+    if run("mount", "-t", "tmpfs", "-o", f"size={room}", "none", path).returncode:
         pytest.skip("a small file system needs root")
     try:
+        yield
+    finally:
+        run("umount", "--lazy", path)
+
+
+@pytest.mark.parametrize(("room", "warning"), [("16m", "is full"), ("256k", "has failed")])
+def test_a_full_disk_costs_only_the_tier(start, store, disk, room, warning):
+    with file_system(disk, room):
         node = start("256MiB")
         keys = works_on_memory(store, "key")
         assert (len(kept(store, keys, MIB // 2)) > 10) == (room == "16m")
         assert (node.log.count("WARN"), node.log.count(warning)) == (1, 1)
-    finally:
-        run("umount", "--lazy", disk)
+
+
+def test_a_disk_that_has_filled_up_before_a_restart_keeps_most_values(start, store, disk):
+    with file_system(disk, "16m"):
+        node, keys = start("8MiB"), fill(store, "key")
+        node.stop(signal.SIGTERM)
+        with pytest.raises(OSError, match="No space"):
+            (disk / "other").write_bytes(bytes(16 * MIB))
+        node = start("8MiB")
+        node.expect("is full")
+        assert kept(store, keys[32:]) == keys[32:]
+        assert "has failed" not in node.log
 
 
 def test_a_disk_that_fails_costs_only_the_tier(start, store, disk):
@@ -319,6 +338,59 @@ def test_a_disk_that_fails_costs_only_the_tier(start, store, disk):
     disk.with_name("gone").rename(disk)
     start()
     assert keys[0] not in kept(store, keys)
+
+
+def test_nothing_is_written_into_a_directory_that_has_replaced_the_tiers(start, store, disk):
+    node, keys = start(), fill(store, "key")
+    written(disk, keys[-1])
+    shutil.rmtree(disk)
+    disk.mkdir()
+    works_on_memory(store, "later")
+    node.expect("has failed.*another directory has taken its place")
+    assert contents(disk) == {}
+
+
+def test_a_removal_holds_though_the_directory_is_away(start, store, disk):
+    node, keys = start(), fill(store, "key")
+    written(disk, keys[-1])
+    disk.rename(disk.with_name("away"))
+    store.remove(keys[0])
+    node.stop()
+    disk.with_name("away").rename(disk)
+    start()
+    assert kept(store, keys) == keys[1:]
+
+
+@pytest.fixture
+def slow_node(start, tmp_path, monkeypatch):
+    source, library = Path(__file__).with_name("slow_disk.c"), tmp_path / "slow_disk.so"
+    assert run("cc", "-shared", "-fPIC", "-o", library, source).returncode == 0
+    with monkeypatch.context() as patch:
+        patch.setenv("LD_PRELOAD", str(library))
+        patch.setenv("KVFERRY_DRIVER", "epoll")
+        return start("1GiB", "64MiB")
+
+
+def test_a_read_waits_for_the_memory_that_a_slow_one_holds(slow_node, store, disk):
+    keys = ["first", "second"]
+    store.put("first", noise(40 * MIB, "first"))
+    store.put("second", noise(40 * MIB, "second"))
+    written(disk, "first")
+    store.put("evicting", bytes(64 * MIB))
+    written(disk, "second")
+    with ThreadPoolExecutor(2) as threads:
+        assert list(threads.map(lambda key: kept(store, [key], 40 * MIB), keys)) == [["first"], ["second"]]
+
+
+def test_a_removal_does_not_wait_for_a_long_write(slow_node, store, disk):
+    keys = fill(store, "key", 4)
+    store.put("large", bytes(64 * MIB))
+    written(disk, keys[-1])
+    store.put("evicting", bytes(8 * MIB))
+    eventually(lambda: sum(path.stat().st_size for path in disk.glob("*.values")) > 4 * MIB)
+    store.remove(keys[0])
+    assert kept(store, keys) == keys[1:]
+    assert "is emptied" not in slow_node.log
 
 
 def hang(path):
@@ -394,3 +466,17 @@ def test_a_value_outlasts_a_lack_of_descriptors(start, store, disk):
         store.get(keys[0], timeout=1)
     node.expect("cannot read a value for now")
     assert kept(store, keys) == keys
+
+
+def test_a_promotion_that_failed_is_made_by_the_next_read(start, store, master, disk):
+    node, keys = start(), fill(store, "key")
+    store.put_batch([f"other-{number}" for number in range(16)], [bytes(SIZE)] * 16)
+    written(disk, keys[-1])
+    assert kept(store, keys[:1])
+    with without_descriptors(node), contextlib.suppress(kvferry.Error):
+        store.get(keys[0], timeout=1)
+    assert overview(master)["totals"]["promoted"]["keys"] == 1
+    assert kept(store, keys[:1])
+    for values in disk.glob("*.values"):
+        os.truncate(values, 0)
+    assert kept(store, keys[:2]) == keys[:1]

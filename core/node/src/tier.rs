@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use futures_channel::mpsc::UnboundedReceiver;
 use futures_lite::StreamExt;
 use kvferry_link::{Call, Masters, Terms};
-use kvferry_shard::{now, sleep, timeout};
+use kvferry_shard::{now, sleep, timeout, warn_throttled};
 use kvferry_wire::{Access, Done, ErrorKind, Keys, Lost, Status, Version};
 
 use crate::disk::{Disk, Found, Loaded};
@@ -18,6 +18,8 @@ const SPILL_PATIENCE: Duration = Duration::from_millis(300);
 const RELIEF_INTERVAL: Duration = Duration::from_millis(20);
 /// One request loads this share of the memory for transit at most, so that others can too.
 const REQUEST_DIVISOR: u64 = 4;
+/// How long a load waits for other readers to let go of that memory.
+const LOAD_PATIENCE: Duration = Duration::from_secs(3);
 const HANG: Duration = Duration::from_secs(2);
 const PROMOTIONS_AT_ONCE: usize = 16;
 const REPORT_TIMEOUT: Duration = Duration::from_secs(2);
@@ -26,11 +28,13 @@ const REPORT_PAUSE: Duration = Duration::from_millis(250);
 impl Holdings {
     /// Waits until `release` completes, or the request that began waiting at `since` should look again.
     pub(crate) async fn wait_for_room(&self, bytes: u64, since: Instant, release: impl Future<Output = ()>) {
-        let mut limit = (since + ROOM_TIMEOUT).saturating_duration_since(now());
-        if let Some(disk) = &self.disk {
-            disk.relieve(bytes, now() - since >= SPILL_PATIENCE);
-            limit = limit.min(RELIEF_INTERVAL);
-        }
+        let limit = match &self.disk {
+            Some(disk) => {
+                disk.relieve(bytes, now() - since >= SPILL_PATIENCE);
+                RELIEF_INTERVAL
+            }
+            None => (since + ROOM_TIMEOUT).saturating_duration_since(now()),
+        };
         timeout(limit, release).await;
     }
 
@@ -59,8 +63,13 @@ impl Holdings {
                     budget = budget.saturating_sub(value.size);
                     loads.push((index, loaded));
                 }
-                // Nothing gives its memory up, and asking again would not help.
-                Found::NoRoom if loads.is_empty() => return,
+                // A frozen reader may keep its memory for ever, and a miss costs less than the call's timeout.
+                Found::NoRoom if loads.is_empty() => {
+                    return warn_throttled!(
+                        "values on the disk are misses for now: slow or frozen readers have held the memory \
+                         that they pass through for {LOAD_PATIENCE:?}"
+                    );
+                }
                 Found::NoRoom => (statuses[index], budget) = (Status::Busy, 0),
                 _ => {}
             }
@@ -68,7 +77,11 @@ impl Holdings {
         for (index, loaded) in loads {
             let started = now();
             match disk.wait_for(loaded).await {
-                Some(object) => (objects[index], statuses[index]) = (Some(object), Status::Ok),
+                Some(object) => {
+                    // The master orders a promotion once, and its own load may have failed.
+                    self.table.lock().promote(request.values[index].version, object.clone());
+                    (objects[index], statuses[index]) = (Some(object), Status::Ok);
+                }
                 // The disk hangs, and the others would each take as long.
                 None if now() - started > HANG => {
                     let busy = statuses.iter_mut().filter(|status| **status == Status::Busy);
@@ -84,7 +97,7 @@ impl Holdings {
         loop {
             let release = self.pool.next_release();
             match disk.find(&self.pool, key, version, true) {
-                Found::NoRoom if now() < since + ROOM_TIMEOUT => {
+                Found::NoRoom if now() < since + LOAD_PATIENCE => {
                     self.wait_for_room(bytes, since, release).await
                 }
                 found => return found,
@@ -92,7 +105,7 @@ impl Holdings {
         }
     }
 
-    /// One that cannot be promoted is still served from the disk.
+    /// One that cannot be promoted now is promoted by its next read.
     pub(crate) async fn promote_all(self: Arc<Self>, mut orders: UnboundedReceiver<Vec<Version>>) {
         let disk = self.disk.as_ref().expect("only a node with a disk promotes");
         while let Some(versions) = orders.next().await {

@@ -2,12 +2,12 @@
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, ErrorKind, Read, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use kvferry_shard::Descriptor;
 use kvferry_wire::{self as wire, Error, Result};
-use rustix::fs::{Access, FlockOperation, OFlags, flock};
+use rustix::fs::{Access, AtFlags, FlockOperation, Mode, OFlags, flock, openat, unlinkat};
 use rustix::io::Errno;
 
 use super::format::Stamp;
@@ -61,7 +61,17 @@ impl Folder {
         }
     }
 
+    /// Call it before making a file, which could not be erased from in another directory.
+    pub(super) fn check_in_place(&self) -> io::Result<()> {
+        let (locked, named) = (self.directory.metadata()?, fs::metadata(&self.path)?);
+        match (locked.dev(), locked.ino()) == (named.dev(), named.ino()) {
+            true => Ok(()),
+            false => Err(io::Error::other("another directory has taken its place")),
+        }
+    }
+
     pub(super) fn set_stamp(&self, stamp: Stamp) -> io::Result<()> {
+        self.check_in_place()?;
         let mut file = private().create(true).truncate(true).open(self.path.join(NEXT_STAMP))?;
         file.write_all(stamp.to_text().as_bytes()).and_then(|()| file.sync_data())?;
         fs::rename(self.path.join(NEXT_STAMP), self.path.join(STAMP))?;
@@ -86,7 +96,17 @@ impl Folder {
     }
 
     pub(super) fn file(&self, segment: u64, kind: &str) -> PathBuf {
-        self.path.join(format!("kvferry-{segment:016x}.{kind}"))
+        self.path.join(name(segment, kind))
+    }
+
+    /// For erasing. Like a deletion it goes by no path, since a file that is gone must be gone for good.
+    pub(super) fn index(&self, segment: u64) -> io::Result<File> {
+        let flags = OFlags::WRONLY | OFlags::CLOEXEC;
+        Ok(openat(&*self.directory, name(segment, INDEX), flags, Mode::empty())?.into())
+    }
+
+    fn delete(&self, name: &str) -> io::Result<()> {
+        unless_gone(unlinkat(&*self.directory, name, AtFlags::empty()).map_err(Into::into))
     }
 
     /// With direct I/O, if the file system has that.
@@ -100,13 +120,13 @@ impl Folder {
 
     /// On return not even a loss of power brings its entries back.
     pub(super) fn remove_segment(&self, segment: u64) -> io::Result<()> {
-        unless_gone(fs::remove_file(self.file(segment, INDEX)))?;
+        self.delete(&name(segment, INDEX))?;
         self.directory.sync_all()?;
-        unless_gone(fs::remove_file(self.file(segment, VALUES)))
+        self.delete(&name(segment, VALUES))
     }
 
     pub(super) fn empty(&self) -> io::Result<()> {
-        unless_gone(fs::remove_file(self.path.join(STAMP)))?;
+        self.delete(STAMP)?;
         self.directory.sync_all()?;
         self.segments()?.into_iter().try_for_each(|segment| self.remove_segment(segment))
     }
@@ -120,6 +140,10 @@ impl Folder {
     }
 }
 
+fn name(segment: u64, kind: &str) -> String {
+    format!("kvferry-{segment:016x}.{kind}")
+}
+
 /// For writing. A KV cache gives its prompts away.
 pub(super) fn private() -> OpenOptions {
     OpenOptions::new().write(true).mode(0o600).clone()
@@ -128,6 +152,10 @@ pub(super) fn private() -> OpenOptions {
 /// Whether the process lacks descriptors or memory, which says nothing against the disk.
 pub(super) fn is_shortage(cause: &io::Error) -> bool {
     matches!(Errno::from_io_error(cause), Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM))
+}
+
+pub(super) fn is_full(cause: &io::Error) -> bool {
+    matches!(cause.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded)
 }
 
 pub(super) fn unless_gone(outcome: io::Result<()>) -> io::Result<()> {

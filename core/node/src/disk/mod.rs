@@ -3,6 +3,7 @@
 //! The [`ledger`] says what is where. One [`writer`] thread changes the [`folder`], and [`reader`] threads load values
 //! into the pool, from where they are served like any other. No shard ever waits in a call on the disk.
 
+mod erasing;
 mod folder;
 pub mod format;
 mod ledger;

@@ -1,19 +1,18 @@
 //! The thread that changes the folder. Nothing else does, so its steps need no order but their own.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Read};
+use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
-use std::time::Duration;
 
 use kvferry_memory::{ByteSize, Mapping};
-use kvferry_shard::warn_throttled;
 use kvferry_wire::limits::MIB;
 use kvferry_wire::{NodeId, Value, Version};
 
-use super::folder::{INDEX, VALUES, is_shortage, private, unless_gone};
-use super::format::{BLOCK_BYTES, Checksum, ERASED, Entry};
+use super::erasing::fatal;
+use super::folder::{INDEX, VALUES, is_full, private, unless_gone};
+use super::format::{BLOCK_BYTES, Checksum, Entry, Stamp};
 use super::ledger::{Ledger, Place};
 use super::{SLICE, Shared};
 use crate::table::Object;
@@ -25,13 +24,6 @@ const STEP_BYTES: u64 = MIB / 8;
 const LEAST_SEGMENTS: u64 = 64;
 /// Deleting a larger file would hold up the chores.
 const SEGMENT_BYTES: u64 = 1024 * MIB;
-
-/// For more indexes than this, one flush of the whole file system is quicker.
-const MOST_SYNCS: usize = 128;
-
-const SHORTAGE_WAITS: u32 = 600;
-const SHORTAGE_PAUSE: Duration = Duration::from_millis(50);
-
 /// On Linux it applies to one thread.
 const NICENESS: i32 = 10;
 
@@ -115,9 +107,7 @@ impl Writer {
         self.make_room(0)?;
         while let Some(batch) = self.next_batch() {
             match self.do_chores().and_then(|()| self.write(&batch)) {
-                Err(cause) if matches!(cause.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) => {
-                    self.shrink(cause)?
-                }
+                Err(cause) if is_full(&cause) => self.shrink(cause)?,
                 outcome => outcome?,
             }
             let mut ledger = self.shared.ledger.lock();
@@ -149,55 +139,28 @@ impl Writer {
     }
 
     fn do_chores(&mut self) -> io::Result<()> {
-        let (chores, owed, places) = {
-            let mut ledger = self.shared.ledger.lock();
-            let chores = std::mem::take(&mut ledger.chores);
-            let places = chores.dead.iter().filter_map(|(version, _)| ledger.items.get(version)?.place);
-            let places: Vec<_> = places.chain(chores.stale.iter().copied()).collect();
-            (chores, ledger.owed, places)
-        };
-        // Whatever stops these, going on could bring a removed value back.
-        let fatal = |cause: io::Error| io::Error::other(cause.to_string());
-        if chores.empties {
+        let mut ledger = self.shared.ledger.lock();
+        let (empties, stamp) = (std::mem::take(&mut ledger.chores.empties), ledger.chores.stamp.take());
+        drop(ledger);
+        if empties {
             (self.open, self.segments, self.used_bytes) = Default::default();
-            self.shared.pace.time(0, || self.patiently(|| self.shared.folder.empty())).map_err(fatal)?;
+            let empty = || self.shared.folder.empty();
+            self.shared.pace.time(0, || self.shared.patiently(empty)).map_err(fatal)?;
             let mut ledger = self.shared.ledger.lock();
             ledger.is_emptying = ledger.chores.empties;
         }
-        if !places.is_empty() {
-            self.shared.pace.time(0, || self.erase(places)).map_err(fatal)?;
-        }
-        if let Some(stamp) = chores.stamp {
-            let set = || self.shared.folder.set_stamp(stamp);
-            self.shared.pace.watch(|| self.patiently(set)).map_err(fatal)?;
-        }
-        if !chores.dead.is_empty() {
-            let mut ledger = self.shared.ledger.lock();
-            for (version, tells_master) in chores.dead {
-                if ledger.live(version).is_none() {
-                    ledger.bury(version, tells_master);
-                }
-            }
-            ledger.paid = ledger.paid.max(owed);
-            self.shared.changed.notify(usize::MAX);
-        }
-        Ok(())
+        self.shared.erase_dead()?;
+        stamp.map_or(Ok(()), |stamp| self.set_stamp(stamp).map_err(fatal))
     }
 
-    fn erase(&self, places: Vec<Place>) -> io::Result<()> {
-        let mut by_segment = BTreeMap::<_, Vec<_>>::new();
-        places
-            .into_iter()
-            .for_each(|place| by_segment.entry(place.segment).or_default().push(place.position));
-        let are_many = by_segment.len() > MOST_SYNCS;
-        by_segment.into_iter().try_for_each(|(segment, positions)| {
-            let open = || private().open(self.shared.folder.file(segment, INDEX));
-            unless_gone(self.patiently(open).and_then(|index| {
-                positions.into_iter().try_for_each(|position| index.write_all_at(&ERASED, position))?;
-                if are_many { Ok(()) } else { index.sync_data() }
-            }))
-        })?;
-        if are_many { self.shared.folder.sync_everything() } else { Ok(()) }
+    fn set_stamp(&mut self, stamp: Stamp) -> io::Result<()> {
+        loop {
+            let set = || self.shared.folder.set_stamp(stamp);
+            match self.shared.pace.watch(|| self.shared.patiently(set)) {
+                Err(cause) if is_full(&cause) => self.shrink(cause)?,
+                outcome => return outcome,
+            }
+        }
     }
 
     fn write(&mut self, batch: &[(Version, Arc<Object>)]) -> io::Result<()> {
@@ -264,6 +227,7 @@ impl Writer {
                 (done, filled) = (done + count, filled + count as usize);
                 if filled == buffer.len() {
                     flush(&buffer[..std::mem::take(&mut filled)], length)?;
+                    self.shared.erase_dead()?;
                 }
             }
             let (key, value, wish) = (object.key.clone(), Value { version: *version, size }, object.wish);
@@ -286,25 +250,12 @@ impl Writer {
         self.next_number = number.wrapping_add(1);
         self.segments.push_back(Segment { number, bytes: 0, versions: Vec::new() });
         let open = || {
+            self.shared.folder.check_in_place()?;
             let values = self.shared.folder.values(number, private().create(true))?;
             let index = private().create_new(true).open(self.shared.folder.file(number, INDEX))?;
             Ok(Open { values: (values, 0), index: (index, 0) })
         };
-        self.shared.pace.watch(|| self.patiently(open))
-    }
-
-    /// Repeats a step that opens files, since a burst of connections is no reason to lose the tier.
-    fn patiently<T>(&self, step: impl Fn() -> io::Result<T>) -> io::Result<T> {
-        for _ in 0..SHORTAGE_WAITS {
-            match step() {
-                Err(cause) if is_shortage(&cause) => {
-                    warn_throttled!("{} cannot write for now, and waits: {cause}", self.shared);
-                    std::thread::sleep(SHORTAGE_PAUSE);
-                }
-                outcome => return outcome,
-            }
-        }
-        step()
+        self.shared.pace.watch(|| self.shared.patiently(open))
     }
 
     fn make_room(&mut self, bytes: u64) -> io::Result<()> {
@@ -325,6 +276,7 @@ impl Writer {
                     }
                 }
             }
+            self.shared.erase_dead()?;
         }
         // Those of the first half that will go, once the disk is full.
         let mut spare =
