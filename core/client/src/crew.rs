@@ -181,7 +181,7 @@ mod tests {
     #[test]
     fn extents_that_are_too_short_or_outside_the_pool_are_refused() {
         let (pool, ..) = filled();
-        for (address, length) in [(0, BYTES - 1), (BYTES + 1, BYTES), (u64::MAX, BYTES)] {
+        for (address, length) in [(0, BYTES - 1), (2 * BYTES, BYTES), (u64::MAX, BYTES)] {
             let outcome =
                 block_on(read(crew(1).0, &Scratch::new(BYTES), &pool, &[Range { address, length }]));
             assert_eq!(outcome.unwrap_err().kind(), ErrorKind::Protocol);

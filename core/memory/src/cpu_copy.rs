@@ -30,23 +30,24 @@ mod cpu {
     use std::sync::LazyLock;
 
     const LINE_BYTES: usize = 64;
-    /// Intel's prefetcher follows each page by itself, so a core reads faster from several at once.
+    /// Intel's prefetcher follows each page by itself, so a core reads faster from several at once. On AMD four ways
+    /// run at a third of one's speed.
     const WAYS: usize = 4;
     /// Shorter ways would mostly share their pages.
     const LEAST_WAY_BYTES: usize = 3 << 10;
     const AHEAD_BYTES: usize = 4 * LINE_BYTES;
 
-    static IS_INTEL_WITH_AVX2: LazyLock<bool> = LazyLock::new(|| {
+    static IS_INTEL: LazyLock<bool> = LazyLock::new(|| {
         #[allow(unused_unsafe, reason = "older compilers ask for it")]
         // SAFETY: every x86-64 CPU has it.
         let vendor = unsafe { __cpuid(0) }.ebx.to_le_bytes();
-        vendor == *b"Genu" && is_x86_feature_detected!("avx2")
+        vendor == *b"Genu"
     });
 
     /// # Safety
     /// Both ranges must be mapped, and the destination free to be written. [`fence`] must follow.
     pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, length: usize, is_bulk: bool) {
-        if !is_bulk && *IS_INTEL_WITH_AVX2 {
+        if !is_x86_feature_detected!("avx2") || (!is_bulk && *IS_INTEL) {
             // SAFETY: the caller's promise.
             return unsafe { from.copy_to(to, length) };
         }
@@ -54,40 +55,34 @@ mod cpu {
         let head = to.align_offset(LINE_BYTES).min(length);
         let end = length - (length - head) % LINE_BYTES;
         let way = (end - head) / (WAYS * LINE_BYTES) * LINE_BYTES;
-        let way = if way >= LEAST_WAY_BYTES && *IS_INTEL_WITH_AVX2 { way } else { 0 };
-        // SAFETY: every offset is below `length`, `to` is aligned from `head` on, and ways are taken only with AVX2.
+        let way = if way >= LEAST_WAY_BYTES && *IS_INTEL { way } else { 0 };
+        let rest = head + WAYS * way;
+        // SAFETY: every offset is within `length`, `to` is aligned from `head` on, and the CPU has AVX2.
         unsafe {
             from.copy_to(to, head);
-            if way > 0 {
-                stream_side_by_side(from.add(head), to.add(head), way);
-            }
-            for at in (head + WAYS * way..end).step_by(LINE_BYTES) {
-                let (from, to) = (from.add(at).cast::<__m128i>(), to.add(at).cast::<__m128i>());
-                let line = [0, 1, 2, 3].map(|quarter| _mm_loadu_si128(from.add(quarter)));
-                for (quarter, bytes) in line.into_iter().enumerate() {
-                    match is_bulk {
-                        true => _mm_stream_si128(to.add(quarter), bytes),
-                        false => _mm_store_si128(to.add(quarter), bytes),
-                    }
-                }
-            }
+            copy_lines::<WAYS>(from.add(head), to.add(head), way, is_bulk);
+            copy_lines::<1>(from.add(rest), to.add(rest), end - rest, is_bulk);
             from.add(end).copy_to(to.add(end), length - end);
         }
     }
 
     /// # Safety
-    /// As for [`copy`] of [`WAYS`] times `way` bytes. `to` and `way` are multiples of a line.
+    /// As for [`copy`] of `COUNT` times `way` bytes. `to` and `way` are multiples of a line.
     #[target_feature(enable = "avx2")]
-    unsafe fn stream_side_by_side(from: *const u8, to: *mut u8, way: usize) {
+    unsafe fn copy_lines<const COUNT: usize>(from: *const u8, to: *mut u8, way: usize, is_bulk: bool) {
         for line in (0..way).step_by(LINE_BYTES) {
-            for at in (0..WAYS).map(|number| number * way + line) {
+            for at in (0..COUNT).map(|number| number * way + line) {
                 super::prefetch(from.addr() + at + AHEAD_BYTES);
                 // SAFETY: the caller's promise.
                 unsafe {
                     let (from, to) = (from.add(at).cast::<__m256i>(), to.add(at).cast::<__m256i>());
-                    let (first, second) = (_mm256_loadu_si256(from), _mm256_loadu_si256(from.add(1)));
-                    _mm256_stream_si256(to, first);
-                    _mm256_stream_si256(to.add(1), second);
+                    let line = [_mm256_loadu_si256(from), _mm256_loadu_si256(from.add(1))];
+                    for (half, bytes) in line.into_iter().enumerate() {
+                        match is_bulk {
+                            true => _mm256_stream_si256(to.add(half), bytes),
+                            false => _mm256_store_si256(to.add(half), bytes),
+                        }
+                    }
                 }
             }
         }

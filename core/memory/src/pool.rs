@@ -9,7 +9,7 @@ use std::sync::{Arc, Weak, mpsc};
 
 use event_listener::Event;
 use kvferry_shard::{Piece, Source, block_on, is_simulated};
-use kvferry_wire::limits::MIB;
+use kvferry_wire::limits::{KIB, MIB};
 use kvferry_wire::{self as wire, Error, Result};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
@@ -22,6 +22,9 @@ use crate::{Allocator, ByteSize, Extent, Mapping, Region, RemoteAccess, footprin
 
 /// The pool grows and is committed in multiples of this.
 const CHUNK_BYTES: u64 = HUGE_PAGE_BYTES;
+/// Its own memory is used from here on. Values would otherwise mostly start at a page, and the kernel's copy from
+/// there to a buffer that starts 1 to 31 bytes into one, as numpy's do, runs at a third of its speed on AMD.
+const SKEW_BYTES: u64 = 2 * KIB;
 /// The pool stays ahead of its use by as much as it has in use, up to this.
 const MOST_AHEAD_BYTES: u64 = 256 * MIB;
 /// The most that is prepared for devices in one go.
@@ -48,7 +51,7 @@ pub struct Pool {
 
 struct State {
     allocator: Allocator,
-    /// The allocator has been given everything below this.
+    /// How much of the capacity the allocator has been given.
     opened_bytes: u64,
     capacity_bytes: u64,
 }
@@ -75,16 +78,16 @@ impl Pool {
         if capacity_bytes == 0 {
             return Err(Error::invalid(format!("{bytes} bytes are too few to lend")));
         }
-        let file =
-            if is_shared { PoolFile::new(capacity_bytes) } else { Err(Error::invalid("it is private")) };
+        let length = capacity_bytes.saturating_add(SKEW_BYTES);
+        let file = if is_shared { PoolFile::new(length) } else { Err(Error::invalid("it is private")) };
         let mapping = Arc::new(match &file {
-            Ok(file) => Mapping::of_file(file.as_fd(), capacity_bytes)?,
-            Err(_) => Mapping::new(capacity_bytes)?,
+            Ok(file) => Mapping::of_file(file.as_fd(), length)?,
+            Err(_) => Mapping::new(length)?,
         });
         let (to_commit, ranges) = mpsc::channel();
         let weak_mapping = Arc::downgrade(&mapping);
-        let pool =
-            Arc::new(Self::empty(Region::of(mapping, RemoteAccess::ReadWrite), file, to_commit, spare_bytes));
+        let memory = Region::of(mapping, RemoteAccess::ReadWrite);
+        let pool = Arc::new(Self::empty(memory, capacity_bytes, file, to_commit, spare_bytes));
         let weak = (Arc::downgrade(&pool), weak_mapping);
         let committer = std::thread::Builder::new().name("kvferry-commit".into());
         committer
@@ -103,7 +106,7 @@ impl Pool {
         block_on(scatter(Source::from(&[0, 0][..]), &ends))??;
         prepare(range);
         let file = Err(Error::invalid("it is the memory of the node's own program"));
-        let mut pool = Self::empty(memory, file, mpsc::channel().0, || 0);
+        let mut pool = Self::empty(memory, usable(range.length), file, mpsc::channel().0, || 0);
         pool.is_borrowed = true;
         let state = pool.state.get_mut();
         state.opened_bytes = state.capacity_bytes;
@@ -115,11 +118,11 @@ impl Pool {
 
     fn empty(
         memory: Region,
+        capacity_bytes: u64,
         file: Result<PoolFile>,
         to_commit: mpsc::Sender<Range<u64>>,
         spare_bytes: fn() -> u64,
     ) -> Self {
-        let capacity_bytes = usable(memory.range().length);
         Self {
             is_borrowed: false,
             memory,
@@ -177,11 +180,11 @@ impl Pool {
     }
 
     fn grow(&self, state: &mut State, bytes: u64) {
-        let start = state.opened_bytes;
-        let mut end = (start + bytes).next_multiple_of(CHUNK_BYTES).min(state.capacity_bytes);
-        if end == start {
+        if state.opened_bytes == state.capacity_bytes {
             return;
         }
+        let start = SKEW_BYTES + state.opened_bytes;
+        let mut end = (start + bytes).next_multiple_of(CHUNK_BYTES).min(SKEW_BYTES + state.capacity_bytes);
         let affordable = self.committed_bytes.load(Relaxed).saturating_add((self.spare_bytes)());
         if affordable < end {
             end = start.max(affordable - affordable % CHUNK_BYTES);
@@ -189,13 +192,13 @@ impl Pool {
             tracing::warn!(
                 "this node lends {has} instead of {asked}: its machine or cgroup has no more memory to spare"
             );
-            state.capacity_bytes = end;
+            state.capacity_bytes = end - SKEW_BYTES;
         }
         if end > start {
             state.allocator.free(Extent { offset: start, length: end - start });
-            state.opened_bytes = end;
+            state.opened_bytes = end - SKEW_BYTES;
             // Without the committer, the first write takes the page faults itself.
-            let _ = self.to_commit.send(start..end);
+            let _ = self.to_commit.send(start - start % CHUNK_BYTES..end);
         }
     }
 }
@@ -346,7 +349,16 @@ mod tests {
     fn a_machine_short_of_memory_lowers_the_capacity() {
         let pool = Pool::within(1024 * MIB, false, drop, || 5 * MIB).unwrap();
         assert!(pool.allocate(8 * MIB).is_none());
-        assert_eq!(pool.capacity_bytes(), 4 * MIB);
-        assert!(pool.allocate(4 * MIB).is_some());
+        assert_eq!(pool.capacity_bytes(), 4 * MIB - SKEW_BYTES);
+        assert!(pool.allocate(4 * MIB - SKEW_BYTES).is_some());
+    }
+
+    #[test]
+    fn values_of_whole_pages_start_far_from_a_page_however_the_pool_grows() {
+        let pool = Pool::within(9 * MIB, true, drop, || u64::MAX).unwrap();
+        let values: Vec<_> = std::iter::from_fn(|| pool.allocate(16 * KIB)).collect();
+        assert!(
+            values.iter().all(|value| value.locate(0..1).all(|first| first.address % 4096 == SKEW_BYTES))
+        );
     }
 }
