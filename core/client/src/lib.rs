@@ -6,6 +6,7 @@
 //! own result.
 
 mod batch;
+mod convoy;
 mod crew;
 mod fetch;
 mod get;

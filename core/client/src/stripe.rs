@@ -1,5 +1,6 @@
 //! One message to one node, with its bytes as a payload, as an offer, or through the node's pool.
 
+use std::pin::pin;
 use std::sync::Arc;
 
 use kvferry_link::{Call, Connection, Local, Peer, Route, Terms};
@@ -10,6 +11,7 @@ use kvferry_wire::limits::KIB;
 use kvferry_wire::{Access, Extents, Keys, Moved, NodeId, Part, Pin, Range, Result, Served, Status, Value};
 
 use crate::batch::check_answers;
+use crate::convoy::Convoy;
 use crate::crew::Crew;
 use crate::health::{LAST_PATIENCE, PATIENCE};
 use crate::payload::Payload;
@@ -44,7 +46,7 @@ pub(crate) struct Delivery {
 /// What moves a stripe's bytes, as far as its node agrees.
 #[derive(Clone)]
 pub(crate) enum Mover {
-    Device(Arc<dyn Route>),
+    Device(Arc<dyn Route>, Arc<Convoy>),
     /// This thread and the shards, through the node's pool.
     Crew,
     Thread,
@@ -134,7 +136,7 @@ impl Stripe {
         let is_large =
             bytes >= if request.write { LEAST_MAPPED_WRITE_BYTES } else { LEAST_MAPPED_READ_BYTES };
         let talk = async |connection: &mut Connection| {
-            if let Mover::Device(direct) = &mover {
+            if let Mover::Device(direct, _) = &mover {
                 let pieces = payload.pieces(local.iter().copied());
                 let offered = aside(|| offer(&**direct, &request, pieces.local(), connection));
                 if let Some(statuses) = offered.await? {
@@ -151,7 +153,13 @@ impl Stripe {
             Ok((copied.await?, Path::Local))
         };
         let terms = Terms { bytes, patience, ..Terms::default() };
-        let (statuses, path) = peer.exchange(&call, terms, talk).await?;
+        let (statuses, path) = {
+            let exchange = pin!(peer.exchange(&call, terms, talk));
+            match &mover {
+                Mover::Device(_, convoy) => convoy.run(exchange).await?,
+                _ => exchange.await?,
+            }
+        };
         Ok(Delivery { bytes: request.bytes_with(&statuses), statuses, path })
     }
 }

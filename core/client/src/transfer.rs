@@ -50,7 +50,7 @@ impl Route {
             }
             _ => None,
         };
-        Ok((peer, direct.map_or(Mover::Thread, Mover::Device)))
+        Ok((peer, direct.map_or(Mover::Thread, |direct| Mover::Device(direct, Arc::default()))))
     }
 }
 
@@ -103,14 +103,14 @@ impl Transfer {
         for (route, path) in routes.zip(paths) {
             let (peer, mover) = path?;
             let lengths: Vec<_> = match &mover {
-                Mover::Device(direct) => {
+                Mover::Device(direct, _) => {
                     let limit = direct.loan_limit(route.pieces(payload).local());
                     (0..route.bytes).step_by(limit as usize).map(|at| limit.min(route.bytes - at)).collect()
                 }
                 Mover::Crew => vec![route.bytes],
                 Mover::Thread => session.network.stripes(route.bytes).map(|it| it.end - it.start).collect(),
             };
-            let is_in_place = matches!(mover, Mover::Device(_)) && lengths.len() == 1;
+            let is_in_place = matches!(mover, Mover::Device(..)) && lengths.len() == 1;
             copied_bytes += if is_in_place { 0 } else { route.bytes };
             let mut spans = route.spans.iter().copied();
             let mut rest = None;

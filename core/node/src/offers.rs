@@ -17,8 +17,9 @@ impl Holdings {
     ) -> Result<()> {
         let (statuses, closed) = match &self.direct {
             Some(direct) => {
-                let statuses = with_progress(connection, self.redeem(&**direct, request, offer)).await??;
-                (statuses, direct.lost(offer))
+                let statuses = with_progress(connection, self.redeem(&**direct, request, offer)).await?;
+                // A failure would have the client close its rails. It gets the error when it repeats the request.
+                (statuses.unwrap_or(None), direct.lost(offer))
             }
             None => (None, offer.rails.clone()),
         };

@@ -17,6 +17,8 @@ use crate::events::Bell;
 /// How long calls wait for a peer to name its ports, and then for the first rail, before they take TCP.
 const MEETING_WAIT: Duration = Duration::from_secs(1);
 const SPLICING_WAIT: Duration = Duration::from_secs(2);
+/// A call that is refused has the rails tried again, if the last try is this old.
+const STALE_REFUSAL: Duration = Duration::from_secs(2);
 /// It takes a system call to see whether the peer has ended, so calls do that no more often than this.
 const TRUSTED: Duration = Duration::from_millis(1);
 
@@ -72,6 +74,8 @@ pub(crate) struct State {
     /// Whether the settings of either end rule out a quiet turn to TCP.
     pub(crate) insists: bool,
     pub(crate) used: Instant,
+    /// When the last round of tries ended, or was asked for.
+    pub(crate) tried: Instant,
 }
 
 pub(crate) struct Contact {
@@ -84,7 +88,15 @@ pub(crate) struct Contact {
 
 impl Contact {
     pub(crate) fn new(peer: Arc<Peer>, insists: bool) -> Self {
-        let state = State { phase: Phase::Meeting(now()), known: None, refusal: None, insists, used: now() };
+        let time = now();
+        let state = State {
+            phase: Phase::Meeting(time),
+            known: None,
+            refusal: None,
+            insists,
+            used: time,
+            tried: time,
+        };
         Self { peer, state: Mutex::new(state), bell: Bell::default(), changed: Event::new() }
     }
 
@@ -102,6 +114,9 @@ impl Contact {
             state.phase == Phase::Absent && !state.known.as_ref().is_some_and(|known| known.bond.has_rails());
         if is_lost || (is_due && self.peer.has_hung_up()) {
             state.phase = Phase::Meeting(time);
+            self.bell.ring();
+        } else if state.refusal.is_some() && time - state.tried >= STALE_REFUSAL {
+            state.tried = time;
             self.bell.ring();
         }
     }

@@ -72,6 +72,11 @@ impl Keeper {
                 (state.known.clone(), state.phase)
             };
             known.iter().for_each(|known| known.bond.renew_lease());
+            // The peer may have made them.
+            if known.as_ref().is_some_and(|known| known.bond.has_rails()) {
+                self.history.has_had_rails = true;
+                self.contact.update(|state| state.refusal = None);
+            }
             let outcome = match known.filter(|known| phase == Phase::Settled && self.is_whole(known)) {
                 Some(known) => known.sever(&self.step(), Terms::default()).await,
                 None => self.mend().await,
@@ -99,7 +104,7 @@ impl Keeper {
         known.bond.look(|traffic| traffic.open_rails().count()) >= self.history.possible
     }
 
-    /// Waits until it is time to look again, a rail is lost, or a call asks.
+    /// Waits until it is time to look again, a rail is lost, the first is made, or a call asks.
     async fn rest(&mut self) {
         let (known, phase) = {
             let state = self.contact.state.lock();
@@ -113,8 +118,9 @@ impl Keeper {
         let pause = if self.is_whole(&known) { RENEWAL } else { self.backoff.next_pause() };
         let pause = if self.history.has_had_rails { pause } else { pause * HOPELESS };
         let had = known.bond.look(|traffic| traffic.open_rails().count());
+        let is_news = |count| count < had || (count > 0 && !self.history.has_had_rails);
         let lost = async {
-            Some(known.bond.until(|now| (now.open_rails().count() < had).then_some(now.faults)).await)
+            Some(known.bond.until(|now| is_news(now.open_rails().count()).then_some(now.faults)).await)
         };
         let other = async {
             or(self.contact.bell.wait(), sleep(pause)).await;
@@ -249,6 +255,7 @@ impl Keeper {
             // A call may have seen the peer end meanwhile.
             let is_doubted = matches!(state.phase, Phase::Meeting(_)) && state.known.is_some();
             (state.phase, state.refusal) = (if is_doubted { state.phase } else { Phase::Settled }, refusal);
+            state.tried = now();
         });
     }
 

@@ -2,6 +2,7 @@
 //! `make test-rdma` has the tests on real verbs.
 
 mod model;
+mod refusals;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -29,6 +30,12 @@ fn network(switch: &Arc<Switch>, host: u8) -> Network {
         fabric: Some(Arc::new(rdma)),
         ..kvferry_tcp::network(&ShardConfig::from_env(2).unwrap()).unwrap()
     }
+}
+
+fn strict_engine(switch: &Arc<Switch>, host: u8) -> Engine {
+    let settings = Settings { strict: true, ..Settings::default() };
+    let rdma = Rdma::new(&switch.host(host, CABLES), settings).unwrap();
+    Engine::start(&Network { fabric: Some(Arc::new(rdma)), ..network(switch, host) }, loopback()).unwrap()
 }
 
 fn loopback() -> Address {
@@ -115,6 +122,35 @@ impl Engines {
     }
 }
 
+/// A client, and a master on another host.
+struct Store {
+    switch: Arc<Switch>,
+    client: Client,
+    master: Master,
+    far: Network,
+}
+
+impl Store {
+    const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+
+    fn new() -> Self {
+        let switch = Arc::default();
+        let (near, far) = (network(&switch, 1), network(&switch, 2));
+        let master = Master::start(&far, loopback().to_bind(), Policy::default()).unwrap();
+        let config = ClientConfig {
+            master: Address::from(master.address()).into(),
+            tenant: String::new(),
+            connect_timeout: Self::CONNECT_TIMEOUT,
+        };
+        Self { switch, client: Client::connect(&near, config).unwrap(), master, far }
+    }
+
+    fn node(&self, host: &Network, address: Address, capacity_bytes: u64) -> Node {
+        let (master, connect_timeout) = (Address::from(self.master.address()).into(), Self::CONNECT_TIMEOUT);
+        Node::start(host, NodeConfig { master, address, capacity_bytes, connect_timeout }).unwrap()
+    }
+}
+
 fn every_cable_carries(switch: &Switch, mut work: impl FnMut()) {
     switch.0.lock().moved.clear();
     eventually(|| {
@@ -195,9 +231,7 @@ fn both_ends_dialling_at_once_share_their_rails() {
 #[test]
 fn an_engine_that_calls_itself_makes_no_rail_and_is_not_refused() {
     let switch = Arc::<Switch>::default();
-    let rdma = Rdma::new(&switch.host(1, CABLES), Settings { strict: true, ..Settings::default() }).unwrap();
-    let network = Network { fabric: Some(Arc::new(rdma)), ..network(&switch, 1) };
-    let engine = Engine::start(&network, loopback()).unwrap();
+    let engine = strict_engine(&switch, 1);
     assert_eq!(engine.is_direct(engine.address()).wait(), Ok(false));
     assert_eq!(switch.queues(), 0);
 }
@@ -239,22 +273,8 @@ fn an_engine_keeps_every_byte_whichever_cables_fail() {
 #[test]
 fn a_store_keeps_every_byte_whichever_cables_fail() {
     for seed in 0..6 {
-        let (switch, connect_timeout) = (Arc::default(), Duration::from_secs(10));
-        let (near, far) = (network(&switch, 1), network(&switch, 2));
-        let master = Master::start(&far, loopback().to_bind(), Policy::default()).unwrap();
-        let master = || Address::from(master.address());
-        let config = NodeConfig {
-            master: master().into(),
-            address: loopback(),
-            capacity_bytes: 3 * SIZE,
-            connect_timeout,
-        };
-        let _node = Node::start(&far, config).unwrap();
-        let client = Client::connect(
-            &near,
-            ClientConfig { master: master().into(), tenant: String::new(), connect_timeout },
-        );
-        let (client, memory) = (client.unwrap(), Memory::new());
+        let (store, memory) = (Store::new(), Memory::new());
+        let (Store { switch, client, .. }, _node) = (&store, store.node(&store.far, loopback(), 3 * SIZE));
         if seed % 2 == 0 {
             client.register(memory.region()).unwrap();
         }
@@ -277,7 +297,7 @@ fn a_store_keeps_every_byte_whichever_cables_fail() {
             switch.deliver_late();
             assert!(memory.has(seed + 50));
         };
-        every_cable_carries(&switch, || round_trip(9999));
-        with_cables_failing(&switch, seed, round_trip);
+        every_cable_carries(switch, || round_trip(9999));
+        with_cables_failing(switch, seed, round_trip);
     }
 }

@@ -73,6 +73,10 @@ impl Switch {
         self.0.lock().queues.len()
     }
 
+    pub fn queue_numbers(&self) -> std::collections::BTreeSet<u32> {
+        self.0.lock().queues.keys().copied().collect()
+    }
+
     /// Gives how many writes had been held.
     pub fn deliver_late(&self) -> usize {
         let mut state = self.0.lock();
