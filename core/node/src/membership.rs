@@ -127,6 +127,7 @@ impl Membership {
     /// Joins, reports what the node holds, and takes the first orders.
     async fn enter(&mut self, call: &Call) -> Result<()> {
         // It slept through a whole TTL, so it may have been expelled without anyone left to say so.
+        self.note_awake();
         if self.was_paused {
             self.start_afresh("it was paused for longer than its TTL").await;
         }

@@ -43,11 +43,12 @@ impl Job for Adopting {
 }
 
 impl Directory {
-    pub(super) fn join(&mut self, request: Join) -> Result<Message> {
-        for &id in request.expelled.iter().filter(|id| **id != NodeId::NONE) {
-            let is_meant = |member: &Member| [member.info.id, member.tier.unvouched].contains(&id);
+    pub(super) fn join(&mut self, mut request: Join) -> Result<Message> {
+        request.expelled.retain(|id| *id != NodeId::NONE);
+        self.recovery.learn_of_expulsions(&request.expelled);
+        for id in &request.expelled {
+            let is_meant = |member: &Member| [member.info.id, member.tier.unvouched].contains(id);
             self.expel_with_disks(|_, member| is_meant(member), "an earlier master expelled it");
-            self.recovery.note_expelled(id);
         }
         if self.recovery.learn_of_removals(request.removal_epoch) {
             self.expel_the_outdated();

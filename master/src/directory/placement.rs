@@ -21,7 +21,7 @@ pub(super) enum Unplaced {
     Paused(Aside),
 }
 
-/// Bytes on each node. They count as claimed until they are given to [`Directory::give_back`].
+/// Bytes on each node, the last being the one that evicts. They count as claimed until they are given to [`Directory::give_back`].
 pub(super) type Aside = Vec<(NodeId, u64)>;
 
 /// The nodes in the order that one batch tries them. It is fixed for the batch, which so lands on few.
@@ -36,8 +36,6 @@ pub(super) struct Plan {
     by_age: Option<Ranking<(usize, Rank)>>,
     /// By slot, the least footprint that it was found to have no room for, and the verdict on that.
     refused: HashMap<usize, (u64, Status)>,
-    /// The slot on which the eviction for its next value has paused.
-    paused_on: Option<usize>,
     /// What this batch has claimed. What others have will be evictable once they commit.
     claimed_bytes: SmallVec<[(NodeId, u64); 2]>,
 }
@@ -89,7 +87,7 @@ impl Directory {
         }
         let (by_age, refused, claimed_bytes) = Default::default();
         let (departures, by_room) = (self.members.departures(), Ranking::new(roomy));
-        Plan { departures, by_room, full, by_age, refused, paused_on: None, claimed_bytes }
+        Plan { departures, by_room, full, by_age, refused, claimed_bytes }
     }
 
     /// Plans again if a node has departed since the batch's last slice.
@@ -101,12 +99,19 @@ impl Directory {
 
     /// Sets room aside on as many nodes as were asked for, or as have any. Nothing is evicted while some
     /// other node has room. Nor unless the value then fits, if one slice of victims can show that.
-    pub(super) fn place(&mut self, plan: &mut Plan, request: &Claim, size: u64) -> Result<Slots, Unplaced> {
+    /// `paused_on` has begun to evict for this value.
+    pub(super) fn place(
+        &mut self,
+        plan: &mut Plan,
+        request: &Claim,
+        size: u64,
+        paused_on: Option<NodeId>,
+    ) -> Result<Slots, Unplaced> {
         let (needed, replicas) = (footprint(size), request.replicas.into());
         let by_room = (0..).map_while(|position| plan.by_room.get(position));
         let mut slots: Slots =
             by_room.filter(|slot| self.free_bytes(*slot) >= needed).take(replicas).collect();
-        let (mut verdict, mut position, paused_on) = (Status::NoSpace, 0, plan.paused_on.take());
+        let (mut verdict, mut position) = (Status::NoSpace, 0);
         while slots.len() < replicas
             && let Some(slot) = self.by_age(plan, request).get(position)
         {
@@ -118,13 +123,12 @@ impl Directory {
                 Ok(true) => slots.push(slot),
                 Ok(false) => {
                     slots.push(slot);
-                    plan.paused_on = Some(slot);
                     return Err(Unplaced::Paused(self.set_aside(&slots, needed)));
                 }
                 Err(status) => {
                     verdict = if status == Status::Busy { status } else { verdict };
                     // Its victims have gone in vain, as those of the other nodes might.
-                    if paused_on == Some(slot) {
+                    if paused_on == Some(self.members[slot].info.id) {
                         break;
                     }
                 }

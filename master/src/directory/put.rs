@@ -3,7 +3,9 @@
 use std::mem::take;
 
 use kvferry_memory::footprint;
-use kvferry_wire::{Claim, Commit, Error, ErrorKind, Message, Pin, Result, Status, Statuses, Value, Version};
+use kvferry_wire::{
+    Claim, Commit, Error, ErrorKind, Message, NodeId, Pin, Result, Status, Statuses, Value, Version,
+};
 
 use super::catalog::{FOREVER, Key};
 use super::claims::OpenClaim;
@@ -33,7 +35,9 @@ struct Claiming {
 impl Job for Claiming {
     fn step(&mut self, directory: &mut Directory) -> Option<(Message, Awaited)> {
         let Self { request, done, plan, paused, reply } = self;
+        let mut paused_on = None;
         if let Some((hash, aside)) = paused.take() {
+            paused_on = aside.last().map(|(node, _)| *node);
             directory.paused_keys.remove(&hash);
             directory.give_back(aside);
         }
@@ -46,7 +50,7 @@ impl Job for Claiming {
             let name = (!request.groups.is_empty()).then(|| request.groups.get(at));
             let group = name.filter(|name| !name.is_empty()).map(|name| directory.catalog.key(name).hash);
             let size = request.sizes[at];
-            match directory.claim_one(request, plan, key, size, group) {
+            match directory.claim_one(request, plan, key, size, group, paused_on.take()) {
                 Ok((version, slots)) => reply.on(Value { version, size }, &slots, &directory.members),
                 Err(Unplaced::Refused(status)) => reply.nowhere(status),
                 Err(Unplaced::Paused(aside)) => {
@@ -136,6 +140,7 @@ impl Directory {
         key: Key<'_>,
         size: u64,
         group: Option<u64>,
+        paused_on: Option<NodeId>,
     ) -> Result<(Version, Slots), Unplaced> {
         if !plan.has_nodes() {
             return Err(Unplaced::Refused(Status::Busy));
@@ -153,7 +158,7 @@ impl Directory {
         if rivals.count() >= most_rivals || self.paused_keys.contains(&key.hash) {
             return Err(Unplaced::Refused(Status::Busy));
         }
-        let placed = self.place(plan, request, size);
+        let placed = self.place(plan, request, size, paused_on);
         if matches!(placed, Err(Unplaced::Refused(Status::NoSpace))) {
             self.totals.refused.add(size);
             self.note_fault("a put found no room: the pool is leased or pinned, or every node is too small");

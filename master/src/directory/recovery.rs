@@ -144,6 +144,23 @@ impl Recovery {
         }
     }
 
+    /// A node's list may lag behind this one. Names before the first that both have push no others off it, and nor
+    /// does a full list that shares none.
+    pub(super) fn learn_of_expulsions(&mut self, theirs: &[NodeId]) {
+        let unrelated = if theirs.len() as u64 == limits::EXPULSIONS { theirs.len() } else { 0 };
+        let first_shared = theirs.iter().position(|node| self.expelled.contains(node));
+        let (older, newer) = theirs.split_at(first_shared.unwrap_or(unrelated));
+        let newer: Vec<_> = newer.iter().copied().filter(|node| !self.expelled.contains(node)).collect();
+        for node in older.iter().rev() {
+            if (self.expelled.len() as u64) < limits::EXPULSIONS && !self.expelled.contains(node) {
+                self.expelled.push_front(*node);
+                // Whoever knows less than this is told the whole list.
+                self.news += self.expelled.len() as u64;
+            }
+        }
+        newer.into_iter().for_each(|node| self.note_expelled(node));
+    }
+
     /// Counts the changes to the [`legacy`](Self::legacy).
     pub(super) fn news(&self) -> u64 {
         self.news

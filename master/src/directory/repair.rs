@@ -8,6 +8,8 @@ use std::cmp::Reverse;
 use kvferry_wire::{Draining, NodeId, Pin, Result, limits};
 use smallvec::SmallVec;
 
+use super::errands::Errands;
+use super::members::Standing;
 use super::room::Victims;
 use super::{Directory, Millis, SLICE};
 
@@ -94,10 +96,10 @@ impl Directory {
         if self.repairs.pass.is_some() || !self.opening.is_over() || self.members.next_departed().is_some() {
             return;
         }
-        let is_calm = !self.members.any_joining()
-            && self.members.present().all(|(slot, member)| {
-                member.errands.as_ref().is_none_or(|errands| errands.is_idle() || self.is_late(slot))
-            });
+        let is_calm = self.members.present().all(|(slot, member)| {
+            let is_idle = member.errands.as_ref().is_none_or(Errands::is_idle);
+            (is_idle && member.standing != Standing::Joining) || self.is_late(slot)
+        });
         let is_awaited = |drain: &Option<Drain>| drain.as_ref().is_some_and(|drain| drain.stranded.is_none());
         let for_drain = self.members.present().any(|(_, member)| is_awaited(&member.drain));
         let repairs = &mut self.repairs;
@@ -159,11 +161,17 @@ impl Directory {
         self.members.is_present(slot) && self.members[slot].drain.is_none()
     }
 
+    /// The copies that stay. One that is on its way to a late node may never arrive.
+    fn staying(&self, entry: u32) -> usize {
+        let is_sure = |slot| !self.is_late(slot) || self.catalog.sources(entry).any(|source| source == slot);
+        self.catalog.holders(entry).filter(|slot| self.stays(*slot) && is_sure(*slot)).count()
+    }
+
     /// Until every node has had time to come back, only what the leaving ones hold is copied. What has been
     /// evicted to a disk is not worth another's memory.
     fn lacks_copies(&self, entry: u32) -> bool {
         let holders = || self.catalog.holders(entry);
-        holders().filter(|slot| self.stays(*slot)).count() < self.catalog.wanted(entry).into()
+        self.staying(entry) < self.catalog.wanted(entry).into()
             && !self.catalog.is_on_any_disk(entry)
             && (holders().count() as u64) < limits::REPLICAS
             && self.catalog.sources(entry).any(|slot| self.members.is_present(slot))
@@ -178,8 +186,12 @@ impl Directory {
         {
             return;
         }
-        let staying = self.catalog.holders(entry).filter(|slot| self.stays(*slot)).count();
         let safe = self.catalog.sources(entry).filter(|slot| self.stays(*slot)).count();
+        // A late node is waited for if it is the value's only hope.
+        let staying = match safe {
+            0 => self.catalog.holders(entry).filter(|slot| self.stays(*slot)).count(),
+            _ => self.staying(entry),
+        };
         for slot in self.catalog.sources(entry) {
             if let Some(Drain { tally: Some(tally), .. }) = &mut self.members[slot].drain {
                 tally.moving += u64::from(safe < staying);

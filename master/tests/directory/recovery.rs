@@ -76,6 +76,50 @@ fn an_expelled_node_cannot_bring_its_values_to_this_master_or_the_next() {
 }
 
 #[test]
+fn a_list_of_expulsions_that_lags_pushes_no_newer_name_off_a_full_one() {
+    let mut master = replicated(&["key"]);
+    master.nodes.get_mut(&1).unwrap().expelled = (100..100 + limits::EXPULSIONS).map(NodeId).collect();
+    master.restart();
+    assert!(master.join(1) && master.join(2));
+    master.pass(TTL);
+    master.freeze(2, true);
+    master.pass(TTL + 1000);
+    master.ask::<Statuses>(Remove { keys: keys(&["key"]), force: false });
+    master.restart();
+    assert!(master.join(1) && !master.join(2));
+    assert!(!master.has("key"));
+}
+
+#[test]
+fn a_drain_does_not_wait_for_a_dead_nodes_expulsion() {
+    let mut master = Harness::new(&[4096]);
+    master.put(claim(&["key"], 64));
+    for (id, capacity) in [(2, 8192), (3, 4096)] {
+        master.nodes.insert(id, Node::running_errands(capacity));
+        master.join(id);
+    }
+    master.freeze(2, true);
+    master.ask::<Draining>(Drain { node: NodeId(1) });
+    assert_eq!(master.nodes[&3].errand, 0);
+    master.pass(TTL / 2);
+    master.ask::<Draining>(Drain { node: NodeId(1) });
+    assert_eq!(master.nodes[&3].errand, 1);
+}
+
+#[test]
+fn a_drain_waits_for_a_late_node_that_is_its_only_hope() {
+    let mut master = Harness::new(&[4096]);
+    master.put(claim(&["key"], 64));
+    master.nodes.insert(2, Node::running_errands(4096));
+    master.join(2);
+    master.freeze(2, true);
+    for _ in 0..5 {
+        assert!(!master.ask::<Draining>(Drain { node: NodeId(1) }).is_done);
+        master.pass(TTL / 6);
+    }
+}
+
+#[test]
 fn a_master_that_was_paused_does_not_blame_its_nodes() {
     let mut master = replicated(&["key"]);
     master.now += 5 * TTL;
