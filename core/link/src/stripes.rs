@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use futures_util::future::{Either, join_all};
-use kvferry_shard::note_call;
+use kvferry_shard::{Core, note_call};
 use kvferry_wire::limits::KIB;
 
 use crate::Network;
@@ -38,11 +38,11 @@ impl Network {
         if bytes < 2 * LEAST_STRIPE_BYTES {
             return join_all(jobs.map(|job| job())).await;
         }
-        let first = self.home_shard();
+        let (first, core) = (self.home_shard(), Core::current());
         // This thread would only wait, so it takes one job itself and spares a wake-up.
         let start = |(index, job): (usize, J)| match index {
             0 => Either::Left(job()),
-            _ => Either::Right(self.shards.run(first + index, job)),
+            _ => Either::Right(self.shards.run(first + index, beside(core, job))),
         };
         join_all(jobs.enumerate().map(start)).await
     }
@@ -53,8 +53,10 @@ impl Network {
         F: Future<Output = ()> + 'static,
         J: FnOnce() -> F + Send + 'static,
     {
-        let first = self.home_shard();
-        (1..self.stripes(bytes).len()).for_each(|index| self.shards.spawn(first + index, job()));
+        let (first, core) = (self.home_shard(), Core::current());
+        for index in 1..self.stripes(bytes).len() {
+            self.shards.spawn(first + index, beside(core, job()));
+        }
     }
 
     /// A shard's own number. Any other thread keeps to one, whose connections are then warm, and threads differ.
@@ -62,5 +64,13 @@ impl Network {
         static THREADS: AtomicUsize = AtomicUsize::new(0);
         thread_local!(static HOME: usize = THREADS.fetch_add(1, Relaxed));
         self.shards.current().unwrap_or_else(|| HOME.with(|home| *home) % self.shards.count())
+    }
+}
+
+/// A job that shares the core of the thread that it is to help would only take turns with it.
+fn beside<F>(core: Core, job: impl FnOnce() -> F) -> impl FnOnce() -> F {
+    move || {
+        core.leave();
+        job()
     }
 }

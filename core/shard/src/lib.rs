@@ -17,6 +17,7 @@
 
 mod aside;
 mod blocking;
+mod cores;
 mod descriptors;
 mod driver;
 mod fork;
@@ -41,6 +42,7 @@ mod variables;
 
 pub use aside::aside;
 pub use blocking::block_on;
+pub use cores::Core;
 pub use descriptors::{descriptor_limit, raise_descriptor_limit};
 pub use driver::Driver;
 pub use fork::{Descriptor, Process};

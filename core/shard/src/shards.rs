@@ -7,7 +7,6 @@ use std::thread;
 
 use futures_channel::oneshot;
 use kvferry_wire::{Error, Result, limits};
-use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use crate::driver::{Driver, Runner};
 use crate::fork::Process;
@@ -139,7 +138,7 @@ fn start_thread(index: usize, driver: Driver, pinned: bool) -> Result<Arc<Mailbo
     let inbox = mailbox.clone();
     let body = move || {
         block_signals();
-        if pinned && let Err(cause) = pin_to_core(index) {
+        if pinned && let Err(cause) = crate::cores::pin(index) {
             tracing::warn!("shard {index} is not pinned to a core: {cause}");
         }
         let runner = Runner::new(driver, inbox);
@@ -151,13 +150,4 @@ fn start_thread(index: usize, driver: Driver, pinned: bool) -> Result<Arc<Mailbo
     };
     thread::Builder::new().name(format!("kvferry-{index}")).spawn(body).map_err(|cause| failed(&cause))?;
     started.recv().map_err(|_| failed(&"its executor panicked"))?.map_or(Ok(mailbox), Err)
-}
-
-fn pin_to_core(index: usize) -> std::io::Result<()> {
-    let allowed = sched_getaffinity(None)?;
-    let cores: Vec<_> = (0..CpuSet::MAX_CPU).filter(|core| allowed.is_set(*core)).collect();
-    let mut one = CpuSet::new();
-    // The offset keeps the servers of one host from all starting at the first core.
-    one.set(cores[(std::process::id() as usize + index) % cores.len()]);
-    Ok(sched_setaffinity(None, &one)?)
 }
