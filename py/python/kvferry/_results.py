@@ -43,12 +43,23 @@ def fetch(
     asked = list(keys)
     results = yield from step(operation, timeout)
     if Location in map(type, results):
-
-        def load(keys: list[Key], found: list[Location], left: float) -> Steps[list[bytes | Error | None]]:
-            return step(client.fetch_located(keys, found), left)
-
-        yield from load_located(client, asked, intent, results, load, deadline)
+        yield from fetch_rest(client, asked, intent, results, deadline)
     return cast("list[bytes | Error | None]", results)
+
+
+def fetch_rest(
+    client: Client,
+    keys: Sequence[Key],
+    intent: Intent,
+    results: list[bytes | Location | Error | None],
+    deadline: float,
+) -> Steps[None]:
+    """Gets the values that a fetch has only located."""
+
+    def load(keys: list[Key], found: list[Location], left: float) -> Steps[list[bytes | Error | None]]:
+        return step(client.fetch_located(keys, found), left)
+
+    return load_located(client, keys, intent, results, load, deadline)
 
 
 def load_located(

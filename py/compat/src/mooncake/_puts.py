@@ -16,7 +16,13 @@ _USUAL = put_options(DEFAULT, 0)
 
 class Puts(Connection):
     def put(self, key: str, value: Buffer, config: ReplicateConfig = DEFAULT) -> int:
-        return self._put([key], lambda: Memory.of([value]), config)[0]
+        # `_put` without its closures, which are a twentieth of a small call.
+        try:
+            options = _USUAL if config is DEFAULT else put_options(config, 1)
+            [failure] = self._core().put([key], Memory.of([value]), False, *options).wait(self._timeout)
+        except Error as error:
+            return _codes.report(error)
+        return _codes.OK if failure is None else _codes.report(failure)
 
     def put_parts(self, key: str, *parts: Buffer, config: ReplicateConfig = DEFAULT) -> int:
         return self._put([key], lambda: Memory.of([parts]), config)[0]
