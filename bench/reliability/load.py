@@ -44,7 +44,7 @@ def _blank(buffers: list[memoryview]) -> None:
 class Worker:
     """Has keys of its own, and so knows which values each may have.
 
-    It blanks its buffers as soon as a call returns, so that any later use of them shows.
+    It blanks its buffers as soon as a put or a failed get returns, so that any later use of them shows.
     """
 
     def __init__(self, store: kvferry.Store, name: str) -> None:
@@ -58,22 +58,29 @@ class Worker:
     def run(self, stop: threading.Event) -> None:
         while not stop.is_set():
             numbers = self._random.sample(range(_KEYS), self._random.randint(1, _MOST_KEYS))
-            action = self._random.choices([self._get, self._put, self._put_new, self._remove], [10, 5, 3, 1])[
-                0
-            ]
+            actions = [self._get_into, self._get, self._put, self._put_new, self._remove]
+            (action,) = self._random.choices(actions, [7, 3, 5, 3, 1])
             action([f"{self._name}/{number}" for number in numbers], self._random.choice(_TIMEOUTS))
 
-    def _get(self, keys: list[str], timeout: float) -> None:
+    def _get_into(self, keys: list[str], timeout: float) -> None:
         slots = self._slots[: len(keys)]
         sizes = self._call(lambda: self._store.get_into_batch(keys, slots, timeout=timeout), timeout)
         if sizes is None:
             self._check_left_alone(slots)
         for key, slot, size in zip(keys, slots, sizes or [], strict=False):
-            if size is not None:
-                (stamp,) = _STAMP.unpack_from(slot)
-                self.counts["bytes checked"] += size
-                self.counts["wrong"] += bytes(slot[:size]) != _value(stamp) or stamp not in self._allowed[key]
-            self.counts["misses" if size is None else "hits"] += 1
+            self._check(key, None if size is None else bytes(slot[:size]))
+
+    def _get(self, keys: list[str], timeout: float) -> None:
+        values = self._call(lambda: self._store.get_batch(keys, timeout=timeout), timeout)
+        for key, value in zip(keys, values or [], strict=False):
+            self._check(key, value)
+
+    def _check(self, key: str, value: bytes | None) -> None:
+        self.counts["misses" if value is None else "hits"] += 1
+        if value is not None:
+            (stamp,) = _STAMP.unpack_from(value)
+            self.counts["bytes checked"] += len(value)
+            self.counts["wrong"] += value != _value(stamp) or stamp not in self._allowed[key]
 
     def _check_left_alone(self, slots: list[memoryview]) -> None:
         _blank(slots)
