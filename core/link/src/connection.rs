@@ -117,6 +117,9 @@ impl Connection {
         payload: &[Source<'_>],
     ) -> Result<()> {
         self.doing = Some("sending");
+        if let Some(socket) = self.stream.socket() {
+            socket.expect_payload(payload.iter().map(Source::length).sum(), pipe.is_none());
+        }
         let (mut head, mut payload, mut window) = (head, Cursor::new(payload), Vec::new());
         while !head.is_empty() || !payload.is_done() {
             window.clear();

@@ -16,6 +16,7 @@
 //! it safe to race a transfer against a deadline and then hand the buffers back.
 
 mod aside;
+mod backlog;
 mod blocking;
 mod cores;
 mod descriptors;

@@ -10,6 +10,7 @@ use std::os::fd::{AsFd, AsRawFd, RawFd};
 use io_uring::opcode;
 use io_uring::types::Fd;
 
+use crate::backlog::Backlog;
 use crate::fork::Descriptor;
 use crate::piece::{Piece, Sink, Source};
 use crate::reactor::{Io, Reactor};
@@ -32,6 +33,7 @@ pub struct Socket {
     is_mid_message: Cell<bool>,
     /// Whether it was a send, whose answer cannot be there yet.
     has_just_sent: Cell<bool>,
+    backlog: Backlog,
 }
 
 impl Socket {
@@ -42,7 +44,13 @@ impl Socket {
             registered: Cell::new(false),
             is_mid_message: Cell::new(false),
             has_just_sent: Cell::new(false),
+            backlog: Backlog::default(),
         })
+    }
+
+    /// Sizes a TCP socket's buffer for a payload that is about to be copied or spliced into it.
+    pub fn expect_payload(&self, bytes: u64, is_copied: bool) {
+        self.backlog.suit(&self.socket, bytes, is_copied);
     }
 
     /// Sends some of the bytes, and gives their number.
