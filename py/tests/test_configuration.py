@@ -61,6 +61,21 @@ def test_every_flag_is_a_setting(words, required):
     assert given <= set(re.findall(r"(?m) --([\w-]+)$", result.stdout)), result.stderr
 
 
+@pytest.mark.parametrize(
+    ("config", "flag"),
+    [
+        ({"bind": LOOPBACK}, "--host"),
+        ({"host": LOOPBACK}, "--host"),
+        ({"port": 6000}, "--port"),
+        ({"master": f"etcd://{LOOPBACK}:2379"}, "--etcd"),
+        ({"master": LOOPBACK, "host": LOOPBACK, "port": 6000}, None),
+    ],
+)
+def test_a_master_warns_of_a_nodes_setting_that_seems_meant_for_it(tmp_path, config, flag):
+    said = run(*MASTER, "--config", save(tmp_path / "master.json", config), "--print-config").stderr
+    assert re.findall(r"the master does not use it; .* (--\w+)", said) == ([flag] if flag else [])
+
+
 def test_one_file_serves_a_master_and_its_node(processes, tmp_path, spare_port):
     master = f"{LOOPBACK}:{spare_port}"
     config = {"master_server_address": master, "master_host": LOOPBACK, "no_admin": True, "lease": "0s"}

@@ -8,8 +8,8 @@ use clap::parser::ValueSource;
 use clap::{ArgMatches, Parser};
 use kvferry_wire::Result;
 
-use crate::settings::{ALL, LEND, MASTER};
-use crate::{Config, Environment, Layer, Origin, Reader, Setting, Value};
+use crate::settings::{ALL, BIND, ETCD, HOST, LEND, MASTER, MASTER_HOST, MASTER_PORT, PORT};
+use crate::{Config, Environment, Layer, Origin, Problem, Reader, Setting, Value};
 
 /// The flags that make a command a server for [`parse_command`].
 #[derive(clap::Args)]
@@ -56,6 +56,9 @@ pub fn parse_command<P: Parser>(
     });
     config.check()?;
     config.problems().iter().for_each(|warning| eprintln!("warning: {warning}"));
+    if server == Reader::Master {
+        not_for_the_master(&config).for_each(|warning| eprintln!("warning: {warning}"));
+    }
     config.apply_to_process();
     for entry in config.entries().filter(|entry| is_lacking(entry.setting)) {
         words.extend(entry.setting.flag.and_then(|flag| match &entry.value {
@@ -70,6 +73,23 @@ pub fn parse_command<P: Parser>(
     // A reader that has seen enough may close the pipe.
     let _ = std::io::stdout().write_all(config.to_table().as_bytes());
     Ok(None)
+}
+
+/// Other programs' settings that were probably meant for the master, which lacks its own.
+fn not_for_the_master(config: &Config) -> impl Iterator<Item = Problem> {
+    let has_nodes = config.entry(&MASTER).is_some();
+    let has_etcd = config.server(&MASTER).is_some_and(|master| master.scheme.is_some());
+    let mistakes = [
+        (&BIND, &MASTER_HOST, true),
+        (&HOST, &MASTER_HOST, !has_nodes),
+        (&PORT, &MASTER_PORT, !has_nodes),
+        (&MASTER, &ETCD, has_etcd),
+    ];
+    mistakes.into_iter().filter_map(|(given, own, is_likely)| {
+        let entry = config.entry(given).filter(|_| is_likely && config.entry(own).is_none())?;
+        let message = format!("the master does not use it; give it {}, or --{}", own.name, own.flag?);
+        Some(Problem::warning(entry.origin.clone(), message))
+    })
 }
 
 fn given_text(matches: &ArgMatches, flag: &str) -> Option<String> {

@@ -7,8 +7,8 @@ use kvferry_memory::ByteSize;
 use kvferry_wire::{Error, Result};
 
 use crate::settings::{
-    ADMIN_HOST, ADMIN_PORT, ALL, CONFIG_PATH, FORCE_RDMA, FORCE_TCP, HOST, NO_ADMIN, PORT, PROTOCOL, TOKEN,
-    TOKEN_FILE, TRANSPORT,
+    ADMIN_HOST, ADMIN_PORT, ALL, CONFIG_PATH, FORCE_RDMA, FORCE_TCP, HOST, MASTER_HOST, MASTER_PORT,
+    NO_ADMIN, PORT, PROTOCOL, TOKEN, TOKEN_FILE, TRANSPORT,
 };
 use crate::{Entry, Environment, Layer, Origin, Problem, Reader, Server, Setting, Value};
 
@@ -26,10 +26,13 @@ impl Config {
             let is_open =
                 |setting| !config.effective.entries.iter().any(|earlier| excludes(earlier, setting));
             entries.retain(|entry| overrules_a_flag(entry) || is_open(entry.setting));
-            let has_port = config.entry(&PORT).is_some();
+            let ports = [(&HOST, &PORT), (&MASTER_HOST, &MASTER_PORT), (&ADMIN_HOST, &ADMIN_PORT)];
+            let have_ports = ports.map(|(host, port)| config.entry(port).map(|_| host));
             for mut entry in entries {
                 // A port in the host would win over the one that was given before it.
-                if let (true, Value::Address(host)) = (has_port && entry.setting == &HOST, &mut entry.value) {
+                if let (true, Value::Address(host)) =
+                    (have_ports.contains(&Some(entry.setting)), &mut entry.value)
+                {
                     host.port = 0;
                 }
                 config.set(entry);

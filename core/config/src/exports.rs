@@ -47,20 +47,28 @@ impl Shell<'_> {
             let value;
             (value, rest) = self.value(after).map_or_else(|why| (Err(why), ""), |it| (Ok(it.0), it.1));
             self.assigned.insert(name.to_owned(), value.clone());
-            self.pairs.push(Pair::new(line, name, value.map(Written::One)));
+            self.pairs.push(Pair::new(line, name, value.clone().map(Written::One)));
+            if value.is_err() {
+                self.refuse_assignments(line, after, "the value before it cannot be read");
+            }
         }
     }
 
     /// A setting that is mentioned here was meant to be set, so it must not be lost quietly.
     fn pass_over(&mut self, line: usize, command: &str) {
         let (first, rest) = split_name(command);
-        if !first.is_empty() && !self.assigned.contains_key(first) && !rest.is_empty() {
+        // The program's name differs from the variable's only in case.
+        let is_program = first.is_empty() || first == "mooncake_master";
+        if !is_program && !self.assigned.contains_key(first) && !rest.is_empty() {
             self.pairs.push(Pair::new(line, first, Err("it has no =; write it as NAME=value".into())));
         }
-        let words = command.split_whitespace().take_while(|word| !word.starts_with('#'));
+        self.refuse_assignments(line, command, "it is set inside a command, and none is run");
+    }
+
+    fn refuse_assignments(&mut self, line: usize, text: &str, why: &str) {
+        let words = text.split_whitespace().take_while(|word| !word.starts_with('#'));
         for (name, _) in words.filter_map(assignment).take(MOST_PAIRS) {
-            let why = "it is set inside a command, and none is run; give it a line of its own";
-            self.pairs.push(Pair::new(line, name, Err(why.into())));
+            self.pairs.push(Pair::new(line, name, Err(format!("{why}; give it a line of its own"))));
         }
     }
 
@@ -80,8 +88,11 @@ impl Shell<'_> {
                 (_, '`') => return Err(needs_a_shell()),
                 (_, '$') => rest = self.expand(rest, &mut value)?,
                 (None, ';') if ends_value(rest) => break,
-                // A shell would stop at any space, but `4 GiB` and `NAME = value` have one meaning only.
+                (None, '~') if value.trim().is_empty() => return Err(needs_a_shell()),
                 (None, _) if c.is_whitespace() && ends_value(rest) => break,
+                (None, _) if c.is_whitespace() && !goes_on(&value) => {
+                    return Err("more follows it; put it in quotes, or give it a line of its own".into());
+                }
                 (None, _) if c.is_whitespace() => {
                     value.push(' ');
                     rest = rest.trim_start();
@@ -122,6 +133,11 @@ impl Shell<'_> {
 
 fn needs_a_shell() -> String {
     "only a shell can compute it; write the value itself, or source the file and name none".into()
+}
+
+/// A shell would stop at any space, but `4 GiB`, `a, b` and `NAME = value` have one meaning only.
+fn goes_on(value: &str) -> bool {
+    value.ends_with(',') || value.trim().chars().all(|c| c.is_ascii_digit() || c == '.')
 }
 
 fn ends_value(rest: &str) -> bool {

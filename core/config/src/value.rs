@@ -158,7 +158,7 @@ fn devices(text: &str) -> Option<Vec<String>> {
     }
     let mut names = Vec::new();
     for name in lists.iter().flat_map(|list| list.split(',')).map(|name| name.trim().to_owned()) {
-        if !name.is_empty() && !names.contains(&name) {
+        if !["", "auto-discovery"].contains(&name.as_str()) && !names.contains(&name) {
             names.push(name);
         }
     }

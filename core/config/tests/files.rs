@@ -61,6 +61,12 @@ fn both_forms_give_the_same_typed_values() {
 }
 
 #[test]
+fn auto_discovery_names_no_device() {
+    let with = |devices| values(edited(STORE, ("mlx5_0,mlx5_1", devices)));
+    assert_eq!(with("auto-discovery"), with(""));
+}
+
+#[test]
 fn encodings_and_line_ends_change_nothing_but_are_noted() {
     for text in [STORE, EXPORTS] {
         let marked = format!("\u{feff}{text}");
@@ -114,6 +120,8 @@ fn exports_as_people_write_them() {
         ("\nexport ", " \\\n  "),
         ("MOONCAKE_PROTOCOL", "mooncake_protocol"),
         ("4294967296", "4 GiB"),
+        ("\"mlx5_0,mlx5_1\"", "mlx5_0, mlx5_1"),
+        ("export MOONCAKE_LOCAL", "mooncake_master --port 50051 &\nexport MOONCAKE_LOCAL"),
         ("cache:", "$HEAD:"),
         ("cache:50001", "${HEAD}:${UNSET:-50001}"),
         ("export MOONCAKE_MASTER=\"cache", "AT=cache\nexport MOONCAKE_MASTER=\"$AT"),
@@ -151,6 +159,14 @@ fn an_error_has_the_line_and_the_cause() {
         (EXPORTS, ("node-1", "$NAME"), "line 1: it uses $NAME, which is not set"),
         (EXPORTS, ("SIZE=", "SIZE "), "line 5: it has no ="),
         (EXPORTS, ("export MOONCAKE_MASTER", "true && export MOONCAKE_MASTER"), "line 6: it is set inside a"),
+        (
+            EXPORTS,
+            ("export MOONCAKE_MASTER", "export A=$A:/lib MOONCAKE_MASTER"),
+            "line 6: the value before it",
+        ),
+        (EXPORTS, (EXPORTS, "KVFERRY_DISK=/nvme && true"), "line 1: more follows it"),
+        (EXPORTS, (EXPORTS, "KVFERRY_DISK=/nvme; echo done"), "line 1: more follows it"),
+        (EXPORTS, (EXPORTS, "KVFERRY_DISK=~/cache"), "line 1: only a shell can compute it"),
         (EXPORTS, (EXPORTS, "master: cache"), "f: it has no setting"),
     ];
     for (text, edit, expected) in cases {
@@ -217,6 +233,14 @@ fn flags_win_over_the_environment_and_that_over_files_of_which_the_last_wins() {
     assert_eq!(found(&SOFT_PIN), Some(("1m".into(), in_file(0, 1, "soft_pin"))));
     assert_eq!(found(&HOST), Some(("h".into(), in_file(0, 1, "host"))));
     assert_eq!(found(&ADMIN_PORT), None);
+}
+
+#[test]
+fn a_flag_wins_over_the_port_in_a_files_host() {
+    for (host, port) in [(&HOST, &PORT), (&MASTER_HOST, &MASTER_PORT), (&ADMIN_HOST, &ADMIN_PORT)] {
+        let config = Config::of([Layer::of_flag(port, "2"), layer(format!(r#"{{"{}": "h:1"}}"#, host.name))]);
+        assert_eq!(config.value(host).unwrap().to_string(), "h");
+    }
 }
 
 #[test]
