@@ -3,9 +3,11 @@
 from types import SimpleNamespace
 
 import torch
+from vllm.lora.request import LoRARequest
 from vllm.v1.kv_cache_interface import FullAttentionSpec
 
 from kvferry import InvalidArgumentError
+from kvferry.vllm._scheduler import _prompt
 from kvferry.vllm._settings import Options, check_model
 
 
@@ -25,3 +27,8 @@ def verdict(settings=None, non_causal=False, **model):
         return Options.of(config).store.transport
     except InvalidArgumentError as error:
         return str(error)
+
+
+def handoff_prompt(adapter_path):
+    rest = {"num_prompt_tokens": 1, "prompt_token_ids": [7], "mm_features": None, "cache_salt": None}
+    return _prompt(SimpleNamespace(lora_request=LoRARequest("adapter", 1, adapter_path), **rest))

@@ -9,3 +9,4 @@ def test_options_that_would_give_wrong_output(lab):
         assert "sleep mode" in vllm.verdict({"transport": "rdma"}, enable_sleep_mode=True)
         assert "causal" in vllm.verdict(non_causal=True)
         assert "pooling" in vllm.verdict(pooler_config=True, is_prefix_caching_supported=False)
+        assert vllm.handoff_prompt("/v1") == vllm.handoff_prompt("/v1") != vllm.handoff_prompt("/v2")

@@ -115,6 +115,27 @@ async def test_many_at_once_and_then_on_the_same_connections(pair):
 
 
 @with_pair()
+async def test_the_connections_to_a_sender_that_has_restarted_are_closed(pair):
+    async def hand_over():
+        pair.offer().publish(0, [5], EVERY_LAYER)
+        await pair.receive([0])
+        return pair.receiver._idle[pair.sender.address][0]
+
+    old = await hand_over()
+    await pair.sender.close()
+    # As the end of its process would.
+    next(task for task in asyncio.all_tasks() if task.get_coro().__name__ == "_serve").cancel()
+    while old.is_open:
+        await asyncio.sleep(0.001)
+    pair.source, theirs = cache(seed=2)
+    pair.sender = Sender(LOOPBACK, theirs, "same", PATIENCE)
+    await pair.sender.start()
+    new = await hand_over()
+    assert list(pair.receiver._idle.values()) == [[new]]
+    assert old._writer.is_closing()
+
+
+@with_pair()
 async def test_bytes_do_not_count_if_the_blocks_were_given_up_during_the_last_read(pair):
     offer, read = pair.offer(), pair.receiver._engine.read_async
 

@@ -60,9 +60,9 @@ def prefilling(workers, first=lambda: None):
     return answer
 
 
-def start(processes, prefill, decode):
+def start(processes, prefill, decode, *options):
     return processes.listening(
-        command("kvferry-proxy"), "--port", "0", "--prefill", *prefill, "--decode", *decode
+        command("kvferry-proxy"), "--port", "0", "--prefill", *prefill, "--decode", *decode, *options
     )
 
 
@@ -114,9 +114,16 @@ def test_without_a_prefill_decode_computes(processes, serve, refusing, answer):
     assert ask(proxy) == (200, None)
 
 
-def test_a_batch_of_prompts_goes_straight_to_decode(processes, serve):
+def test_a_frozen_prefill_is_given_up_and_named(processes, serve, taken):
+    proxy = start(processes, [f"http://{taken}"], [serve().url], "--prefill-timeout", "0.2")
+    assert ask(proxy) == (200, None)
+    eventually(lambda: f"{taken} failed: no answer within the --prefill-timeout of 0.2 s" in proxy.log)
+
+
+@pytest.mark.parametrize("body", [{"prompt": ["a", "b"]}, {"prompt": "a", "n": 2}])
+def test_several_sequences_go_straight_to_decode(processes, serve, body):
     prefill = serve(["worker"])
-    assert ask(start(processes, [prefill.url], [serve().url]), {"prompt": ["a", "b"]}) == (200, None)
+    assert ask(start(processes, [prefill.url], [serve().url]), body) == (200, None)
     assert not prefill.bodies
 
 
@@ -144,5 +151,6 @@ def test_bad_input(processes, refusing, taken):
     assert "not JSON" in ask(proxy, b"{")[1]["error"]["message"]
     assert ask(proxy, [])[0] == 400
     assert "is not a URL" in run(command("kvferry-proxy"), "--prefill", "host:1", "--decode", url).stderr
+    assert "not a positive number" in run(command("kvferry-proxy"), "--prefill-timeout", "0").stderr
     clash = run(command("kvferry-proxy"), "--prefill", url, "--decode", url, "--port", str(port_of(taken)))
     assert (clash.returncode, f"cannot listen on {taken}" in clash.stderr) == (1, True)

@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import contextlib
 import logging
+import math
 import signal
 import socket
 import sys
@@ -66,15 +67,18 @@ def _error(status: int, message: str) -> web.Response:
     return web.json_response({"error": {"message": message, "code": status}}, status=status)
 
 
-def _has_one_prompt(body: dict[str, Any]) -> bool:
+def _is_one_sequence(body: dict[str, Any]) -> bool:
+    """A hand-off has one reader."""
     prompt = body.get("prompt")
-    return not isinstance(prompt, list) or len(prompt) < 2 or isinstance(prompt[0], int)
+    has_one_prompt = not isinstance(prompt, list) or len(prompt) < 2 or isinstance(prompt[0], int)
+    return has_one_prompt and body.get("n") in (None, 1)
 
 
 class _Proxy:
-    def __init__(self, session: aiohttp.ClientSession, prefill: Sequence[str], decode: Sequence[str]) -> None:
-        self._session = session
-        self._prefill, self._decode = [_Server(it) for it in prefill], [_Server(it) for it in decode]
+    def __init__(self, session: aiohttp.ClientSession, options: argparse.Namespace) -> None:
+        self._session, self._prefill_timeout = session, options.prefill_timeout
+        self._prefill = [_Server(it) for it in options.prefill]
+        self._decode = [_Server(it) for it in options.decode]
 
     async def complete(self, request: web.Request) -> web.StreamResponse:
         try:
@@ -91,7 +95,7 @@ class _Proxy:
         for server in _ranked(self._decode):
             with server.busy():
                 try:
-                    if body is not None and _has_one_prompt(body) and "kv_transfer_params" not in body:
+                    if body is not None and _is_one_sequence(body) and "kv_transfer_params" not in body:
                         answer = await self._split(request, body, server)
                     else:
                         answer = await self._send(request, body, server)
@@ -131,17 +135,23 @@ class _Proxy:
         short = {field: value for field, value in body.items() if field not in dropped}
         short |= {"max_tokens": 1, "n": 1, "stream": False}
         short["kv_transfer_params"] = {"do_remote_decode": True, "kvferry_id": name}
+
+        async def ask() -> dict[str, Any] | None:
+            async with await self._send(request, short, server) as answer:
+                if 400 <= answer.status < 500:
+                    return None
+                answer.raise_for_status()
+                params: dict[str, Any] = (await answer.json())["kv_transfer_params"]
+                server.workers = params["kvferry_workers"]
+                return params
+
         try:
             with server.busy():
-                async with await self._send(request, short, server) as answer:
-                    if 400 <= answer.status < 500:
-                        return None
-                    answer.raise_for_status()
-                    params: dict[str, Any] = (await answer.json())["kv_transfer_params"]
-                    server.workers = params["kvferry_workers"]
-                    return params
-        except _FAILURES as error:
+                return await asyncio.wait_for(ask(), self._prefill_timeout)
+        except aiohttp.ClientError as error:
             server.failed(error)
+        except asyncio.TimeoutError:
+            server.failed(f"no answer within the --prefill-timeout of {self._prefill_timeout:g} s")
         except (KeyError, TypeError, ValueError):
             server.failed("it gave no hand-off; it needs KVFerryConnector with the kv_role 'kv_producer'")
         return None
@@ -185,7 +195,7 @@ def _discard(task: "asyncio.Task[aiohttp.ClientResponse]") -> None:
         task.result().close()
 
 
-async def _serve(listener: socket.socket, prefill: Sequence[str], decode: Sequence[str]) -> None:
+async def _serve(listener: socket.socket, options: argparse.Namespace) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
@@ -194,7 +204,7 @@ async def _serve(listener: socket.socket, prefill: Sequence[str], decode: Sequen
         timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS),
         cookie_jar=aiohttp.DummyCookieJar(),
     ) as session:
-        proxy = _Proxy(session, prefill, decode)
+        proxy = _Proxy(session, options)
         app = web.Application(client_max_size=_BODY_BYTES)
         app.add_routes(
             [web.post(path, proxy.complete) for path in ("/v1/completions", "/v1/chat/completions")]
@@ -215,6 +225,13 @@ def _url(text: str) -> str:
     return text.rstrip("/")
 
 
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < (seconds := float(text)) < math.inf:
+            return seconds
+    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
+
+
 def main() -> int:
     example = "Example: kvferry-proxy --prefill http://p1:8000 --decode http://d1:8000"
     parser = argparse.ArgumentParser("kvferry-proxy", description=__doc__, epilog=example)
@@ -222,6 +239,8 @@ def main() -> int:
         parser.add_argument(f"--{role}", type=_url, nargs="+", action="extend", required=True, metavar="URL")
     parser.add_argument("--host", default="127.0.0.1", help="where to listen (default: %(default)s)")
     parser.add_argument("--port", type=int, default=8000, help="default: %(default)s")
+    patience = "after which the decode server computes the prompt itself (default: %(default)s)"
+    parser.add_argument("--prefill-timeout", type=_seconds, default=300, metavar="SECONDS", help=patience)
     options = parser.parse_args()
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     try:
@@ -230,5 +249,5 @@ def main() -> int:
     except (OSError, OverflowError) as error:
         print(f"kvferry-proxy: cannot listen on {options.host}:{options.port}: {error}", file=sys.stderr)
         return 1
-    asyncio.run(_serve(listener, options.prefill, options.decode))
+    asyncio.run(_serve(listener, options))
     return 0

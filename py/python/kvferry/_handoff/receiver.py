@@ -89,11 +89,19 @@ class Receiver:
             if (channel := self._idle[address].pop()).is_open:
                 return channel
             channel.close()
-        del self._idle[address]
+        self._close_stale()
         try:
             return await asyncio.wait_for(self._open(*_native.parse_address(address)), _CONNECT_SECONDS)
         except asyncio.TimeoutError:
             raise HandoffError(f"no connection within {_CONNECT_SECONDS} s") from None
+
+    def _close_stale(self) -> None:
+        """A sender that has restarted has another port, so nothing asks for its old channels again."""
+        for address, channels in list(self._idle.items()):
+            while channels and not channels[-1].is_open:
+                channels.pop().close()
+            if not channels:
+                del self._idle[address]
 
     async def _open(self, host: str, port: int) -> Channel:
         channel = Channel(*await asyncio.open_connection(host, port))

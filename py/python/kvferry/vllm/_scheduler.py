@@ -270,7 +270,8 @@ def _name(given: object) -> str:
 
 
 def _prompt(request: Any) -> str:
-    adapter = request.lora_request and request.lora_request.lora_name
+    # A name can be pointed at other weights.
+    adapter = request.lora_request and (request.lora_request.lora_name, request.lora_request.lora_path)
     media = [feature.identifier for feature in request.mm_features or ()]
     return fingerprint(
         request.num_prompt_tokens, request.prompt_token_ids, adapter, media, request.cache_salt
