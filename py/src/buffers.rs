@@ -234,7 +234,7 @@ impl Memory {
     }
 }
 
-fn total_size(pieces: &[Range]) -> u64 {
+pub(crate) fn total_size(pieces: &[Range]) -> u64 {
     pieces.iter().fold(0, |size, piece| size.saturating_add(piece.length))
 }
 

@@ -17,6 +17,7 @@ mod operation;
 mod owners;
 mod runtime;
 mod store;
+mod warnings;
 
 use pyo3::prelude::*;
 
@@ -43,6 +44,8 @@ mod _native {
     use crate::operation::{Inbox, Operation, Pending};
     #[pymodule_export]
     use crate::store::{Client, Location, Master, Node};
+    #[pymodule_export]
+    use crate::warnings::warn;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -98,12 +101,6 @@ mod _native {
     fn warn_of_strangers(server: &str) {
         crate::runtime::start_logging();
         kvferry_link::warn_of_strangers(server);
-    }
-
-    #[pyfunction]
-    fn warn(message: &str) {
-        crate::runtime::start_logging();
-        kvferry_shard::warn_throttled!("{}", message.replace(char::is_control, " "));
     }
 
     #[pyfunction]

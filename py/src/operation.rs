@@ -10,7 +10,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyList;
 use rustix::event::{EventfdFlags, eventfd};
 
-use crate::buffers::Memory;
+use crate::buffers::{Memory, total_size};
 use crate::errors::{OrRaise, exception};
 use crate::interpreter::is_interrupted;
 use crate::runtime::duration;
@@ -99,6 +99,14 @@ fn unless_signalled<T>(py: Python<'_>, outcome: Result<T>) -> PyResult<T> {
 
 #[pymethods]
 impl Operation {
+    /// The bytes of the caller's memory that it has yet to use.
+    #[getter]
+    fn size(&self) -> u64 {
+        let work = self.0.lock();
+        let memory = work.as_ref().and_then(|work| work.memory.as_ref());
+        memory.map_or(0, |memory| total_size(memory.get().pieces()))
+    }
+
     fn wait<'py>(&self, py: Python<'py>, timeout: f64) -> PyResult<Bound<'py, PyAny>> {
         let Work { inner, memory } = self.take(timeout)?;
         run_here(py, inner)?(py, memory.as_ref().map(Py::get))

@@ -1,11 +1,26 @@
 """The `mooncake` package's return codes, which its callers compare with exact numbers."""
 
+import mmap
+import time
+
 import pytest
 
 import kvferry
 from mooncake.engine import TransferEngine
 from mooncake.store import MooncakeDistributedStore, ReplicateConfig, SoftPinAction
-from support import KIB, LOOPBACK, MIB, address_of, eventually, initialized, noise, port_of, promptly
+from support import (
+    KIB,
+    LOOPBACK,
+    MIB,
+    address_of,
+    eventually,
+    initialized,
+    noise,
+    port_of,
+    promptly,
+    run,
+    script,
+)
 
 P2P = "P2PHANDSHAKE"
 
@@ -270,6 +285,39 @@ def test_asynchronous_batches(initiator, target):
     outside = initiator.batch_transfer_async_read(peer, [at, at], [base, base - 1], [1, 1])
     assert end_of(initiator, outside) == -1
     assert initiator.batch_transfer_async_read(peer, [at], [], [4]) == 0
+
+
+def test_a_failure_that_repeats_hides_no_other_from_the_log(refusing):
+    source = f"""
+        from support import address_of, initialized
+        from mooncake.engine import TransferEngine
+        engine, room = initialized(), bytearray(4)
+        for _ in range(20):
+            engine.transfer_check_status(99)
+        engine.transfer_sync_read("{refusing}", address_of(room), 4096, 4)
+        for number in range(8):
+            TransferEngine().initialize("{LOOPBACK}", "{P2P}", f"new{{number}}", "auto-discovery")
+    """
+    log = run(*script(source)).stderr
+    assert 5 <= log.count("there is no batch 99") < 20
+    assert refusing in log
+    assert log.count("is not one of kvferry's") == 8
+    # A list of devices would have it explain why there is no RDMA.
+    assert "instead of RDMA" not in log
+
+
+def test_a_large_transfer_gets_a_second_more_for_each_gb(taken, monkeypatch):
+    monkeypatch.setenv("MC_TRANSFER_TIMEOUT", "0.01")
+    engine, room = initialized(), mmap.mmap(-1, 300_000_000)
+    here, size = address_of(room), len(room)
+    for call in (
+        lambda: engine.transfer_sync_read(taken, here, 4096, size),
+        lambda: engine.batch_transfer_sync_read(taken, [here], [4096], [size]),
+        lambda: end_of(engine, engine.batch_transfer_async_read(taken, [here], [4096], [size])),
+    ):
+        started = time.monotonic()
+        assert call() < 0
+        assert time.monotonic() - started >= 0.3
 
 
 def test_mc_transfer_timeout_is_the_deadline(target, monkeypatch):

@@ -43,7 +43,7 @@ impl Throttle {
     const WINDOW: Duration = Duration::from_secs(10);
     const LINES: u64 = 5;
 
-    #[allow(clippy::new_without_default)] // It is only made for statics.
+    #[allow(clippy::new_without_default)] // Statics need it to be const.
     pub const fn new() -> Self {
         Self(Mutex::new(None))
     }

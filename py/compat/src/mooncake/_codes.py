@@ -38,7 +38,7 @@ _CODES: dict[type[kvferry.Error], int] = {
 def report(error: kvferry.Error) -> int:
     """A code cannot carry the cause, so that is logged."""
     if not isinstance(error, kvferry.LeasedError):
-        _native.warn(str(error))
+        _native.warn(error)
     return next((code for kind, code in _CODES.items() if isinstance(error, kind)), INTERNAL_ERROR)
 
 

@@ -52,7 +52,7 @@ class MooncakeHostMemAllocator:
         try:
             block = allocate(size, mmap.mmap)
         except Error as error:
-            _native.warn(str(error))
+            _native.warn(error)
             return 0
         address = address_of(block)
         _blocks[address] = block

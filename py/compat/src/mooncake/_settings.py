@@ -67,7 +67,8 @@ def wish(protocol: str, devices: str) -> Wish:
     name = protocol.strip().lower()
     if name not in _TRANSPORTS:
         warn_once(f"protocol {protocol!r} is not one of kvferry's; using RDMA where it works, and else TCP")
-    return _TRANSPORTS.get(name, "auto"), devices.split(","), True
+    named = [] if devices.strip() == "auto-discovery" else devices.split(",")
+    return _TRANSPORTS.get(name, "auto"), named, True
 
 
 def join_address(host: str, port: int) -> str:
@@ -94,4 +95,4 @@ def listen(host: str, port: int, bounds: dict[str, int], start: Callable[[str], 
 
 @functools.cache
 def warn_once(message: str) -> None:
-    _native.warn(message)
+    _native.warn(message, throttled=False)

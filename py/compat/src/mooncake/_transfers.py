@@ -17,6 +17,8 @@ T = TypeVar("T")
 
 FAILED = -1
 _TIMED_OUT = -2
+# Mooncake adds this to a deadline, and the loaders of weights rely on it.
+_SECONDS_PER_BYTE = 1e-9
 
 _Ints = Sequence[int]
 #: Anything with the buffer protocol that holds 64-bit integers.
@@ -45,7 +47,7 @@ def code_of(call: Callable[[], object], special: tuple[type[Exception], int] | N
     try:
         call()
     except Error as error:
-        _native.warn(str(error))
+        _native.warn(error)
         return special[1] if special and isinstance(error, special[0]) else FAILED
     return 0
 
@@ -256,6 +258,9 @@ class Transfers:
             raise ClosedError("the engine is not initialized")
         return self._started
 
+    def _timeout_for(self, size: int) -> float:
+        return self._timeout + size * _SECONDS_PER_BYTE
+
     def _ask(self, peer: str, call: Callable[[_native.Engine, str], T]) -> T:
         inner = self._inner()
         try:
@@ -271,8 +276,10 @@ class Transfers:
         def transfer(engine: _native.Engine, address: str) -> None:
             # Made first, so that a bad note fails before any byte moves.
             note = notify and engine.notify(address, notify.name, notify.msg)
-            deadline = time.monotonic() + self._timeout
-            plan(engine, address).wait(self._timeout)
+            operation = plan(engine, address)
+            timeout = self._timeout_for(operation.size)
+            deadline = time.monotonic() + timeout
+            operation.wait(timeout)
             if note:
                 note.wait(max(0.0, deadline - time.monotonic()))
 
@@ -281,12 +288,12 @@ class Transfers:
     def _move_one(self, write: bool, peer: str, local: int, remote: int, length: int) -> int:
         """`_wait` without its closures, which are a tenth of a small call."""
         try:
-            inner = self._inner()
-            inner._core.transfer_one(write, inner._address_of(peer), local, remote, length, self._timeout)
+            inner, timeout = self._inner(), self._timeout_for(length)
+            inner._core.transfer_one(write, inner._address_of(peer), local, remote, length, timeout)
         except Error as error:
             if self._started is not None:
                 self._started._doubt(peer)
-            _native.warn(str(error))
+            _native.warn(error)
             return FAILED
         return 0
 
@@ -294,7 +301,8 @@ class Transfers:
         batch_id = next(self._batch_ids)
 
         def start(engine: _native.Engine, address: str) -> None:
-            self._batches[batch_id] = peer, Transfer(plan(engine, address).start(self._timeout))
+            operation = plan(engine, address)
+            self._batches[batch_id] = peer, Transfer(operation.start(self._timeout_for(operation.size)))
 
         return 0 if code_of(lambda: self._ask(peer, start)) else batch_id
 

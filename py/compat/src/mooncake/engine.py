@@ -26,7 +26,7 @@ def _value(call: Callable[[], _T], failed: _T) -> _T:
     try:
         return call()
     except Error as error:
-        _native.warn(str(error))
+        _native.warn(error)
         return failed
 
 
