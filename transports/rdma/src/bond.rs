@@ -78,6 +78,10 @@ impl Bond {
         self.look(|traffic| traffic.open_rails().next().is_some())
     }
 
+    pub(crate) fn has_had_rails(&self) -> bool {
+        self.look(|traffic| traffic.has_had_rails)
+    }
+
     /// One of its queues has had an event.
     pub(crate) fn signal(&self) {
         self.has_event.store(true, SeqCst);

@@ -69,13 +69,20 @@ pub(crate) enum Phase {
 pub(crate) struct State {
     pub(crate) phase: Phase,
     pub(crate) known: Option<Arc<Acquaintance>>,
-    /// What calls fail with while there is no rail.
+    /// What calls fail with until there has been a rail.
     pub(crate) refusal: Option<Error>,
     /// Whether the settings of either end rule out a quiet turn to TCP.
     pub(crate) insists: bool,
     pub(crate) used: Instant,
     /// When the last round of tries ended, or was asked for.
     pub(crate) tried: Instant,
+}
+
+impl State {
+    /// Either end may have made a rail, and lost it again, since the keeper last looked.
+    pub(crate) fn review_refusal(&mut self) {
+        self.refusal.take_if(|_| self.known.as_ref().is_some_and(|known| known.bond.has_had_rails()));
+    }
 }
 
 pub(crate) struct Contact {
@@ -110,6 +117,7 @@ impl Contact {
         let (mut state, time) = (self.state.lock(), now());
         let is_due = time - state.used >= TRUSTED;
         state.used = if is_due { time } else { state.used };
+        state.review_refusal();
         let is_lost =
             state.phase == Phase::Absent && !state.known.as_ref().is_some_and(|known| known.bond.has_rails());
         if is_lost || (is_due && self.peer.has_hung_up()) {

@@ -45,7 +45,6 @@ struct History {
     possible: usize,
     /// How many the log has last told of.
     reported: Option<usize>,
-    has_had_rails: bool,
     faults: u64,
     last_fault: Option<Instant>,
 }
@@ -68,15 +67,11 @@ impl Keeper {
     pub(crate) async fn keep(mut self) {
         while !self.endpoint.forget_if_idle(&self.contact, IDLE_LIMIT) {
             let (known, phase) = {
-                let state = self.contact.state.lock();
+                let mut state = self.contact.state.lock();
+                state.review_refusal();
                 (state.known.clone(), state.phase)
             };
             known.iter().for_each(|known| known.bond.renew_lease());
-            // The peer may have made them.
-            if known.as_ref().is_some_and(|known| known.bond.has_rails()) {
-                self.history.has_had_rails = true;
-                self.contact.update(|state| state.refusal = None);
-            }
             let outcome = match known.filter(|known| phase == Phase::Settled && self.is_whole(known)) {
                 Some(known) => known.sever(&self.step(), Terms::default()).await,
                 None => self.mend().await,
@@ -116,12 +111,11 @@ impl Keeper {
             return or(self.contact.bell.wait(), sleep(pause)).await;
         };
         let pause = if self.is_whole(&known) { RENEWAL } else { self.backoff.next_pause() };
-        let pause = if self.history.has_had_rails { pause } else { pause * HOPELESS };
-        let had = known.bond.look(|traffic| traffic.open_rails().count());
-        let is_news = |count| count < had || (count > 0 && !self.history.has_had_rails);
-        let lost = async {
-            Some(known.bond.until(|now| is_news(now.open_rails().count()).then_some(now.faults)).await)
-        };
+        let (had, has_had_any) =
+            known.bond.look(|traffic| (traffic.open_rails().count(), traffic.has_had_rails));
+        let pause = if has_had_any { pause } else { pause * HOPELESS };
+        let is_news = |now: &Traffic| now.open_rails().count() < had || now.has_had_rails != has_had_any;
+        let lost = async { Some(known.bond.until(|now| is_news(now).then_some(now.faults)).await) };
         let other = async {
             or(self.contact.bell.wait(), sleep(pause)).await;
             None
@@ -155,9 +149,8 @@ impl Keeper {
         let failure = findings
             .first_failure
             .unwrap_or_else(|| "the two ends have no active ports of one kind".to_owned());
-        self.history.has_had_rails |= known.bond.has_rails();
         let mut refusal = None;
-        if !self.history.has_had_rails {
+        if !known.bond.has_had_rails() {
             let working =
                 if is_pinned { self.round(&known, &ours, &theirs, true).await?.working } else { Vec::new() };
             refusal = self.wrong_pin(&working, &failure).or_else(|| self.strictly(&failure));

@@ -38,6 +38,8 @@ pub(crate) struct Traffic {
     pub(crate) scrap: Vec<Fittings>,
     /// Set when a rail has come or gone, or a recall was answered.
     pub(crate) has_news: bool,
+    /// Whether a rail has ever been open, however briefly.
+    pub(crate) has_had_rails: bool,
     /// How many open rails have failed.
     pub(crate) faults: u64,
     /// For each of our ports, the last rail that failed there and why.
@@ -106,6 +108,7 @@ impl Traffic {
             Some(Cargo::Chunk { job, .. }) => self.jobs[job].landed(),
             Some(Cargo::Proof { is_trial }) => {
                 (rail.stage, self.has_news) = (if is_trial { Stage::Tried } else { Stage::Open }, true);
+                self.has_had_rails |= !is_trial;
                 if !is_trial && rail.post_notice(Notice::Proven, now).is_err() {
                     let id = rail.id;
                     self.close(id, Closing::Fault(NOT_POSTED));
@@ -118,7 +121,7 @@ impl Traffic {
     fn hear(&mut self, index: usize, notice: Notice) {
         match notice {
             Notice::Proven if self.rails[index].stage == Stage::Awaiting => {
-                (self.rails[index].stage, self.has_news) = (Stage::Open, true);
+                (self.rails[index].stage, self.has_news, self.has_had_rails) = (Stage::Open, true, true);
             }
             Notice::Proven => {}
             Notice::Sever(id) => {

@@ -38,6 +38,8 @@ pub struct State {
     pub moved: HashMap<u8, u64>,
     /// Requests that came with a key to nothing.
     pub stale_keys: u64,
+    /// Notices that have been polled. The first on a rail shows that both ends have opened it.
+    pub heard: usize,
     /// For benchmarks: requests complete without a look at them.
     pub is_instant: bool,
     /// Writes on their way, each with its queue and its bytes.
@@ -321,9 +323,10 @@ impl Queue for Pair {
     }
 
     fn poll(&mut self, into: &mut Vec<Completion>) {
-        into.extend(
-            self.card.switch.0.lock().queues.get_mut(&self.number).expect("it is open").completions.drain(..),
-        );
+        let State { queues, heard, .. } = &mut *self.card.switch.0.lock();
+        let completions = &mut queues.get_mut(&self.number).expect("it is open").completions;
+        *heard += completions.iter().filter(|completion| matches!(completion, Completion::Word(_))).count();
+        into.extend(completions.drain(..));
     }
 
     fn arm(&mut self) {

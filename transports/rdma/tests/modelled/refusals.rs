@@ -28,18 +28,35 @@ fn a_refused_call_has_the_rails_tried_again() {
     assert!(mended.elapsed() < Duration::from_secs(4));
 }
 
+fn tcp_serves_once_the_cables_are_cut(switch: &Switch, near: &Engine, far: &Engine) {
+    let (local, remote) = (Memory::new(), Memory::new());
+    far.register(remote.region()).unwrap();
+    set_all(switch, Cable::Cut);
+    for _ in 0..3 {
+        near.write(far.address(), local.whole(), remote.ranges()).wait().unwrap();
+    }
+}
+
 #[test]
 fn rails_that_the_peer_has_made_end_a_refusal() {
     let switch = Arc::default();
     let [near, far] = refused_engines(&switch);
     assert_eq!(far.is_direct(near.address()).wait(), Ok(true));
-    eventually(|| switch.queues() == 2 * usize::from(CABLES));
-    let (local, remote) = (Memory::new(), Memory::new());
-    far.register(remote.region()).unwrap();
+    eventually(|| switch.0.lock().heard > 0);
+    tcp_serves_once_the_cables_are_cut(&switch, &near, &far);
+}
+
+#[test]
+fn a_rail_that_is_lost_within_its_round_of_tries_ends_a_refusal() {
+    let switch = Arc::default();
+    let [near, far] = [1, 2].map(|host| strict_engine(&switch, host));
     set_all(&switch, Cable::Cut);
-    for _ in 0..3 {
-        near.write(far.address(), local.whole(), remote.ranges()).wait().unwrap();
-    }
+    near.is_direct(far.address()).wait().unwrap_err();
+    // The next round waits on the first cable, while the second has its rail.
+    switch.set(0, Cable::Stuck);
+    switch.set(1, Cable::Whole);
+    eventually(|| near.is_direct(far.address()).wait() == Ok(true));
+    tcp_serves_once_the_cables_are_cut(&switch, &near, &far);
 }
 
 #[test]
