@@ -27,6 +27,8 @@ const OPTIONS: [&str; 4] = ["--lease", "20ms", "--node-ttl", "2s"];
 /// Between the batches that are put beside the lookups: 100,000 keys a second.
 const PUT_GAP: Duration = Duration::from_micros(2560);
 const PROBE_GAP: Duration = Duration::from_micros(500);
+/// A virtual machine stalls as it gives the last master's memory back to its host, some seconds later.
+const SETTLING: Duration = Duration::from_secs(10);
 const SPELL: Duration = Duration::from_millis(1500);
 /// The kinds of lookup take turns, and each one's median counts.
 const ROUNDS: u32 = 5;
@@ -70,6 +72,7 @@ pub fn run_grouped() -> Result<()> {
 }
 
 fn measure(size: u64, is_grouped: bool) -> Result<Figures> {
+    sleep(SETTLING);
     beside_master(&OPTIONS, |process, master| {
         Pool { master, size, is_grouped, written: 0.into() }.measure(process)
     })
