@@ -5,6 +5,7 @@ import json
 import os
 import re
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -41,6 +42,18 @@ def test_help_has_an_example_and_version_is_the_packages(name):
     assert (helped.returncode, version.returncode) == (0, 0)
     assert "Example" in helped.stdout
     assert kvferry.__version__ in version.stdout
+
+
+@pytest.mark.parametrize(
+    ("options", "pinned"), [("--shards=2", 2), ("--shards=1", 0), ("--shards=2 --no-pin", 0)]
+)
+def test_a_server_pins_its_shards_if_it_has_several(processes, options, pinned):
+    if len(os.sched_getaffinity(0)) == 1:
+        pytest.skip("it needs two cores")
+    threads = Path(f"/proc/{processes.master(*options.split()).popen.pid}/task").iterdir()
+    shards = [int(it.name) for it in threads if re.fullmatch(r"kvferry-\d+\n", (it / "comm").read_text())]
+    masks = [os.sched_getaffinity(shard) for shard in shards]
+    assert masks and len({min(mask) for mask in masks if len(mask) == 1}) == pinned
 
 
 @pytest.mark.parametrize(

@@ -21,16 +21,21 @@ impl Core {
     /// While no core is idle, Linux wakes a thread on its waker's, even if the others only poll.
     pub fn leave(self) {
         let is_shared = sched_getcpu() == self.number && thread::current().id() != self.thread;
-        if !is_shared || self.number >= CpuSet::MAX_CPU {
-            return;
+        if is_shared {
+            move_on();
         }
-        let Ok(allowed) = sched_getaffinity(None) else { return };
-        let mut others = allowed;
-        others.unset(self.number);
-        if others.count() > 0 && sched_setaffinity(None, &others).is_ok() {
-            // It fails only if the cores have been taken from the process meanwhile.
-            let _ = sched_setaffinity(None, &allowed);
-        }
+    }
+}
+
+/// Moves this thread to another of its cores, if it has one.
+pub(crate) fn move_on() {
+    let core = sched_getcpu();
+    let Some(allowed) = sched_getaffinity(None).ok().filter(|_| core < CpuSet::MAX_CPU) else { return };
+    let mut others = allowed;
+    others.unset(core);
+    if others.count() > 0 && sched_setaffinity(None, &others).is_ok() {
+        // It fails only if the cores have been taken from the process meanwhile.
+        let _ = sched_setaffinity(None, &allowed);
     }
 }
 

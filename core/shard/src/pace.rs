@@ -1,4 +1,4 @@
-//! When a thread polls, yields its core or sleeps. Nothing here reads a clock.
+//! When a thread polls, yields its core, leaves it or sleeps. Nothing here reads a clock.
 //!
 //! Waking a thread costs as much as a round trip, so a thread polls before it sleeps. It yields meanwhile, or it
 //! would hold up the peer that it waits for when they share a core. While there are small calls, a thread with bulk
@@ -6,6 +6,9 @@
 //!
 //! Linux yields only within a cgroup or session. Beside a peer in another, as in another container, polling keeps the
 //! core from the very thread that would bring work. A shard that sees signs of that sleeps at once for a while.
+//!
+//! A shard on its caller's core cannot finish one request while the caller makes the next, and Linux sees no reason to
+//! part two threads that are both always ready. So the shard moves on by itself.
 
 use std::time::{Duration, Instant};
 
@@ -29,6 +32,12 @@ const SOON_AFTER: Duration = Duration::from_micros(160);
 /// Of the last 16 polls. One is chance.
 const MOST_HOLDUPS: u32 = 2;
 const POLLING_PAUSE: Duration = Duration::from_millis(50);
+/// Small calls follow each other sooner. Batches do not, and gain nothing from a move.
+const SMALL_CALL_GAP: Duration = Duration::from_micros(120);
+/// If so many of the last 16 small calls came just as another thread's turn ended, that thread makes them.
+const MOST_HANDOVERS: u32 = 12;
+/// It bounds the cost of moving where every core has a caller.
+const LEAST_STAY: Duration = Duration::from_millis(10);
 
 /// Whether something happened on each of the last 16 occasions.
 #[derive(Default)]
@@ -57,6 +66,9 @@ pub(crate) struct Pace {
     shared: History,
     /// When another thread last had it.
     shared_at: Instant,
+    /// The polls that ended with another thread's turn.
+    handovers: History,
+    moves_from: Instant,
 }
 
 impl Pace {
@@ -70,7 +82,7 @@ impl Pace {
     }
 
     fn new(now: Instant, is_shard: bool) -> Self {
-        let (brief_waits, losses, holdups, shared) = Default::default();
+        let (brief_waits, losses, holdups, shared, handovers) = Default::default();
         Self {
             poll: BRIEF_POLL,
             brief_waits,
@@ -82,6 +94,8 @@ impl Pace {
             holdups,
             shared,
             shared_at: now,
+            handovers,
+            moves_from: now,
         }
     }
 
@@ -117,8 +131,19 @@ impl Pace {
         self.working_since = now;
     }
 
+    /// Whether the thread should move to another core, which it is then taken to do.
+    pub(crate) fn moves_on(&mut self, now: Instant) -> bool {
+        let moves = self.handovers.times() >= MOST_HANDOVERS && now >= self.moves_from;
+        if moves {
+            (self.handovers, self.moves_from) = (History::default(), now + LEAST_STAY);
+        }
+        moves
+    }
+
     fn judge_poll(&mut self, idle_since: Instant, now: Instant) {
         let has_shared = self.shared_at > idle_since;
+        let was_last_yield = has_shared && self.shared_at == self.working_since;
+        self.handovers.note(was_last_yield && now - idle_since < SMALL_CALL_GAP);
         let is_holdup = !has_shared && (self.poll..self.poll + SOON_AFTER).contains(&(now - idle_since));
         self.shared.note(has_shared);
         self.holdups.note(is_holdup);
@@ -190,6 +215,33 @@ mod tests {
         assert!(polls_after(Pace::of_caller, true, &held_up));
         for other in [BRIEF_POLL, LONG_POLL + SOON_AFTER] {
             assert!(polls_after(Pace::of_shard, true, &[other; 8]));
+        }
+    }
+
+    /// How often it moves in `spell`, if each piece of work comes after yields of these lengths.
+    fn moves_in(spell: Duration, make: fn(Instant) -> Pace, yields: &[Duration]) -> u32 {
+        let start = Instant::now();
+        let (mut pace, mut time, mut moves) = (make(start), start, 0);
+        while time - start < spell {
+            let idle_since = time;
+            for length in yields {
+                pace.yielded(time, time + *length);
+                time += *length;
+            }
+            pace.found_work(idle_since, time);
+            moves += u32::from(pace.moves_on(time));
+        }
+        moves
+    }
+
+    #[test]
+    fn a_shard_leaves_the_core_that_its_small_calls_come_from_but_not_too_often() {
+        let (spell, brief) = (3 * LEAST_STAY, OTHERS_TURN / 10);
+        assert_eq!(moves_in(spell, Pace::of_shard, &[brief, OTHERS_TURN]), 3);
+        assert_eq!(moves_in(OTHERS_TURN * (MOST_HANDOVERS - 1), Pace::of_shard, &[OTHERS_TURN]), 0);
+        assert_eq!(moves_in(spell, Pace::of_caller, &[OTHERS_TURN]), 0);
+        for elsewhere_or_large in [&[brief][..], &[OTHERS_TURN, brief], &[SMALL_CALL_GAP]] {
+            assert_eq!(moves_in(spell, Pace::of_shard, elsewhere_or_large), 0);
         }
     }
 }

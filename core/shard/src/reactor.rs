@@ -10,9 +10,9 @@ use crate::mailbox::{Mail, Mailbox};
 use crate::pace::Pace;
 use crate::readiness::Readiness;
 use crate::ring::Ring;
-use crate::small_calls;
 use crate::task::{Task, Tasks};
 use crate::time::{Timers, now};
+use crate::{cores, small_calls};
 
 thread_local!(static CURRENT: RefCell<Option<Rc<Reactor>>> = const { RefCell::new(None) });
 
@@ -117,7 +117,11 @@ impl Reactor {
 
     fn resume(&self, idle_since: Instant, time: Instant, has_waited: bool) {
         if has_waited {
-            self.pace.borrow_mut().found_work(idle_since, time);
+            let mut pace = self.pace.borrow_mut();
+            pace.found_work(idle_since, time);
+            if pace.moves_on(time) {
+                cores::move_on();
+            }
         } else if self.pace.borrow().gives_way(time) && small_calls::are_about(time) {
             self.give_way(time);
         }

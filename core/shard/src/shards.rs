@@ -20,6 +20,7 @@ const MOST_SHARDS: u64 = 256;
 pub struct ShardConfig {
     pub count: NonZero<usize>,
     /// Keep each shard on a core of its own. It suits servers, not guests in another program.
+    /// A lone shard has no other to keep clear of, and stays free to leave a busy core.
     pub pinned: bool,
     /// `None` leaves the choice to a probe.
     pub driver: Option<Driver>,
@@ -69,7 +70,7 @@ impl Shards {
     fn start_on(driver: Driver, config: &ShardConfig) -> Result<Self> {
         let mut threads = Threads { mailboxes: Vec::new(), driver, process: Process::current() };
         for index in 0..config.count.get() {
-            threads.mailboxes.push(start_thread(index, driver, config.pinned)?);
+            threads.mailboxes.push(start_thread(index, driver, config.pinned && config.count.get() > 1)?);
         }
         Ok(Self(Arc::new(threads)))
     }
