@@ -8,7 +8,7 @@ mkdir -p "$root"
 cd "$root"
 python=$root/vllm/bin/python
 
-uv_pip() { uv/bin/uv pip "$1" --quiet --native-tls "${@:2}"; }
+uv_pip() { uv/bin/uv pip "$1" --quiet --system-certs "${@:2}"; }
 
 once() {
   [ ! -e ".$1" ] || return 0
@@ -20,7 +20,7 @@ once() {
 base() {
   rm -rf uv vllm
   python3 -m venv uv
-  uv/bin/pip install --quiet uv
+  uv/bin/pip install --quiet 'uv==0.14.*'
   micromamba create --quiet --yes --prefix "$root/vllm" -c conda-forge \
     python=3.11 'pytorch=2.13.0=cpu_mkl*' 'torchvision=*=cpu*' libnuma pip
   uv_pip install -p "$python" 'cmake<4' ninja setuptools-scm setuptools-rust wheel jinja2 packaging regex
