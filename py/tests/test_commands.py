@@ -53,7 +53,8 @@ def test_a_server_pins_its_shards_if_it_has_several(processes, options, pinned):
     threads = Path(f"/proc/{processes.master(*options.split()).popen.pid}/task").iterdir()
     shards = [int(it.name) for it in threads if re.fullmatch(r"kvferry-\d+\n", (it / "comm").read_text())]
     masks = [os.sched_getaffinity(shard) for shard in shards]
-    assert masks and len({min(mask) for mask in masks if len(mask) == 1}) == pinned
+    assert masks
+    assert len({min(mask) for mask in masks if len(mask) == 1}) == pinned
 
 
 @pytest.mark.parametrize(
