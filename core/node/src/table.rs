@@ -1,6 +1,7 @@
 //! What a node holds. It owns no socket and reads no clock.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 use std::sync::Arc;
 
 use kvferry_memory::{Allocation, Pool};
@@ -50,6 +51,22 @@ struct Arriving {
     object: Listed,
     /// The start and end of each part that has, in order.
     received: SmallVec<[(u64, u64); 2]>,
+}
+
+impl Arriving {
+    fn completes_with(&mut self, Range { start, end }: Range<u64>) -> bool {
+        let (parts, whole) = (&mut self.received, (0, self.object.0.memory.size()));
+        if (start, end) == whole {
+            return true;
+        }
+        parts.insert(parts.partition_point(|other| other.0 < start), (start, end));
+        parts.dedup_by(|next, last| {
+            let touches = next.0 <= last.1;
+            last.1 = if touches { last.1.max(next.1) } else { last.1 };
+            touches
+        });
+        parts[..] == [whole]
+    }
 }
 
 pub(crate) enum Admission {
@@ -129,17 +146,7 @@ impl Table {
         else {
             return if self.sealed.get(version).is_some_and(is_same) { Status::Ok } else { Status::Revoked };
         };
-        let parts = &mut arriving.received;
-        parts.insert(
-            parts.partition_point(|other| other.0 < part.offset),
-            (part.offset, part.offset + part.length),
-        );
-        parts.dedup_by(|next, last| {
-            let touches = next.0 <= last.1;
-            last.1 = if touches { last.1.max(next.1) } else { last.1 };
-            touches
-        });
-        if parts[..] == [(0, object.memory.size())]
+        if arriving.completes_with(part.offset..part.offset + part.length)
             && let Some(whole) = self.arriving.remove(version)
         {
             self.sealed.insert(version, whole.object);

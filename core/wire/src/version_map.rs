@@ -1,22 +1,30 @@
 //! An ordered map by version.
 //!
 //! A batch's versions are neighbours, so they are kept in runs. The tree of those is small enough to stay in the
-//! caches, and unlike a hash table it never stops to grow.
+//! caches, and unlike a hash table it never stops to hash everything anew.
 
-use std::collections::BTreeMap;
-use std::collections::btree_map::Entry;
+use std::cell::Cell;
+use std::collections::{BTreeMap, VecDeque};
+
+use slab::Slab;
 
 use crate::Version;
 
 const RUN: u64 = u64::BITS as u64;
 
-/// By the first version of each run. None is empty.
-pub struct VersionMap<T>(BTreeMap<Version, Run<T>>);
+pub struct VersionMap<T> {
+    /// None is empty.
+    runs: Slab<Run<T>>,
+    by_first: BTreeMap<Version, usize>,
+    /// The last answer of that tree, which holds for most of a batch.
+    recent: Cell<(Version, Option<usize>)>,
+}
 
 struct Run<T> {
     /// A bit for each version that has an item.
     present: u64,
-    items: Vec<T>,
+    /// They mostly leave in the order that they came.
+    items: VecDeque<T>,
 }
 
 impl<T> Run<T> {
@@ -34,28 +42,36 @@ fn place(version: Version) -> (Version, u64) {
 
 impl<T> Default for VersionMap<T> {
     fn default() -> Self {
-        Self(BTreeMap::new())
+        Self { runs: Slab::new(), by_first: BTreeMap::new(), recent: Cell::default() }
     }
 }
 
 impl<T> VersionMap<T> {
     pub fn get(&self, version: Version) -> Option<&T> {
         let (first, bit) = place(version);
-        let run = self.0.get(&first)?;
+        let run = &self.runs[self.run_from(first)?];
         run.items.get(run.find(bit).ok()?)
     }
 
     pub fn get_mut(&mut self, version: Version) -> Option<&mut T> {
         let (first, bit) = place(version);
-        let run = self.0.get_mut(&first)?;
+        let number = self.run_from(first)?;
+        let run = &mut self.runs[number];
         run.find(bit).ok().map(|index| &mut run.items[index])
     }
 
     pub fn insert(&mut self, version: Version, item: T) {
         let (first, bit) = place(version);
-        let run = self.0.entry(first).or_insert(Run { present: 0, items: Vec::new() });
+        let number = self.run_from(first).unwrap_or_else(|| {
+            let number = self.runs.insert(Run { present: 0, items: VecDeque::new() });
+            self.by_first.insert(first, number);
+            self.recent.set((first, Some(number)));
+            number
+        });
+        let run = &mut self.runs[number];
         match run.find(bit) {
             Ok(index) => run.items[index] = item,
+            Err(index) if index == run.items.len() => run.items.push_back(item),
             Err(index) => run.items.insert(index, item),
         }
         run.present |= bit;
@@ -63,20 +79,34 @@ impl<T> VersionMap<T> {
 
     pub fn remove(&mut self, version: Version) -> Option<T> {
         let (first, bit) = place(version);
-        let Entry::Occupied(mut listed) = self.0.entry(first) else { return None };
-        let run = listed.get_mut();
-        let item = run.items.remove(run.find(bit).ok()?);
+        let number = self.run_from(first)?;
+        let run = &mut self.runs[number];
+        let item = match run.find(bit).ok()? {
+            0 => run.items.pop_front(),
+            index => run.items.remove(index),
+        };
         run.present ^= bit;
         if run.present == 0 {
-            listed.remove();
+            self.runs.remove(number);
+            self.by_first.remove(&first);
+            self.recent.set((first, None));
         }
-        Some(item)
+        item
+    }
+
+    #[inline]
+    fn run_from(&self, first: Version) -> Option<usize> {
+        if self.recent.get().0 != first {
+            self.recent.set((first, self.by_first.get(&first).copied()));
+        }
+        self.recent.get().1
     }
 
     /// The least version.
     pub fn first(&self) -> Option<Version> {
-        let (first, run) = self.0.first_key_value()?;
-        Some(Version { sequence: first.sequence + u64::from(run.present.trailing_zeros()), ..*first })
+        let (first, number) = self.by_first.first_key_value()?;
+        let offset = self.runs[*number].present.trailing_zeros();
+        Some(Version { sequence: first.sequence + u64::from(offset), ..*first })
     }
 
     /// Removes the least version, if there is one and it is `wanted`.
@@ -86,8 +116,9 @@ impl<T> VersionMap<T> {
 
     /// In order, from the first above `last`.
     pub fn after(&self, last: Option<Version>) -> impl Iterator<Item = (Version, &T)> {
-        let runs = self.0.range(place(last.unwrap_or_default()).0..);
-        let all = runs.flat_map(|(first, run)| {
+        let runs = self.by_first.range(place(last.unwrap_or_default()).0..);
+        let all = runs.flat_map(|(first, number)| {
+            let run = &self.runs[*number];
             let offsets = (0..RUN).filter(|offset| run.present >> offset & 1 == 1);
             offsets.map(|offset| Version { sequence: first.sequence + offset, ..*first }).zip(&run.items)
         });
@@ -127,7 +158,7 @@ mod tests {
             let last = (step % 8 > 0).then_some(version);
             let later = tree.iter().map(|(version, item)| (*version, item)).filter(|it| Some(it.0) > last);
             assert!(map.after(last).eq(later));
-            assert!(map.0.values().all(|run| !run.items.is_empty()));
+            assert!(map.runs.iter().all(|(_, run)| !run.items.is_empty()));
         }
     }
 }
