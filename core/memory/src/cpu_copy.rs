@@ -5,7 +5,12 @@
 //! destination lies 16 bytes further into its page than the source, as numpy's arrays do.
 #![allow(unsafe_code)]
 
+use std::ops::Range;
+
 pub(crate) use cpu::{copy, fence};
+
+/// The addresses that the next copy will read. They are only prefetched, so they may be any.
+pub(crate) type Upcoming = Range<usize>;
 
 /// Starts loading the cache line at `address`, if there is one.
 #[inline]
@@ -29,13 +34,13 @@ mod cpu {
     use std::arch::x86_64::*;
     use std::sync::LazyLock;
 
+    use super::Upcoming;
+
     const LINE_BYTES: usize = 64;
-    /// Intel's prefetcher follows each page by itself, so a core reads faster from several at once. On AMD four ways
-    /// run at a third of one's speed.
-    const WAYS: usize = 4;
-    /// Shorter ways would mostly share their pages.
-    const LEAST_WAY_BYTES: usize = 3 << 10;
-    const AHEAD_BYTES: usize = 4 * LINE_BYTES;
+    /// Loads bound the copy, and an Intel core has more under way if it reads from two places at once. AMD's is slower.
+    const INTEL_WAYS: usize = 2;
+    const INTEL_AHEAD_BYTES: usize = 16 * LINE_BYTES;
+    const OTHER_AHEAD_BYTES: usize = 4 * LINE_BYTES;
 
     static IS_INTEL: LazyLock<bool> = LazyLock::new(|| {
         #[allow(unused_unsafe, reason = "older compilers ask for it")]
@@ -46,43 +51,71 @@ mod cpu {
 
     /// # Safety
     /// Both ranges must be mapped, and the destination free to be written. [`fence`] must follow.
-    pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, length: usize, is_bulk: bool) {
-        if !is_x86_feature_detected!("avx2") || (!is_bulk && *IS_INTEL) {
-            // SAFETY: the caller's promise.
-            return unsafe { from.copy_to(to, length) };
+    pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, length: usize, next: Upcoming, is_bulk: bool) {
+        // SAFETY: the caller's promise, and the CPU has AVX2 where that is used.
+        unsafe {
+            match (is_x86_feature_detected!("avx2"), *IS_INTEL, is_bulk) {
+                (false, ..) | (_, true, false) => from.copy_to(to, length),
+                (_, true, true) => {
+                    copy_in_ways::<INTEL_WAYS, INTEL_AHEAD_BYTES>(from, to, length, next, true)
+                }
+                (_, false, _) => copy_in_ways::<1, OTHER_AHEAD_BYTES>(from, to, length, next, is_bulk),
+            }
         }
+    }
+
+    /// Each way's prefetches run on into the same way of the next copy, which then does not start with a wait.
+    ///
+    /// # Safety
+    /// As for [`copy`], on a CPU with AVX2.
+    #[target_feature(enable = "avx2")]
+    unsafe fn copy_in_ways<const WAYS: usize, const AHEAD_BYTES: usize>(
+        from: *const u8,
+        to: *mut u8,
+        length: usize,
+        next: Upcoming,
+        is_bulk: bool,
+    ) {
         // Only whole lines are streamed, since a part of one would be written to memory by itself.
         let head = to.align_offset(LINE_BYTES).min(length);
         let end = length - (length - head) % LINE_BYTES;
-        let way = (end - head) / (WAYS * LINE_BYTES) * LINE_BYTES;
-        let way = if way >= LEAST_WAY_BYTES && *IS_INTEL { way } else { 0 };
-        let rest = head + WAYS * way;
-        // SAFETY: every offset is within `length`, `to` is aligned from `head` on, and the CPU has AVX2.
+        let way_of = |bytes: usize| bytes / (WAYS * LINE_BYTES) * LINE_BYTES;
+        let (way, next_way) = (way_of(end - head), way_of(next.len()));
+        let turn = way.saturating_sub(AHEAD_BYTES);
+        let stretches = [(0..turn, from.addr() + head + AHEAD_BYTES, way), (turn..way, next.start, next_way)];
+        // SAFETY: every offset is within `length`, and `to` is aligned from `head` on.
         unsafe {
             from.copy_to(to, head);
-            copy_lines::<WAYS>(from.add(head), to.add(head), way, is_bulk);
-            copy_lines::<1>(from.add(rest), to.add(rest), end - rest, is_bulk);
+            for (lines, mut ahead, stride) in stretches {
+                for line in lines.step_by(LINE_BYTES) {
+                    for number in 0..WAYS {
+                        super::prefetch(ahead.wrapping_add(number * stride));
+                        let at = head + number * way + line;
+                        copy_line(from.add(at), to.add(at), is_bulk);
+                    }
+                    ahead = ahead.wrapping_add(LINE_BYTES);
+                }
+            }
+            for at in (head + WAYS * way..end).step_by(LINE_BYTES) {
+                copy_line(from.add(at), to.add(at), is_bulk);
+            }
             from.add(end).copy_to(to.add(end), length - end);
         }
     }
 
     /// # Safety
-    /// As for [`copy`] of `COUNT` times `way` bytes. `to` and `way` are multiples of a line.
+    /// As for [`copy_in_ways`] of one line, to which `to` is aligned.
+    #[inline]
     #[target_feature(enable = "avx2")]
-    unsafe fn copy_lines<const COUNT: usize>(from: *const u8, to: *mut u8, way: usize, is_bulk: bool) {
-        for line in (0..way).step_by(LINE_BYTES) {
-            for at in (0..COUNT).map(|number| number * way + line) {
-                super::prefetch(from.addr() + at + AHEAD_BYTES);
-                // SAFETY: the caller's promise.
-                unsafe {
-                    let (from, to) = (from.add(at).cast::<__m256i>(), to.add(at).cast::<__m256i>());
-                    let line = [_mm256_loadu_si256(from), _mm256_loadu_si256(from.add(1))];
-                    for (half, bytes) in line.into_iter().enumerate() {
-                        match is_bulk {
-                            true => _mm256_stream_si256(to.add(half), bytes),
-                            false => _mm256_store_si256(to.add(half), bytes),
-                        }
-                    }
+    unsafe fn copy_line(from: *const u8, to: *mut u8, is_bulk: bool) {
+        let (from, to) = (from.cast::<__m256i>(), to.cast::<__m256i>());
+        // SAFETY: the caller's promise.
+        unsafe {
+            let line = [_mm256_loadu_si256(from), _mm256_loadu_si256(from.add(1))];
+            for (half, bytes) in line.into_iter().enumerate() {
+                match is_bulk {
+                    true => _mm256_stream_si256(to.add(half), bytes),
+                    false => _mm256_store_si256(to.add(half), bytes),
                 }
             }
         }
@@ -99,7 +132,13 @@ mod cpu {
 mod cpu {
     /// # Safety
     /// Both ranges must be mapped, and the destination free to be written.
-    pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, length: usize, _is_bulk: bool) {
+    pub(crate) unsafe fn copy(
+        from: *const u8,
+        to: *mut u8,
+        length: usize,
+        _: super::Upcoming,
+        _is_bulk: bool,
+    ) {
         // SAFETY: the caller's promise.
         unsafe { from.copy_to(to, length) }
     }

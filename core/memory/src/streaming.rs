@@ -1,6 +1,7 @@
 //! The fastest copy between a mapping and a caller's pieces. The kernel copies those that it does not vouch for.
 #![allow(unsafe_code)]
 
+use std::ops::Range;
 use std::ptr;
 
 use kvferry_shard::{Piece, Sink, Source};
@@ -20,12 +21,8 @@ pub(crate) fn gather(
     if !is_accessible(from, Use::Read) {
         return host_copy::gather(from, into);
     }
-    from.iter().fold(into.address(), |at, piece| {
-        // SAFETY: both sides were just checked, and their borrows keep them mapped.
-        unsafe { copy(piece.address(), at, piece.length(), is_bulk) };
-        at + piece.length()
-    });
-    cpu::fence();
+    // SAFETY: both sides were just checked, and their borrows keep them mapped.
+    unsafe { gather_unchecked(from, into.address(), is_bulk) };
     Ok(())
 }
 
@@ -46,9 +43,10 @@ pub(crate) fn scatter(
         {
             cpu::prefetch(soon as usize);
         }
+        let (end, next_length) = (at + piece.length(), into.get(index + 1).map_or(0, Piece::length));
         // SAFETY: as in `gather`.
-        unsafe { copy(at, piece.address(), piece.length(), is_bulk) };
-        at + piece.length()
+        unsafe { copy(at, piece.address(), piece.length(), end..end + next_length, is_bulk) };
+        end
     });
     cpu::fence();
     Ok(())
@@ -57,9 +55,17 @@ pub(crate) fn scatter(
 /// The same for memory that is known to be ordinary, such as a pool's own.
 pub(crate) fn gather_own(from: &[Source<'_>], into: &mut [u8]) {
     assert_eq!(from.iter().map(Piece::length).sum::<u64>(), into.len() as u64);
-    from.iter().fold(Sink::from(into).address(), |at, piece| {
-        // SAFETY: the pieces' borrows keep them mapped, and they fit in the slice.
-        unsafe { copy(piece.address(), at, piece.length(), false) };
+    // SAFETY: the pieces' borrows keep them mapped, and they fit in the slice.
+    unsafe { gather_unchecked(from, Sink::from(into).address(), false) };
+}
+
+/// # Safety
+/// The pieces must be mapped, and as many bytes at `to` free to be written.
+unsafe fn gather_unchecked(from: &[Source<'_>], to: u64, is_bulk: bool) {
+    from.iter().enumerate().fold(to, |at, (index, piece)| {
+        let next = from.get(index + 1).map_or(0..0, |next| next.address()..next.address() + next.length());
+        // SAFETY: the caller's promise.
+        unsafe { copy(piece.address(), at, piece.length(), next, is_bulk) };
         at + piece.length()
     });
     cpu::fence();
@@ -73,11 +79,11 @@ fn check_flat<A, B>(mapping: &Mapping, flat: Piece<'_, A>, scattered: &[Piece<'_
 
 /// # Safety
 /// Both ranges must be mapped, and the destination free to be written. [`cpu::fence`] must follow.
-unsafe fn copy(from: u64, to: u64, length: u64, is_bulk: bool) {
+unsafe fn copy(from: u64, to: u64, length: u64, next: Range<u64>, is_bulk: bool) {
     let (from, to) =
         (ptr::with_exposed_provenance(from as usize), ptr::with_exposed_provenance_mut(to as usize));
     // SAFETY: the caller's promise.
-    unsafe { cpu::copy(from, to, length as usize, is_bulk) }
+    unsafe { cpu::copy(from, to, length as usize, next.start as usize..next.end as usize, is_bulk) }
 }
 
 #[cfg(test)]
