@@ -1,11 +1,13 @@
 //! The memory that a node lends.
 
+mod committer;
+
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::path::Path;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, Weak, mpsc};
+use std::sync::{Arc, mpsc};
 
 use event_listener::Event;
 use kvferry_shard::{Piece, Source, block_on, is_simulated};
@@ -27,10 +29,6 @@ const CHUNK_BYTES: u64 = HUGE_PAGE_BYTES;
 const SKEW_BYTES: u64 = 2 * KIB;
 /// The pool stays ahead of its use by as much as it has in use, up to this.
 const MOST_AHEAD_BYTES: u64 = 256 * MIB;
-/// The most that is prepared for devices in one go.
-const PREPARE_BYTES: u64 = 64 * MIB;
-/// On Linux it applies to one thread.
-const COMMITTER_NICENESS: i32 = 10;
 
 /// It starts as address space only, and grows with its use while the machine has memory to spare.
 pub struct Pool {
@@ -41,7 +39,7 @@ pub struct Pool {
     lingering_bytes: AtomicU64,
     state: Mutex<State>,
     freed: Event,
-    to_commit: mpsc::Sender<Range<u64>>,
+    rouse_committer: mpsc::Sender<()>,
     committed_bytes: AtomicU64,
     prepared_bytes: AtomicU64,
     /// Either of those two has grown.
@@ -54,6 +52,10 @@ struct State {
     /// How much of the capacity the allocator has been given.
     opened_bytes: u64,
     capacity_bytes: u64,
+    /// The furthest end of any allocation so far.
+    reach: u64,
+    /// Up to here the committer is to work.
+    due: u64,
 }
 
 impl Pool {
@@ -84,14 +86,14 @@ impl Pool {
             Ok(file) => Mapping::of_file(file.as_fd(), length)?,
             Err(_) => Mapping::new(length)?,
         });
-        let (to_commit, ranges) = mpsc::channel();
+        let (rouse_committer, rousings) = mpsc::channel();
         let weak_mapping = Arc::downgrade(&mapping);
         let memory = Region::of(mapping, RemoteAccess::ReadWrite);
-        let pool = Arc::new(Self::empty(memory, capacity_bytes, file, to_commit, spare_bytes));
+        let pool = Arc::new(Self::empty(memory, capacity_bytes, file, rouse_committer, spare_bytes));
         let weak = (Arc::downgrade(&pool), weak_mapping);
         let committer = std::thread::Builder::new().name("kvferry-commit".into());
         committer
-            .spawn(move || commit(&weak, ranges, prepare))
+            .spawn(move || committer::run(&weak, rousings, prepare))
             .map_err(|cause| Error::system("start a thread", cause))?;
         Ok(pool)
     }
@@ -120,7 +122,7 @@ impl Pool {
         memory: Region,
         capacity_bytes: u64,
         file: Result<PoolFile>,
-        to_commit: mpsc::Sender<Range<u64>>,
+        rouse_committer: mpsc::Sender<()>,
         spare_bytes: fn() -> u64,
     ) -> Self {
         Self {
@@ -128,9 +130,15 @@ impl Pool {
             memory,
             file,
             lingering_bytes: AtomicU64::new(0),
-            state: Mutex::new(State { allocator: Allocator::default(), opened_bytes: 0, capacity_bytes }),
+            state: Mutex::new(State {
+                allocator: Allocator::default(),
+                opened_bytes: 0,
+                capacity_bytes,
+                reach: 0,
+                due: 0,
+            }),
             freed: Event::new(),
-            to_commit,
+            rouse_committer,
             committed_bytes: AtomicU64::new(0),
             prepared_bytes: AtomicU64::new(0),
             advanced: Event::new(),
@@ -164,19 +172,30 @@ impl Pool {
             self.grow(&mut state, wanted);
         }
         let extents = state.allocator.allocate(size)?;
-        let ranges =
-            extents.iter().map(|extent| wire::Range { address: extent.offset, length: extent.length });
-        Some(Allocation {
-            pool: self.clone(),
-            runs: Run::of(ranges).collect(),
-            size,
-            lingers: AtomicBool::new(false),
-        })
+        let end = extents.iter().map(|extent| extent.offset + extent.length).max().unwrap_or(0);
+        self.steer_committer(&mut state, end, ahead);
+        drop(state);
+        let (mut runs, mut filled) = (SmallVec::new(), 0);
+        for &Extent { offset, length } in &extents {
+            filled += length;
+            runs.push(Run { address: offset, end: filled });
+        }
+        Some(Allocation { pool: self.clone(), runs, size, lingers: AtomicBool::new(false) })
     }
 
     /// Completes at the first release after this call.
     pub fn next_release(&self) -> impl Future<Output = ()> + use<> {
         self.freed.listen()
+    }
+
+    async fn advanced_to(&self, mark: &AtomicU64, end: u64) {
+        let is_passed = || mark.load(SeqCst) >= end;
+        while !is_passed() {
+            let more = self.advanced.listen();
+            if !is_passed() {
+                more.await;
+            }
+        }
     }
 
     fn grow(&self, state: &mut State, bytes: u64) {
@@ -197,33 +216,6 @@ impl Pool {
         if end > start {
             state.allocator.free(Extent { offset: start, length: end - start });
             state.opened_bytes = end - SKEW_BYTES;
-            // Without the committer, the first write takes the page faults itself.
-            let _ = self.to_commit.send(start - start % CHUNK_BYTES..end);
-        }
-    }
-}
-
-/// Takes the page faults off the shards.
-fn commit(
-    (pool, mapping): &(Weak<Pool>, Weak<Mapping>),
-    ranges: mpsc::Receiver<Range<u64>>,
-    mut prepare: impl FnMut(wire::Range),
-) {
-    // Most of this is ahead of need. Failing to step back only costs the transfers some time.
-    let _ = rustix::process::nice(COMMITTER_NICENESS);
-    for range in ranges {
-        for start in range.clone().step_by(CHUNK_BYTES as usize) {
-            let Some((pool, mapping)) = pool.upgrade().zip(mapping.upgrade()) else { return };
-            let end = range.end.min(start + CHUNK_BYTES);
-            mapping.commit(start..end);
-            pool.committed_bytes.store(end, SeqCst);
-            pool.advanced.notify(usize::MAX);
-            let prepared = pool.prepared_bytes.load(SeqCst);
-            if end == range.end || end - prepared >= PREPARE_BYTES {
-                prepare(wire::Range { address: mapping.address() + prepared, length: end - prepared });
-                pool.prepared_bytes.store(end, SeqCst);
-                pool.advanced.notify(usize::MAX);
-            }
         }
     }
 }
@@ -268,13 +260,7 @@ impl Allocation {
 
     async fn passed_by(&self, mark: &AtomicU64) {
         let end = self.extents().map(|extent| extent.offset + extent.length).max().unwrap_or(0);
-        let is_passed = || mark.load(SeqCst) >= end;
-        while !is_passed() {
-            let more = self.pool.advanced.listen();
-            if !is_passed() {
-                more.await;
-            }
-        }
+        self.pool.advanced_to(mark, end).await;
     }
 
     /// Appends the pieces that make up `bytes` of the value.
@@ -343,6 +329,25 @@ mod tests {
         drop(proceed);
         block_on(second.prepared()).unwrap();
         assert!(is_ready(second.committed()));
+    }
+
+    #[test]
+    fn work_ahead_stops_when_freed_memory_is_used_again_and_goes_on_once_that_runs_out() {
+        let (proceed, held) = mpsc::channel::<()>();
+        let pool = Pool::within(256 * MIB, true, move |_| _ = held.recv(), || u64::MAX).unwrap();
+        let first = pool.allocate(32 * MIB).unwrap();
+        block_on(first.committed()).unwrap();
+        // The committer is held while the pool grows by another 32 MiB.
+        let second = pool.allocate(4 * MIB).unwrap();
+        let opened = pool.state.lock().opened_bytes;
+        drop((first, second));
+        let again = pool.allocate(MIB).unwrap();
+        drop(proceed);
+        block_on(pool.advanced_to(&pool.prepared_bytes, 36 * MIB + SKEW_BYTES)).unwrap();
+        assert_eq!(pool.committed_bytes.load(SeqCst), 38 * MIB);
+        let rest = pool.allocate(opened - again.size()).unwrap();
+        block_on(rest.prepared()).unwrap();
+        assert!(pool.committed_bytes.load(SeqCst) > 64 * MIB);
     }
 
     #[test]

@@ -1,0 +1,58 @@
+//! The thread that takes a pool's page faults off the shards, ahead of the memory's use.
+
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::{Weak, mpsc};
+
+use kvferry_wire as wire;
+use kvferry_wire::limits::MIB;
+
+use super::{CHUNK_BYTES, Pool, SKEW_BYTES, State};
+use crate::Mapping;
+
+/// The most that is prepared for devices in one go.
+const PREPARE_BYTES: u64 = 64 * MIB;
+/// On Linux it applies to one thread.
+const NICENESS: i32 = 10;
+
+impl Pool {
+    /// `end` is that of a new allocation. While those lie far behind, in memory that was freed, it works no further ahead.
+    pub(super) fn steer_committer(&self, state: &mut State, end: u64, ahead: u64) {
+        state.reach = state.reach.max(end);
+        let (committed, opened) = (self.committed_bytes.load(Relaxed), SKEW_BYTES + state.opened_bytes);
+        let is_near = end + ahead + CHUNK_BYTES > committed;
+        let due = if is_near { opened } else { state.reach.next_multiple_of(CHUNK_BYTES).min(opened) };
+        if due > std::mem::replace(&mut state.due, due).max(committed) {
+            // Without the committer, the first write takes the page faults itself.
+            let _ = self.rouse_committer.send(());
+        }
+    }
+}
+
+pub(super) fn run(
+    (pool, mapping): &(Weak<Pool>, Weak<Mapping>),
+    rousings: mpsc::Receiver<()>,
+    mut prepare: impl FnMut(wire::Range),
+) {
+    // Most of this is ahead of need. Failing to step back only costs the transfers some time.
+    let _ = rustix::process::nice(NICENESS);
+    for () in rousings {
+        while let Some((pool, mapping)) = pool.upgrade().zip(mapping.upgrade()) {
+            let (start, due) = (pool.committed_bytes.load(SeqCst), pool.state.lock().due);
+            let end = due.clamp(start, (start + 1).next_multiple_of(CHUNK_BYTES));
+            if end > start {
+                mapping.commit(start..end);
+                pool.committed_bytes.store(end, SeqCst);
+                pool.advanced.notify(usize::MAX);
+            }
+            let (prepared, is_done) = (pool.prepared_bytes.load(SeqCst), end >= due);
+            if end > prepared && (is_done || end - prepared >= PREPARE_BYTES) {
+                prepare(wire::Range { address: mapping.address() + prepared, length: end - prepared });
+                pool.prepared_bytes.store(end, SeqCst);
+                pool.advanced.notify(usize::MAX);
+            }
+            if is_done {
+                break;
+            }
+        }
+    }
+}
