@@ -25,7 +25,7 @@ class Bug(NamedTuple):
 BUGS = [
     Bug(
         "an extent is reused while a transfer holds it",
-        "core/memory/src/pool.rs",
+        "core/memory/src/pool/mod.rs",
         {
             "self.pool.lingering_bytes.fetch_add(": (
                 "self.extents().for_each(|extent| self.pool.state.lock().allocator.free(extent));"
@@ -40,7 +40,7 @@ BUGS = [
     Bug(
         "a get does not follow a value that has moved",
         "core/client/src/get.rs",
-        {"!self.tried.contains(&node.id)": "false"},
+        {"!setbacks.tried.contains(&node.id)": "false"},
         "lost|failed read",
     ),
     Bug(

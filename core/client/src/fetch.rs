@@ -73,7 +73,7 @@ async fn attempt(
     }
     let (scratch, wanted) = (Scratch::new(total), sizes.iter().map(|&capacity| Wanted::Whole { capacity }));
     let wanted: Vec<_> = wanted.collect();
-    let found = found.into_iter().enumerate().collect();
+    let found = found.into_iter().enumerate();
     let loaded = Get::new(session, call, keys, &wanted, scratch.buffers())?.run_from(found, intent).await;
     if loaded.iter().flat_map(|loaded| loaded.as_ref().err()).any(|e| e.kind() == ErrorKind::BufferTooSmall) {
         return Ok(None);

@@ -65,28 +65,45 @@ impl Wanted {
     }
 }
 
+/// The index of a key that was looked up, and the outcome.
+type Found = (usize, Result<Option<Location>>);
+
 /// A key on its way through its holders.
 struct Search {
     key: usize,
     /// Its holders are those that have not been tried yet.
     location: Location,
+    /// Most keys never have any, and so stay small.
+    setbacks: Option<Box<Setbacks>>,
+}
+
+#[derive(Default)]
+struct Setbacks {
     tried: SmallVec<[NodeId; 2]>,
     /// Why a holder that may well have the value did not give it.
     failure: Option<Error>,
 }
 
 impl Search {
+    /// Gives up the first holder.
+    fn pass_on(&mut self, failure: Option<Error>) {
+        let setbacks = self.setbacks.get_or_insert_default();
+        setbacks.tried.push(self.location.holders.remove(0).id);
+        setbacks.failure = failure.or(setbacks.failure.take());
+    }
+
     /// Goes on to the holders that the same value has by now, unless none is worth asking.
-    fn redirected(mut self, mut now: Location) -> Result<Self, (usize, Option<Error>)> {
+    fn redirected(self, mut now: Location) -> Result<Self, (usize, Option<Error>)> {
+        let mut setbacks = self.setbacks.unwrap_or_default();
         // A silent node may only be slow, and is waited for as long as the master lists it.
-        if self.failure.take_if(|failure| failure.kind() == ErrorKind::Timeout).is_some() {
-            self.tried.clear();
+        if setbacks.failure.take_if(|failure| failure.kind() == ErrorKind::Timeout).is_some() {
+            setbacks.tried.clear();
         }
-        now.holders.retain(|node| !self.tried.contains(&node.id));
+        now.holders.retain(|node| !setbacks.tried.contains(&node.id));
         if now.holders.is_empty() {
-            Err((self.key, self.failure))
+            Err((self.key, setbacks.failure))
         } else {
-            Ok(Self { location: now, ..self })
+            Ok(Self { key: self.key, location: now, setbacks: Some(setbacks) })
         }
     }
 }
@@ -128,90 +145,84 @@ impl<'a> Get<'a> {
         intent: Intent,
         known: Option<Vec<Location>>,
     ) -> Result<Outcomes<Option<u64>>> {
-        let found = match known {
-            Some(known) => {
-                limits::same_length(("keys", self.wanted.len()), ("locations", known.len()))?;
-                known.into_iter().map(|location| Ok(Some(location))).enumerate().collect()
-            }
-            None => {
-                let open = self.batch.open();
-                let found = locate(self.session, self.call, self.batch.qualified(&open), intent).await?;
-                open.into_iter().zip(found.into_iter().map(Ok)).collect()
-            }
+        let Some(known) = known else {
+            let open = self.batch.open();
+            let found = locate(self.session, self.call, self.batch.qualified(&open), intent).await?;
+            return Ok(self.run_from(open.into_iter().zip(found.map(Ok)), intent).await);
         };
-        Ok(self.run_from(found, intent).await)
+        limits::same_length(("keys", self.wanted.len()), ("locations", known.len()))?;
+        Ok(self.run_from(known.into_iter().map(|location| Ok(Some(location))).enumerate(), intent).await)
     }
 
-    /// `found` has the index of each key that was looked up, and the outcome.
-    pub(crate) async fn run_from(
+    pub(crate) fn run_from(
         mut self,
-        found: Vec<(usize, Result<Option<Location>>)>,
+        found: impl ExactSizeIterator<Item = Found>,
         intent: Intent,
-    ) -> Outcomes<Option<u64>> {
+    ) -> impl Future<Output = Outcomes<Option<u64>>> {
         let searches = self.begin(found);
-        let ending = self.search(searches, intent).await;
-        self.batch.finish(ending)
+        self.end(searches, intent)
     }
 
     /// Settles the keys that cannot be read, and gives the others.
-    fn begin(&mut self, found: Vec<(usize, Result<Option<Location>>)>) -> Vec<Search> {
+    fn begin(&mut self, found: impl ExactSizeIterator<Item = Found>) -> Vec<Search> {
         let mut searches = Vec::with_capacity(found.len());
         for (key, location) in found {
-            let fits = |location: Location| self.wanted[key].bytes_of(location.size()).map(|_| location);
-            match location.and_then(|location| location.map(fits).transpose()) {
-                Ok(Some(location)) => {
-                    searches.push(Search { key, location, tried: SmallVec::new(), failure: None })
-                }
+            match location {
+                Ok(Some(location)) => match self.wanted[key].bytes_of(location.size()) {
+                    Ok(_) => searches.push(Search { key, location, setbacks: None }),
+                    Err(error) => self.batch.settle(key, Err(error)),
+                },
                 other => self.batch.settle(key, other.map(|_| None)),
             }
         }
         searches
     }
 
+    async fn end(mut self, searches: Vec<Search>, intent: Intent) -> Outcomes<Option<u64>> {
+        let ending = self.search(searches, intent).await;
+        self.batch.finish(ending)
+    }
+
     async fn search(&mut self, mut searches: Vec<Search>, intent: Intent) -> Result<()> {
         while !searches.is_empty() {
-            let (untried, exhausted): (Vec<_>, Vec<_>) = self
-                .read(searches)
-                .await?
-                .into_iter()
-                .partition(|search| !search.location.holders.is_empty());
-            searches = untried;
-            searches.extend(self.look_again(exhausted, intent).await?);
+            self.read(&mut searches).await?;
+            let exhausted: Vec<_> =
+                searches.extract_if(.., |search| search.location.holders.is_empty()).collect();
+            if !exhausted.is_empty() {
+                searches.extend(self.look_again(exhausted, intent).await?);
+            }
         }
         Ok(())
     }
 
-    /// Asks one holder for each key. Gives the searches that go on.
-    async fn read(&mut self, mut searches: Vec<Search>) -> Result<Vec<Search>> {
-        let (mut transfer, mut asked) =
-            (Transfer::with_capacity(searches.len()), Vec::with_capacity(searches.len()));
-        for Search { key, location: Location { value, holders }, tried, .. } in &mut searches {
-            let healthy = holders.iter().position(|node| !self.session.health.is_sick(node.id));
-            let node = holders.remove(healthy.unwrap_or(0));
-            tried.push(node.id);
+    /// Asks one holder for each key. Leaves the searches that go on.
+    async fn read(&mut self, searches: &mut Vec<Search>) -> Result<()> {
+        let (mut transfer, sick) = (Transfer::with_capacity(searches.len()), self.session.health.sick());
+        for Search { key, location: Location { value, holders }, .. } in &mut *searches {
+            if let Some(healthy @ 1..) = holders.iter().position(|node| !sick.contains(&node.id)) {
+                holders[..=healthy].rotate_right(1);
+            }
             let spans = self.wanted[*key].spans(value.size, self.starts[*key]);
-            transfer.add(*key, *value, &node, !holders.is_empty(), spans);
-            asked.push(node);
+            transfer.add(*key, *value, &holders[0], holders.len() > 1, spans);
         }
-        let outcomes = transfer.run(self.session, self.call, &self.batch, &self.payload).await?;
+        let mut outcomes =
+            transfer.run(self.session, self.call, &self.batch, &self.payload).await?.into_iter();
         let is_over = self.call.check().is_err();
-        let go_on = |((mut search, outcome), node): ((Search, Result<Status>), _)| {
-            let result = match outcome {
+        searches.retain_mut(|search| {
+            let result = match outcomes.next().expect("each search had a leg") {
                 Ok(Status::Ok) => self.wanted[search.key].bytes_of(search.location.size()).map(Some),
                 // It is on the node's disk, which loads only so much for one request.
-                Ok(Status::Busy) => {
-                    search.tried.pop();
-                    search.location.holders.insert(0, node);
-                    return Some(search);
-                }
-                Ok(_) => return Some(search),
+                Ok(Status::Busy) => return true,
                 Err(error) if is_over || !is_the_nodes_fault(error.kind()) => Err(error),
-                Err(error) => return Some(Search { failure: Some(error), ..search }),
+                other => {
+                    search.pass_on(other.err());
+                    return true;
+                }
             };
             self.batch.settle(search.key, result);
-            None
-        };
-        Ok(searches.into_iter().zip(outcomes).zip(asked).filter_map(go_on).collect())
+            false
+        });
+        Ok(())
     }
 
     /// No holder gave these keys. They may have been moved or replaced since the lookup, or lost.
@@ -232,7 +243,7 @@ impl<'a> Get<'a> {
                 now => others.push((search.key, Ok(now))),
             }
         }
-        going_on.extend(self.begin(others));
+        going_on.extend(self.begin(others.into_iter()));
         Ok(going_on)
     }
 }

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use kvferry_link::Call;
 use kvferry_wire::{
-    Error, ErrorKind, Intent, Keys, Lookup, Message, NodeInfo, Placements, Remove, Result, Status, Statuses,
-    Value,
+    Error, ErrorKind, Intent, Keys, Lookup, Message, NodeInfo, Placement, Placements, Remove, Result, Status,
+    Statuses, Value,
 };
 use smallvec::SmallVec;
 
@@ -31,17 +31,18 @@ impl Location {
 }
 
 /// The location of each key that was asked about, or the reason that it has none.
-pub(crate) fn locations(reply: &Placements, asked: usize) -> Result<Vec<Result<Location, Status>>> {
+pub(crate) fn locations(
+    reply: Placements,
+    asked: usize,
+) -> Result<impl ExactSizeIterator<Item = Result<Location, Status>>> {
     check_answers(asked, reply.placements.len())?;
-    let nodes: Vec<_> = reply.nodes.iter().cloned().map(Arc::new).collect();
-    let locations = reply.iter().map(|(placement, holders)| match placement.status {
-        Status::Ok => {
-            let holders = holders.iter().map(|index| nodes[*index as usize].clone()).collect();
-            Ok(Location { value: placement.value, holders })
-        }
-        status => Err(status),
-    });
-    Ok(locations.collect())
+    let nodes: Vec<_> = reply.nodes.into_iter().map(Arc::new).collect();
+    let mut indexes = reply.holders.into_iter();
+    Ok(reply.placements.into_iter().map(move |Placement { status, value, holders: count }| {
+        let mut holders = SmallVec::new();
+        indexes.by_ref().take(count.into()).for_each(|index| holders.push(nodes[index as usize].clone()));
+        if status == Status::Ok { Ok(Location { value, holders }) } else { Err(status) }
+    }))
 }
 
 pub(crate) async fn locate(
@@ -49,13 +50,13 @@ pub(crate) async fn locate(
     call: &Call,
     keys: Keys,
     intent: Intent,
-) -> Result<Vec<Option<Location>>> {
+) -> Result<impl ExactSizeIterator<Item = Option<Location>> + use<>> {
     let asked = keys.len();
-    if asked == 0 {
-        return Ok(Vec::new());
-    }
-    let reply = session.ask_master(call, Lookup { keys, intent, locate: true }).await?;
-    Ok(locations(&reply, asked)?.into_iter().map(Result::ok).collect())
+    let reply = match asked {
+        0 => Placements { nodes: Vec::new(), placements: Vec::new(), holders: Vec::new(), has_choice: false },
+        _ => session.ask_master(call, Lookup { keys, intent, locate: true }).await?,
+    };
+    Ok(locations(reply, asked)?.map(Result::ok))
 }
 
 pub(crate) async fn locate_all(

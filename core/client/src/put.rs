@@ -119,8 +119,8 @@ impl Put<'_> {
             groups: self.groups(open),
         };
         let reply: Placements = self.session.ask_master(self.call, request).await?;
-        let mut claims = Vec::with_capacity(open.len());
-        for (&key, location) in open.iter().zip(locations(&reply, open.len())?) {
+        let (mut claims, has_choice) = (Vec::with_capacity(open.len()), reply.has_choice);
+        for (&key, location) in open.iter().zip(locations(reply, open.len())?) {
             match location {
                 Ok(location) if location.size() == self.sizes[key] => claims.push((key, location)),
                 Ok(_) => return Err(Error::protocol("the master granted a claim of another size")),
@@ -129,7 +129,7 @@ impl Put<'_> {
                 Err(_) => {}
             }
         }
-        Ok((claims, reply.has_choice))
+        Ok((claims, has_choice))
     }
 
     /// The groups of those keys, as the master knows them.

@@ -140,6 +140,9 @@ impl Transfer {
                 let direction = Direction::sent_if(matches!(**payload, Payload::Put(..)));
                 session.meters.traffic.note(delivery.path, direction, delivery.bytes);
             }
+            if reply.as_ref().is_ok_and(|reply| reply.statuses.iter().all(|status| *status == Status::Ok)) {
+                continue;
+            }
             for (position, leg) in legs.into_iter().enumerate() {
                 if matches!(outcomes[leg], Ok(Status::Ok)) {
                     outcomes[leg] =
