@@ -11,7 +11,7 @@ use pyo3::types::{PyBytes, PyInt, PyList, PyTuple};
 
 use crate::cuda_array::CudaArray;
 use crate::errors::OrRaise;
-use crate::interpreter::{View, unfilled_bytes};
+use crate::interpreter::{View, plain_number_at, unfilled_bytes};
 use crate::items::Items;
 
 /// Host or GPU memory by its address. You must keep it allocated while kvferry uses it.
@@ -164,6 +164,11 @@ impl Memory {
     }
 
     fn push_pointers(&mut self, addresses: &Bound<'_, PyAny>, sizes: &Bound<'_, PyAny>) -> PyResult<()> {
+        let before = self.pieces.len();
+        if self.push_plain_pointers(addresses, sizes).is_some() {
+            return Ok(());
+        }
+        self.pieces.truncate(before);
         let (addresses, sizes) = (Items::of(addresses)?, Items::of(sizes)?);
         let count = addresses.left();
         limits::same_length(("addresses", count), ("sizes", sizes.left())).or_raise()?;
@@ -175,6 +180,23 @@ impl Memory {
         }
         let read = self.pieces.len() + count - total;
         limits::same_length(("addresses", count), ("with a size, once they were read", read)).or_raise()
+    }
+
+    /// Lists of `int`s need no references taken, which is most of the work. `None` leaves anything else, and the errors.
+    fn push_plain_pointers(&mut self, addresses: &Bound<'_, PyAny>, sizes: &Bound<'_, PyAny>) -> Option<()> {
+        let (addresses, sizes) = (addresses.cast_exact::<PyList>().ok()?, sizes.cast_exact::<PyList>().ok()?);
+        let count = addresses.len();
+        if count != sizes.len() || (self.pieces.len() + count) as u64 > limits::BATCH_PIECES {
+            return None;
+        }
+        self.pieces.reserve(count);
+        for at in 0..count {
+            self.pieces.push(Range {
+                address: plain_number_at(addresses, at)?,
+                length: plain_number_at(sizes, at)?,
+            });
+        }
+        Some(())
     }
 
     fn push_object(&mut self, object: &Bound<'_, PyAny>) -> PyResult<()> {
@@ -265,10 +287,18 @@ pub(crate) fn placed_at(pieces: &[Range], starts: &Bound<'_, PyAny>) -> PyResult
     if starts.is_instance_of::<PyInt>() || !starts.hasattr(intern!(starts.py(), "__len__"))? {
         return Ok(vec![Range { address: unsigned(starts)?, length: total_size(pieces) }]);
     }
+    let mut ranges = Vec::with_capacity(pieces.len());
+    if let Some(list) = starts.cast_exact::<PyList>().ok().filter(|list| list.len() == pieces.len()) {
+        let place = |(at, piece): (_, &Range)| Some(Range { address: plain_number_at(list, at)?, ..*piece });
+        ranges.extend(pieces.iter().enumerate().map_while(place));
+        if ranges.len() == pieces.len() {
+            return Ok(ranges);
+        }
+        ranges.clear();
+    }
     let starts = Items::of(starts)?;
     limits::same_length(("buffers", pieces.len()), ("remote addresses or offsets", starts.left()))
         .or_raise()?;
-    let mut ranges = Vec::with_capacity(pieces.len());
     for (piece, start) in pieces.iter().zip(starts) {
         ranges.push(Range { address: unsigned(&start?)?, length: piece.length });
     }

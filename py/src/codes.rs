@@ -3,25 +3,31 @@
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict, PyInt, PyList};
 
+use crate::items::Items;
+
 /// A number for each result: `none` for None, and for an error what `code_of` says, asked once for each.
 #[pyfunction]
 pub(crate) fn to_codes<'py>(
-    results: Vec<Bound<'py, PyAny>>,
+    results: &Bound<'py, PyAny>,
     none: Bound<'py, PyAny>,
     code_of: Bound<'py, PyAny>,
 ) -> PyResult<Bound<'py, PyList>> {
-    let (py, mut results) = (none.py(), results);
+    let (py, results) = (none.py(), Items::of(results)?);
     let (known, truths) = (PyDict::new(py), [0, 1].map(|number| PyInt::new(py, number).into_any()));
-    for result in &mut results {
-        if result.is_none() {
-            *result = none.clone();
+    let mut codes = Vec::with_capacity(results.left());
+    for result in results {
+        let result = result?;
+        codes.push(if result.is_none() {
+            none.clone()
         } else if let Ok(truth) = result.cast_exact::<PyBool>() {
-            *result = truths[usize::from(truth.is_true())].clone();
-        } else if !result.is_instance_of::<PyInt>() {
-            let code = known.get_item(&*result)?.map_or_else(|| code_of.call1((&*result,)), Ok)?;
-            known.set_item(&*result, &code)?;
-            *result = code;
-        }
+            truths[usize::from(truth.is_true())].clone()
+        } else if result.is_exact_instance_of::<PyInt>() || result.is_instance_of::<PyInt>() {
+            result
+        } else {
+            let code = known.get_item(&result)?.map_or_else(|| code_of.call1((&result,)), Ok)?;
+            known.set_item(&result, &code)?;
+            code
+        });
     }
-    PyList::new(py, results)
+    PyList::new(py, codes)
 }

@@ -1,8 +1,12 @@
 //! Reading a Python sequence.
 
 use pyo3::prelude::*;
-use pyo3::types::iter::BoundListIterator;
 use pyo3::types::{PyIterator, PyList};
+
+use crate::interpreter::foresee_items;
+
+/// So many items of a list are loaded together, since each may miss the caches.
+const AHEAD: usize = 64;
 
 /// Gives no more items than the sequence's `len` said, but may give fewer.
 pub(crate) struct Items<'py> {
@@ -12,14 +16,17 @@ pub(crate) struct Items<'py> {
 
 enum Source<'py> {
     /// It needs no iterator object, which costs several times as much as a short list's items.
-    List(BoundListIterator<'py>),
+    List {
+        list: Bound<'py, PyList>,
+        index: usize,
+    },
     Other(Bound<'py, PyIterator>),
 }
 
 impl<'py> Items<'py> {
     pub(crate) fn of(sequence: &Bound<'py, PyAny>) -> PyResult<Self> {
         Ok(match sequence.cast_exact::<PyList>() {
-            Ok(list) => Self { left: list.len(), source: Source::List(list.iter()) },
+            Ok(list) => Self { left: list.len(), source: Source::List { list: list.clone(), index: 0 } },
             Err(_) => Self { left: sequence.len()?, source: Source::Other(sequence.try_iter()?) },
         })
     }
@@ -36,7 +43,13 @@ impl<'py> Iterator for Items<'py> {
     fn next(&mut self) -> Option<Self::Item> {
         self.left = self.left.checked_sub(1)?;
         match &mut self.source {
-            Source::List(list) => list.next().map(Ok),
+            Source::List { list, index } => {
+                if index.is_multiple_of(AHEAD) && self.left > 0 {
+                    foresee_items(list, *index..*index + AHEAD.min(self.left + 1));
+                }
+                *index += 1;
+                list.get_item(*index - 1).ok().map(Ok)
+            }
             Source::Other(other) => other.next(),
         }
     }

@@ -9,6 +9,7 @@ use kvferry_memory::RemoteAccess;
 use kvferry_node::{DiskConfig, NodeConfig, Storage};
 use kvferry_wire::{Error, Intent, Keys, Pin, Result, limits};
 use parking_lot::Mutex;
+use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PySlice, PyString};
@@ -200,7 +201,7 @@ impl Client {
         let wanted = to_wanted(local, offsets)?;
         let operation =
             self.inner.get(to_keys(keys)?, wanted, local.writable().or_raise()?, to_intent(intent), None);
-        Ok(Operation::per_key(operation, Some(memory)))
+        Ok(Operation::new(operation, Some(memory), |py, results, _| sizes_of(py, results)))
     }
 
     /// As `get_into`, but only the values that were located. One that was replaced gives `NotFoundError`.
@@ -283,6 +284,17 @@ impl Client {
         py.detach(|| self.inner.close());
         self.owners.clear();
     }
+}
+
+/// A batch's values mostly have one size, and then share its object.
+fn sizes_of(py: Python<'_>, results: Vec<Result<Option<u64>>>) -> PyResult<Bound<'_, PyAny>> {
+    let mut last = (None, py.None().into_bound(py));
+    list_of(py, results, |_, size| {
+        if size != last.0 {
+            last = (size, size.into_bound_py_any(py)?);
+        }
+        Ok(last.1.clone())
+    })
 }
 
 fn master_address(text: &str) -> Result<MasterAddress> {

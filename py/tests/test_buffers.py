@@ -211,3 +211,29 @@ def test_a_list_of_pointers_that_ends_before_its_length_is_refused():
             kvferry._native.Memory.at(addresses, sizes)
         with pytest.raises(kvferry.InvalidArgumentError):
             kvferry._native.Memory.scattered([addresses], [sizes])
+
+
+@pytest.mark.parametrize("odd", [np.uint64(7), True, 2**63, 2**64 - 1])
+def test_a_list_of_plain_numbers_may_have_another_kind_among_them(odd):
+    addresses = [8] * 100 + [odd, 16]
+    pieces = [(int(address), 1) for address in addresses]
+    assert kvferry._native.Memory.at(addresses, [1] * 102).pieces() == pieces
+    scattered = kvferry._native.Memory.scattered([[24], addresses, []], [[2], [1] * 102, []])
+    assert scattered.pieces() == [(24, 2), *pieces]
+
+
+@pytest.mark.parametrize("bad", [-1, 2**64])
+def test_a_list_of_plain_numbers_names_the_one_that_is_no_address(bad):
+    with pytest.raises(kvferry.InvalidArgumentError, match=f"{bad} is no address"):
+        kvferry._native.Memory.at([8, bad], [1, 1])
+
+
+def test_a_list_that_is_emptied_while_it_is_read_is_refused():
+    class Emptying:
+        def __index__(self):
+            addresses.clear()
+            return 8
+
+    addresses = [*range(1, 64), Emptying(), *range(1000, 1100)]
+    with pytest.raises(kvferry.InvalidArgumentError):
+        kvferry._native.Memory.at(addresses, [1] * len(addresses))

@@ -69,8 +69,14 @@ def for_each(
     keys: Sequence[str], call: Callable[[], Sequence[int | kvferry.Error | None]], none: int
 ) -> list[int]:
     """The code of each key of a call that looks keys up. The empty key is merely absent."""
-    found = codes(outcomes(keys, call), none)
-    if not all(keys):
+    failures: list[kvferry.Error] = []
+
+    def code_of(failure: kvferry.Error) -> int:
+        failures.append(failure)
+        return report(failure)
+
+    found = _native.to_codes(outcomes(keys, call), none, code_of)
+    if failures:
         return [none if key == "" else code for key, code in zip(keys, found, strict=True)]
     return found
 
