@@ -109,8 +109,11 @@ impl Directory {
     ) -> Result<Slots, Unplaced> {
         let (needed, replicas) = (footprint(size), request.replicas.into());
         let by_room = (0..).map_while(|position| plan.by_room.get(position));
-        let mut slots: Slots =
-            by_room.filter(|slot| self.free_bytes(*slot) >= needed).take(replicas).collect();
+        let mut slots = Slots::new();
+        by_room
+            .filter(|slot| self.free_bytes(*slot) >= needed)
+            .take(replicas)
+            .for_each(|slot| slots.push(slot));
         let (mut verdict, mut position) = (Status::NoSpace, 0);
         while slots.len() < replicas
             && let Some(slot) = self.by_age(plan, request).get(position)

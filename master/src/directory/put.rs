@@ -6,6 +6,7 @@ use kvferry_memory::footprint;
 use kvferry_wire::{
     Claim, Commit, Error, ErrorKind, Message, NodeId, Pin, Result, Status, Statuses, Value, Version,
 };
+use smallvec::SmallVec;
 
 use super::catalog::{FOREVER, Key};
 use super::claims::OpenClaim;
@@ -164,6 +165,8 @@ impl Directory {
             self.note_fault("a put found no room: the pool is leased or pinned, or every node is too small");
         }
         let slots = placed?;
+        let mut nodes = SmallVec::new();
+        slots.iter().for_each(|slot| nodes.push(self.members[*slot].info.id));
         let version = self.claims.open(OpenClaim {
             key: self.catalog.keys.insert(key.bytes),
             hash: key.hash,
@@ -172,7 +175,7 @@ impl Directory {
             group,
             replaces: request.replace,
             replicas: request.replicas,
-            nodes: slots.iter().map(|slot| self.members[*slot].info.id).collect(),
+            nodes,
             made: self.now,
             expires: self.now + request.timeout_ms.min(LONGEST_CLAIM_MS),
         });
@@ -190,7 +193,9 @@ impl Directory {
         let key = Key::new(self.catalog.keys.get(claim.key), claim.hash);
         let older = self.catalog.find(key);
         // Whoever lost the race claims again, so versions only ever grow.
-        self.revoke(self.claims_on(key));
+        if self.claims.of(key, &self.catalog.keys).next().is_some() {
+            self.revoke(self.claims_on(key));
+        }
         if let Some(older) = older {
             let bytes = self.discard(older);
             self.totals.removed.add(bytes);
@@ -208,7 +213,7 @@ impl Directory {
             self.catalog.groups.join(entry, group);
         }
         self.repairs.note_value(claim.replicas, slots.len());
-        slots.into_iter().for_each(|slot| self.catalog.add_copy(entry, slot, claim.replicas, self.now));
+        slots.iter().for_each(|slot| self.catalog.add_copy(entry, *slot, claim.replicas, self.now));
         Status::Ok
     }
 

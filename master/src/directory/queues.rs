@@ -86,6 +86,14 @@ impl Default for Queues {
 }
 
 impl Queues {
+    /// Makes a copy the newest of a lane.
+    #[inline]
+    pub(super) fn renew(&mut self, copies: &mut Pool<Copy>, index: u32, lane: Lane, bytes: u64) {
+        self.unlink(copies, index, bytes);
+        self.push(copies, index, lane, bytes);
+    }
+
+    #[inline(always)]
     pub(super) fn push(&mut self, copies: &mut Pool<Copy>, index: u32, lane: Lane, bytes: u64) {
         let ends = &mut self.lanes[lane as usize];
         (ends.count, ends.bytes, self.used_bytes) =
@@ -99,6 +107,7 @@ impl Queues {
         ends.newest = index;
     }
 
+    #[inline(always)]
     pub(super) fn unlink(&mut self, copies: &mut Pool<Copy>, index: u32, bytes: u64) {
         let Copy { lane, older, newer, .. } = copies[index];
         let ends = &mut self.lanes[lane as usize];

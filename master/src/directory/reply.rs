@@ -2,8 +2,7 @@
 
 use std::mem::take;
 
-use foldhash::HashMap;
-use kvferry_wire::{Message, NodeId, NodeInfo, Placement, Placements, Status, Value};
+use kvferry_wire::{Message, NodeInfo, Placement, Placements, Status, Value};
 
 use super::members::Members;
 
@@ -13,8 +12,8 @@ pub(super) struct PlacementsBuilder {
     placements: Vec<Placement>,
     holders: Vec<u32>,
     nodes: Vec<NodeInfo>,
-    /// Where all but the first are in `nodes`. Most replies name only one.
-    positions: HashMap<NodeId, u32>,
+    /// By slot, where its member may be in `nodes`. It is empty while there is only one.
+    positions: Vec<u32>,
 }
 
 impl PlacementsBuilder {
@@ -26,20 +25,27 @@ impl PlacementsBuilder {
         self.placements.push(Placement::nowhere(status));
     }
 
+    #[inline]
     pub(super) fn on(&mut self, value: Value, slots: &[usize], members: &Members) {
         self.placements.push(Placement { status: Status::Ok, value, holders: slots.len() as u16 });
-        for node in slots.iter().map(|slot| &members[*slot].info) {
-            let position = match self.nodes.first() {
-                Some(first) if first.id != node.id => {
-                    *self.positions.entry(node.id).or_insert(self.nodes.len() as u32)
-                }
-                _ => 0,
-            };
-            if position as usize == self.nodes.len() {
-                self.nodes.push(node.clone());
-            }
+        for &slot in slots {
+            let (node, known) = (&members[slot].info, self.positions.get(slot).copied().unwrap_or(0));
+            // A slot may have got another member since the last slice.
+            let is_listed = self.nodes.get(known as usize).is_some_and(|listed| listed.id == node.id);
+            let position = if is_listed { known } else { self.list(slot, node) };
             self.holders.push(position);
         }
+    }
+
+    #[cold]
+    fn list(&mut self, slot: usize, node: &NodeInfo) -> u32 {
+        let position = self.nodes.len() as u32;
+        if position > 0 {
+            self.positions.resize(self.positions.len().max(slot + 1), 0);
+            self.positions[slot] = position;
+        }
+        self.nodes.push(node.clone());
+        position
     }
 
     /// Each placement's holders keep their order.

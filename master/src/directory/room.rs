@@ -97,7 +97,7 @@ impl Directory {
             if self.catalog.entry_at(victim).is_none() {
                 continue;
             }
-            self.catalog.foresee_victims(slot);
+            self.catalog.foresee_victims(slot, victim);
             let mut mates = self.catalog.groups.mates(victim);
             mates.retain(|mate| self.catalog.entry(*mate).is_plain(self.now));
             for entry in mates.into_iter().chain([victim]) {

@@ -1,24 +1,17 @@
 //! A hash table from tags to items' numbers, which grows by splitting one small segment at a time.
 //!
-//! A tag is 32 bits of a hash. Its low bits give the place in a segment, where probing is linear, and the
-//! bits above them choose the segment.
+//! A tag is 32 bits of a hash. Its low bits give the bucket in a segment, and the bits above them choose the segment.
+//! What a full bucket cannot take goes to the next.
 
+use super::bucket::{Bucket, EMPTY, WIDTH};
 use super::{Burst, Chunks, NONE};
 
-const PLACES: usize = 4096;
-const MOST_LOAD: usize = PLACES / 4 * 3;
-/// The bits that a tag has for choosing a segment. They last for three billion items.
-const MOST_DEPTH: u32 = u32::BITS - PLACES.ilog2();
+const BUCKETS: usize = 512;
+const MOST_LOAD: usize = BUCKETS * WIDTH / 4 * 3;
+/// The bits that a tag has for choosing a segment.
+const MOST_DEPTH: u32 = u32::BITS - BUCKETS.ilog2();
 
-#[derive(Clone, Copy)]
-struct Place {
-    tag: u32,
-    item: u32,
-}
-
-const EMPTY: Place = Place { tag: 0, item: NONE };
-
-type Segment = [Place; PLACES];
+type Segment = [Bucket; BUCKETS];
 
 #[derive(Clone, Copy)]
 struct Shape {
@@ -36,23 +29,26 @@ pub(crate) struct Index {
 }
 
 impl Index {
+    #[inline]
     pub(crate) fn want(&self, tag: u32, burst: &mut Burst) {
         if let Some(segment) = self.segment_of(tag) {
-            // A probe often runs on into the next cache line.
-            let places = &self.segments[segment];
-            burst.add(&places[home(tag)].tag);
-            burst.add(&places[(home(tag) + 4) % PLACES].tag);
+            burst.add(&self.segments[segment][home(tag)]);
         }
     }
 
+    #[inline]
     pub(crate) fn with_tag(&self, tag: u32) -> impl Iterator<Item = u32> {
-        let (places, mut at) = (self.segment_of(tag).map(|segment| &self.segments[segment]), home(tag));
+        static NO_SEGMENT: Segment = [EMPTY; BUCKETS];
+        let buckets = self.segment_of(tag).map_or(&NO_SEGMENT, |segment| &self.segments[segment]);
+        let (mut at, mut places) = (home(tag), buckets[home(tag)].with_tag(tag));
         std::iter::from_fn(move || {
             loop {
-                let place = Some(places?[at % PLACES]).filter(|place| place.item != NONE)?;
-                at += 1;
-                if place.tag == tag {
-                    return Some(place.item);
+                match places.next() {
+                    Some(place) => return Some(buckets[at].get(place).1),
+                    None if buckets[at].is_full() => {
+                        (at, places) = (after(at), buckets[after(at)].with_tag(tag))
+                    }
+                    None => return None,
                 }
             }
         })
@@ -66,7 +62,7 @@ impl Index {
         loop {
             let segment = self.segment_of(tag).expect("there is a route");
             if self.shapes[segment as usize].load < MOST_LOAD {
-                return self.settle(segment, Place { tag, item });
+                return self.settle(segment, (tag, item));
             }
             self.split(segment, tag);
         }
@@ -74,19 +70,25 @@ impl Index {
 
     pub(crate) fn remove(&mut self, tag: u32, item: u32) {
         let segment = self.segment_of(tag).expect("the item is listed");
-        let places = &mut self.segments[segment];
-        let mut hole = probe(home(tag)).find(|at| places[*at].item == item).expect("the item is listed");
+        self.shapes[segment as usize].load -= 1;
+        let buckets = &mut self.segments[segment];
+        let holding = |at: usize| Some((at, buckets[at].with_item(item).next()?));
+        let (mut hole, mut place) = probe(home(tag)).find_map(holding).expect("the item is listed");
+        let (mut at, mut was_full) = (hole, buckets[hole].is_full());
+        buckets[hole].take(place);
         // Whatever was pushed past the hole moves back, so no tombstones pile up under eviction.
-        for at in probe(hole + 1) {
-            let distance_from = |start: usize| at.wrapping_sub(start) % PLACES;
-            if places[at].item == NONE {
-                break;
-            } else if distance_from(home(places[at].tag)) >= distance_from(hole) {
-                (places[hole], hole) = (places[at], at);
+        while was_full {
+            at = after(at);
+            was_full = buckets[at].is_full();
+            let distance_from = |start: usize| at.wrapping_sub(start) % BUCKETS;
+            let has_passed =
+                |other: &usize| distance_from(home(buckets[at].get(*other).0)) >= distance_from(hole);
+            if let Some(other) = buckets[at].taken().find(has_passed) {
+                let moved = buckets[at].take(other);
+                buckets[hole].set(place, moved);
+                (hole, place) = (at, other);
             }
         }
-        places[hole] = EMPTY;
-        self.shapes[segment as usize].load -= 1;
     }
 
     fn segment_of(&self, tag: u32) -> Option<u32> {
@@ -97,13 +99,15 @@ impl Index {
     #[inline(never)]
     fn add_segment(&mut self, depth: u32) -> u32 {
         self.shapes.push(Shape { load: 0, depth });
-        self.segments.push([EMPTY; PLACES])
+        self.segments.push([EMPTY; BUCKETS])
     }
 
-    fn settle(&mut self, segment: u32, place: Place) {
-        let places = &mut self.segments[segment];
-        let free = probe(home(place.tag)).find(|at| places[*at].item == NONE).expect("no segment is full");
-        places[free] = place;
+    #[inline]
+    fn settle(&mut self, segment: u32, (tag, item): (u32, u32)) {
+        let buckets = &mut self.segments[segment];
+        let vacancy = |at: usize| Some((at, buckets[at].with_item(NONE).next()?));
+        let (at, place) = probe(home(tag)).find_map(vacancy).expect("no segment is full");
+        buckets[at].set(place, (tag, item));
         self.shapes[segment as usize].load += 1;
     }
 
@@ -120,23 +124,28 @@ impl Index {
         let new = self.add_segment(depth + 1);
         self.routes[(route(tag) % bit) | bit..].iter_mut().step_by(2 * bit).for_each(|route| *route = new);
         self.shapes[old as usize] = Shape { load: 0, depth: depth + 1 };
-        let places = std::mem::replace(&mut self.segments[old], [EMPTY; PLACES]);
-        for place in places.into_iter().filter(|place| place.item != NONE) {
-            self.settle(if route(place.tag) & bit == 0 { old } else { new }, place);
+        for bucket in std::mem::replace(&mut self.segments[old], [EMPTY; BUCKETS]) {
+            for (tag, item) in bucket.taken().map(|place| bucket.get(place)) {
+                self.settle(std::hint::select_unpredictable(route(tag) & bit == 0, old, new), (tag, item));
+            }
         }
     }
 }
 
 fn home(tag: u32) -> usize {
-    tag as usize % PLACES
+    tag as usize % BUCKETS
 }
 
 fn route(tag: u32) -> usize {
-    tag as usize / PLACES
+    tag as usize / BUCKETS
+}
+
+fn after(at: usize) -> usize {
+    (at + 1) % BUCKETS
 }
 
 fn probe(start: usize) -> impl Iterator<Item = usize> {
-    (start..start + PLACES).map(|at| at % PLACES)
+    (start..start + BUCKETS).map(|at| at % BUCKETS)
 }
 
 #[cfg(test)]
@@ -168,12 +177,12 @@ mod tests {
 
     #[test]
     fn segments_may_split_unevenly() {
-        let index = churn(30_000, |random| random.u32(..) & (random.u32(..) | 0xfff));
+        let index = churn(30_000, |random| random.u32(..) & (random.u32(..) | 0x1ff));
         assert!(index.shapes.len() < index.routes.len());
     }
 
     #[test]
     fn tags_may_repeat_and_runs_may_wrap_around() {
-        churn(600, |random| random.u32(PLACES as u32 - 40..PLACES as u32 + 40));
+        churn(600, |random| random.u32(BUCKETS as u32 - 10..BUCKETS as u32 + 10));
     }
 }

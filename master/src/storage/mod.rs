@@ -4,6 +4,7 @@
 //! stops the master for as long as that takes. These never move what they hold, keep what is freed for the
 //! next item, lie on huge pages, and can fetch an item ahead of its use.
 
+mod bucket;
 mod burst;
 mod chunks;
 mod hints;

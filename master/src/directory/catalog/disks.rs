@@ -50,7 +50,7 @@ impl Catalog {
         }
     }
 
-    fn copy_on(&self, entry: u32, node: usize) -> Option<u32> {
+    pub(super) fn copy_on(&self, entry: u32, node: usize) -> Option<u32> {
         self.copies_of(entry).find(|copy| self.copies[*copy].node as usize == node)
     }
 }

@@ -51,18 +51,15 @@ impl Catalog {
     }
 
     /// Call it at each eviction from a node. The victims are a chain, so each call sees one further.
-    pub(in super::super) fn foresee_victims(&self, node: usize) {
+    pub(in super::super) fn foresee_victims(&self, node: usize, victim: u32) {
+        let Some(copy) = self.copy_on(victim, node) else { return };
+        let Some(second) = self.copies.get(self.copies[copy].newer()) else { return };
         let mut burst = Burst::default();
-        for head in self.queues[node].evictable().map(|line| line.oldest) {
-            let Some(second) = self.copies.get(head).and_then(|head| self.copies.get(head.newer())) else {
-                continue;
-            };
-            self.index.want(self.entry(second.entry).tag, &mut burst);
-            self.want_parts(second.entry, &mut burst);
-            if let Some(third) = self.copies.get(second.newer()) {
-                self.entries.want(third.entry, &mut burst);
-                self.copies.want(third.newer(), &mut burst);
-            }
+        self.index.want(self.entry(second.entry).tag, &mut burst);
+        self.want_parts(second.entry, &mut burst);
+        if let Some(third) = self.copies.get(second.newer()) {
+            self.entries.want(third.entry, &mut burst);
+            self.copies.want(third.newer(), &mut burst);
         }
         burst.fetch();
     }
@@ -81,9 +78,10 @@ impl Catalog {
         burst.fetch();
     }
 
+    #[inline(always)]
     fn want_parts(&self, index: u32, burst: &mut Burst) {
         if let Some(entry) = self.entry_at(index) {
-            burst.add(self.keys.get(entry.key));
+            burst.add_bytes(self.keys.get(entry.key));
             self.copies.want(entry.first_copy, burst);
             self.groups.want_membership(index, burst);
         }

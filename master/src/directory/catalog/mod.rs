@@ -163,6 +163,7 @@ impl Catalog {
         Key::new(bytes, self.hasher.hash_one(bytes))
     }
 
+    #[inline]
     pub(super) fn find(&self, key: Key<'_>) -> Option<u32> {
         let is_its = |index: &u32| self.entry_at(*index).is_some_and(|entry| self.key_of(entry) == key.bytes);
         Some(key.likely_entry).filter(is_its).or_else(|| self.index.with_tag(key.tag()).find(is_its))
@@ -287,8 +288,7 @@ impl Catalog {
         while copy != NONE {
             let queues = &mut self.queues[self.copies[copy].node as usize];
             if !self.copies[copy].is_on_disk() {
-                queues.unlink(&mut self.copies, copy, bytes);
-                queues.push(&mut self.copies, copy, lane, bytes);
+                queues.renew(&mut self.copies, copy, lane, bytes);
             }
             copy = self.copies[copy].sibling;
         }
