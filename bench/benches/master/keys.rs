@@ -93,6 +93,8 @@ impl Pool {
         let mut nodes = (0..NODES).map(join).collect::<Result<Vec<_>>>()?;
         let (mut line, empty) = (Line::open(self.master)?, master.usage()?);
         let (_, growth) = self.watch(|| self.put(&mut line, self.size, BATCH))?;
+        // The first evictions also set up what the master remembers of evicted keys.
+        let (_, first_eviction) = self.watch(|| self.put(&mut line, self.size / 100, BATCH))?;
         let (mut figures, _) = beside(self.writer()?, || self.look_up())?;
         // After the lookups, which have shuffled the order of eviction.
         let (put_seconds, eviction) = self.watch(|| self.put(&mut line, self.size / 2, BATCH))?;
@@ -127,7 +129,7 @@ impl Pool {
             ),
             ("`remove_all`, s", Some(removal_seconds), Target::None),
             ("Longest wait, ms: growth", Some(growth), WAIT),
-            ("... eviction", Some(eviction), WAIT),
+            ("... eviction", Some(eviction.max(first_eviction)), WAIT),
             ("... eviction of 32,768 values for one", Some(victims), WAIT),
             ("... a dead node's clean-up", Some(death), WAIT),
             ("... `remove_all`", Some(removal), WAIT),
