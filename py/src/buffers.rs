@@ -4,15 +4,16 @@
 use kvferry_memory::{Buffers, Region, RemoteAccess};
 use kvferry_shard::{Readable, Writable};
 use kvferry_wire::{Error, Range, Result, limits};
-use pyo3::exceptions::{PyOverflowError, PyTypeError};
+use pyo3::exceptions::PyTypeError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyInt, PyList, PyTuple};
 
 use crate::cuda_array::CudaArray;
 use crate::errors::OrRaise;
-use crate::interpreter::{View, plain_number_at, unfilled_bytes};
+use crate::interpreter::{View, unfilled_bytes};
 use crate::items::Items;
+use crate::numbers::{Numbers, unsigned};
 
 /// Host or GPU memory by its address. You must keep it allocated while kvferry uses it.
 #[pyclass(frozen, get_all, module = "kvferry")]
@@ -164,39 +165,17 @@ impl Memory {
     }
 
     fn push_pointers(&mut self, addresses: &Bound<'_, PyAny>, sizes: &Bound<'_, PyAny>) -> PyResult<()> {
-        let before = self.pieces.len();
-        if self.push_plain_pointers(addresses, sizes).is_some() {
-            return Ok(());
-        }
-        self.pieces.truncate(before);
-        let (addresses, sizes) = (Items::of(addresses)?, Items::of(sizes)?);
+        let (addresses, sizes) = (Numbers::of(addresses)?, Numbers::of(sizes)?);
         let count = addresses.left();
         limits::same_length(("addresses", count), ("sizes", sizes.left())).or_raise()?;
         let total = self.pieces.len().saturating_add(count);
         limits::within(total as u64, limits::BATCH_PIECES, "pieces in a batch").or_raise()?;
         self.pieces.reserve(count);
         for (address, size) in addresses.zip(sizes) {
-            self.pieces.push(Range { address: unsigned(&address?)?, length: unsigned(&size?)? });
+            self.pieces.push(Range { address: address?, length: size? });
         }
         let read = self.pieces.len() + count - total;
         limits::same_length(("addresses", count), ("with a size, once they were read", read)).or_raise()
-    }
-
-    /// Lists of `int`s need no references taken, which is most of the work. `None` leaves anything else, and the errors.
-    fn push_plain_pointers(&mut self, addresses: &Bound<'_, PyAny>, sizes: &Bound<'_, PyAny>) -> Option<()> {
-        let (addresses, sizes) = (addresses.cast_exact::<PyList>().ok()?, sizes.cast_exact::<PyList>().ok()?);
-        let count = addresses.len();
-        if count != sizes.len() || (self.pieces.len() + count) as u64 > limits::BATCH_PIECES {
-            return None;
-        }
-        self.pieces.reserve(count);
-        for at in 0..count {
-            self.pieces.push(Range {
-                address: plain_number_at(addresses, at)?,
-                length: plain_number_at(sizes, at)?,
-            });
-        }
-        Some(())
     }
 
     fn push_object(&mut self, object: &Bound<'_, PyAny>) -> PyResult<()> {
@@ -269,38 +248,17 @@ fn holds_references(object: &Bound<'_, PyAny>) -> PyResult<bool> {
     dtype.getattr_opt(intern!(py, "hasobject"))?.map_or(Ok(false), |flag| flag.is_truthy())
 }
 
-/// An address, size or offset.
-pub(crate) fn unsigned(number: &Bound<'_, PyAny>) -> PyResult<u64> {
-    // PyO3's way to a `u64` is several times as slow.
-    if let Some(number) = number.extract::<i64>().ok().and_then(|number| u64::try_from(number).ok()) {
-        return Ok(number);
-    }
-    number.extract().or_else(|error: PyErr| match error.is_instance_of::<PyOverflowError>(number.py()) {
-        true => Err(Error::invalid(format!("{number} is no address, size or offset"))).or_raise(),
-        false => Err(error),
-    })
-}
-
 /// Where pieces lie in a peer's memory or in a value. `starts` has a number for each piece, or is one
 /// number for all of them end to end.
 pub(crate) fn placed_at(pieces: &[Range], starts: &Bound<'_, PyAny>) -> PyResult<Vec<Range>> {
     if starts.is_instance_of::<PyInt>() || !starts.hasattr(intern!(starts.py(), "__len__"))? {
         return Ok(vec![Range { address: unsigned(starts)?, length: total_size(pieces) }]);
     }
-    let mut ranges = Vec::with_capacity(pieces.len());
-    if let Some(list) = starts.cast_exact::<PyList>().ok().filter(|list| list.len() == pieces.len()) {
-        let place = |(at, piece): (_, &Range)| Some(Range { address: plain_number_at(list, at)?, ..*piece });
-        ranges.extend(pieces.iter().enumerate().map_while(place));
-        if ranges.len() == pieces.len() {
-            return Ok(ranges);
-        }
-        ranges.clear();
-    }
-    let starts = Items::of(starts)?;
+    let (starts, mut ranges) = (Numbers::of(starts)?, Vec::with_capacity(pieces.len()));
     limits::same_length(("buffers", pieces.len()), ("remote addresses or offsets", starts.left()))
         .or_raise()?;
     for (piece, start) in pieces.iter().zip(starts) {
-        ranges.push(Range { address: unsigned(&start?)?, length: piece.length });
+        ranges.push(Range { address: start?, length: piece.length });
     }
     Ok(ranges)
 }

@@ -3,8 +3,9 @@ use kvferry_memory::RemoteAccess;
 use kvferry_wire::{Range, Result, limits};
 use pyo3::prelude::*;
 
-use crate::buffers::{Memory, placed_at, unsigned};
+use crate::buffers::{Memory, placed_at};
 use crate::errors::OrRaise;
+use crate::numbers::unsigned;
 use crate::operation::{Operation, run_here};
 use crate::owners::Owners;
 use crate::runtime::{Wish, duration, network};

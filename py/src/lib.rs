@@ -13,6 +13,7 @@ mod engine;
 mod errors;
 mod interpreter;
 mod items;
+mod numbers;
 mod operation;
 mod owners;
 mod runtime;

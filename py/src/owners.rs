@@ -7,8 +7,9 @@ use kvferry_wire::Result;
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 
-use crate::buffers::{Memory, unsigned};
+use crate::buffers::Memory;
 use crate::errors::OrRaise;
+use crate::numbers::unsigned;
 
 /// By the region's address. Only locked with the GIL held, and never while an object is dropped.
 #[derive(Default)]

@@ -14,9 +14,10 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PySlice, PyString};
 
-use crate::buffers::{Memory, placed_at, unsigned};
+use crate::buffers::{Memory, placed_at};
 use crate::errors::OrRaise;
 use crate::items::Items;
+use crate::numbers::unsigned;
 use crate::operation::{Operation, list_of};
 use crate::owners::Owners;
 use crate::runtime::{self, Wish, duration, network};
@@ -214,10 +215,8 @@ impl Client {
     ) -> PyResult<Operation> {
         let (wanted, buffers) = (to_wanted(memory.get(), offsets)?, memory.get().writable().or_raise()?);
         let locations = locations.iter().map(|location| location.0.clone()).collect();
-        Ok(Operation::per_key(
-            self.inner.get_located(to_keys(keys)?, wanted, buffers, locations),
-            Some(memory),
-        ))
+        let operation = self.inner.get_located(to_keys(keys)?, wanted, buffers, locations);
+        Ok(Operation::new(operation, Some(memory), |py, results, _| sizes_of(py, results)))
     }
 
     /// Gives small values as `bytes`, and the locations of large ones.

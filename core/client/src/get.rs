@@ -154,13 +154,14 @@ impl<'a> Get<'a> {
         Ok(self.run_from(known.into_iter().map(|location| Ok(Some(location))).enumerate(), intent).await)
     }
 
-    pub(crate) fn run_from(
+    pub(crate) async fn run_from(
         mut self,
         found: impl ExactSizeIterator<Item = Found>,
         intent: Intent,
-    ) -> impl Future<Output = Outcomes<Option<u64>>> {
+    ) -> Outcomes<Option<u64>> {
         let searches = self.begin(found);
-        self.end(searches, intent)
+        let ending = self.search(searches, intent).await;
+        self.batch.finish(ending)
     }
 
     /// Settles the keys that cannot be read, and gives the others.
@@ -176,11 +177,6 @@ impl<'a> Get<'a> {
             }
         }
         searches
-    }
-
-    async fn end(mut self, searches: Vec<Search>, intent: Intent) -> Outcomes<Option<u64>> {
-        let ending = self.search(searches, intent).await;
-        self.batch.finish(ending)
     }
 
     async fn search(&mut self, mut searches: Vec<Search>, intent: Intent) -> Result<()> {

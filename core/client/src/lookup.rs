@@ -31,18 +31,15 @@ impl Location {
 }
 
 /// The location of each key that was asked about, or the reason that it has none.
-pub(crate) fn locations(
-    reply: Placements,
-    asked: usize,
-) -> Result<impl ExactSizeIterator<Item = Result<Location, Status>>> {
+pub(crate) fn locations(mut reply: Placements, asked: usize) -> Result<Vec<Result<Location, Status>>> {
     check_answers(asked, reply.placements.len())?;
-    let nodes: Vec<_> = reply.nodes.into_iter().map(Arc::new).collect();
-    let mut indexes = reply.holders.into_iter();
-    Ok(reply.placements.into_iter().map(move |Placement { status, value, holders: count }| {
+    let nodes: Vec<_> = reply.nodes.drain(..).map(Arc::new).collect();
+    let locate = |(&Placement { status, value, .. }, indexes): (&Placement, &[u32])| {
         let mut holders = SmallVec::new();
-        indexes.by_ref().take(count.into()).for_each(|index| holders.push(nodes[index as usize].clone()));
+        indexes.iter().for_each(|index| holders.push(nodes[*index as usize].clone()));
         if status == Status::Ok { Ok(Location { value, holders }) } else { Err(status) }
-    }))
+    };
+    Ok(reply.iter().map(locate).collect())
 }
 
 pub(crate) async fn locate(
@@ -56,7 +53,7 @@ pub(crate) async fn locate(
         0 => Placements { nodes: Vec::new(), placements: Vec::new(), holders: Vec::new(), has_choice: false },
         _ => session.ask_master(call, Lookup { keys, intent, locate: true }).await?,
     };
-    Ok(locations(reply, asked)?.map(Result::ok))
+    Ok(locations(reply, asked)?.into_iter().map(Result::ok))
 }
 
 pub(crate) async fn locate_all(

@@ -140,13 +140,10 @@ impl Transfer {
                 let direction = Direction::sent_if(matches!(**payload, Payload::Put(..)));
                 session.meters.traffic.note(delivery.path, direction, delivery.bytes);
             }
-            if reply.as_ref().is_ok_and(|reply| reply.statuses.iter().all(|status| *status == Status::Ok)) {
-                continue;
-            }
             for (position, leg) in legs.into_iter().enumerate() {
-                if matches!(outcomes[leg], Ok(Status::Ok)) {
-                    outcomes[leg] =
-                        reply.as_ref().map(|reply| reply.statuses[position]).map_err(Clone::clone);
+                let outcome = reply.as_ref().map(|reply| reply.statuses[position]);
+                if !matches!(outcome, Ok(Status::Ok)) && matches!(outcomes[leg], Ok(Status::Ok)) {
+                    outcomes[leg] = outcome.map_err(Clone::clone);
                 }
             }
         }

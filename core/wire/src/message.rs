@@ -430,7 +430,7 @@ impl From<&Error> for Message {
 
 impl Placements {
     /// Each placement with its holders.
-    pub fn iter(&self) -> impl Iterator<Item = (&Placement, &[u32])> {
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = (&Placement, &[u32])> {
         let mut rest = &self.holders[..];
         self.placements.iter().map(move |placement| {
             (placement, rest.split_off(..usize::from(placement.holders)).expect("holders were counted"))

@@ -13,7 +13,7 @@ use crate::Version;
 const RUN: u64 = u64::BITS as u64;
 
 pub struct VersionMap<T> {
-    /// None is empty.
+    /// None is empty. The slab keeps its largest size, which is under a byte for each item of a full run.
     runs: Slab<Run<T>>,
     by_first: BTreeMap<Version, usize>,
     /// The last answer of that tree, which holds for most of a batch.
@@ -71,7 +71,6 @@ impl<T> VersionMap<T> {
         let run = &mut self.runs[number];
         match run.find(bit) {
             Ok(index) => run.items[index] = item,
-            Err(index) if index == run.items.len() => run.items.push_back(item),
             Err(index) => run.items.insert(index, item),
         }
         run.present |= bit;
@@ -81,10 +80,7 @@ impl<T> VersionMap<T> {
         let (first, bit) = place(version);
         let number = self.run_from(first)?;
         let run = &mut self.runs[number];
-        let item = match run.find(bit).ok()? {
-            0 => run.items.pop_front(),
-            index => run.items.remove(index),
-        };
+        let item = run.items.remove(run.find(bit).ok()?);
         run.present ^= bit;
         if run.present == 0 {
             self.runs.remove(number);

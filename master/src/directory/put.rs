@@ -193,9 +193,7 @@ impl Directory {
         let key = Key::new(self.catalog.keys.get(claim.key), claim.hash);
         let older = self.catalog.find(key);
         // Whoever lost the race claims again, so versions only ever grow.
-        if self.claims.of(key, &self.catalog.keys).next().is_some() {
-            self.revoke(self.claims_on(key));
-        }
+        self.revoke(self.claims_on(key));
         if let Some(older) = older {
             let bytes = self.discard(older);
             self.totals.removed.add(bytes);

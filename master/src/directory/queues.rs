@@ -86,13 +86,6 @@ impl Default for Queues {
 }
 
 impl Queues {
-    /// Makes a copy the newest of a lane.
-    #[inline]
-    pub(super) fn renew(&mut self, copies: &mut Pool<Copy>, index: u32, lane: Lane, bytes: u64) {
-        self.unlink(copies, index, bytes);
-        self.push(copies, index, lane, bytes);
-    }
-
     #[inline(always)]
     pub(super) fn push(&mut self, copies: &mut Pool<Copy>, index: u32, lane: Lane, bytes: u64) {
         let ends = &mut self.lanes[lane as usize];

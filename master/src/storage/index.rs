@@ -8,7 +8,7 @@ use super::{Burst, Chunks, NONE};
 
 const BUCKETS: usize = 512;
 const MOST_LOAD: usize = BUCKETS * WIDTH / 4 * 3;
-/// The bits that a tag has for choosing a segment.
+/// The bits that a tag has for choosing a segment. They last for three billion items.
 const MOST_DEPTH: u32 = u32::BITS - BUCKETS.ilog2();
 
 type Segment = [Bucket; BUCKETS];

@@ -175,11 +175,9 @@ impl Pool {
         let end = extents.iter().map(|extent| extent.offset + extent.length).max().unwrap_or(0);
         self.steer_committer(&mut state, end, ahead);
         drop(state);
-        let (mut runs, mut filled) = (SmallVec::new(), 0);
-        for &Extent { offset, length } in &extents {
-            filled += length;
-            runs.push(Run { address: offset, end: filled });
-        }
+        let mut runs = SmallVec::new();
+        let ranges = extents.iter().map(|&Extent { offset, length }| wire::Range { address: offset, length });
+        Run::of(ranges).for_each(|run| runs.push(run));
         Some(Allocation { pool: self.clone(), runs, size, lingers: AtomicBool::new(false) })
     }
 

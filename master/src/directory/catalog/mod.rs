@@ -288,7 +288,8 @@ impl Catalog {
         while copy != NONE {
             let queues = &mut self.queues[self.copies[copy].node as usize];
             if !self.copies[copy].is_on_disk() {
-                queues.renew(&mut self.copies, copy, lane, bytes);
+                queues.unlink(&mut self.copies, copy, bytes);
+                queues.push(&mut self.copies, copy, lane, bytes);
             }
             copy = self.copies[copy].sibling;
         }
