@@ -4,7 +4,7 @@
 //! - [`groups`] ties keys together, and [`selection`] picks keys for a removal in bulk.
 //! - [`claims`] has the puts under way, and [`members`] the nodes and the orders on their way to them.
 //! - [`lookup`], [`put`], [`removal`], [`sweep`] and [`membership`] serve the requests, and [`jobs`] cuts the
-//!   large ones into slices.
+//!   large ones into slices. [`early_answer`] shortens the wait for a commit.
 //! - [`placement`] picks the nodes for a put, and [`room`] what makes way there.
 //! - [`recovery`] decides which values from before this master may come back, and [`opening`] waits for them.
 //! - [`repair`] decides what is copied from node to node, and [`errands`] tells the nodes.
@@ -14,6 +14,7 @@
 mod absences;
 mod catalog;
 mod claims;
+mod early_answer;
 mod errands;
 mod groups;
 mod inspection;
@@ -137,6 +138,8 @@ pub struct Directory {
     /// The sequences of the claims that are due a check for expiry.
     unchecked_claims: Range<u64>,
     jobs: VecDeque<(Ticket, Box<dyn Job>)>,
+    /// A commit that has been answered, and is yet to be carried out.
+    answered: Option<Committing>,
     sweeps: VecDeque<Sweep>,
     held: Vec<HeldReply>,
     replies: VecDeque<(Ticket, Message)>,
@@ -162,6 +165,7 @@ impl Directory {
             repairs: Repairs::default(),
             unchecked_claims: 0..0,
             jobs: VecDeque::new(),
+            answered: None,
             sweeps: VecDeque::new(),
             held: Vec::new(),
             replies: VecDeque::new(),
@@ -174,8 +178,12 @@ impl Directory {
     pub fn handle(&mut self, now: Millis, ticket: Ticket, request: Message) {
         self.set_clock(now);
         let is_from_node = matches!(request, Message::Join(_) | Message::Poll(_) | Message::Leave(_));
-        if let Some(request) = self.opening.defer(ticket, request) {
-            self.serve(ticket, request);
+        match self.opening.defer(ticket, request) {
+            Some(Message::Commit(commit)) if self.can_answer_early(&commit) => {
+                self.answer_early(ticket, commit)
+            }
+            Some(request) => self.serve(ticket, request),
+            None => {}
         }
         self.answer_polls();
         if is_from_node {
@@ -253,6 +261,7 @@ impl Directory {
     /// When [`advance`](Self::advance) must be called next.
     pub fn next_wake(&self) -> Millis {
         let has_work = !self.jobs.is_empty()
+            || self.answered.is_some()
             || !self.unchecked_claims.is_empty()
             || self.members.next_departed().is_some()
             || self.can_sweep()
@@ -288,6 +297,7 @@ impl Directory {
     }
 
     fn set_clock(&mut self, now: Millis) {
+        self.finish_answered();
         // If the master itself was paused, the nodes' heartbeats are waiting to be read.
         if now > self.now + 2 * self.policy.beat_ms() {
             self.members.excuse_silence(now - self.now);

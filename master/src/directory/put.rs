@@ -23,6 +23,8 @@ const TAKEOVER_MS: Millis = 2000;
 const LONGEST_CLAIM_MS: Millis = 10 * 60 * 1000;
 /// Of one key, within a takeover's time. Only one can win, and an index takes at most 3,072 items with one tag.
 const MOST_UPSERTS: usize = 4;
+/// The values that one slice commits.
+pub(super) const COMMIT_SLICE: usize = SLICE / 2;
 
 struct Claiming {
     request: Claim,
@@ -99,7 +101,7 @@ impl Committing {
 impl Job for Committing {
     fn step(&mut self, directory: &mut Directory) -> Option<(Message, Awaited)> {
         let (Commit { versions, landed }, mut replaced) = (&self.request, Vec::new());
-        let end = versions.len().min(self.done + SLICE / 2);
+        let end = versions.len().min(self.done + COMMIT_SLICE);
         while self.done < end {
             let positions = ahead(self.done, versions.len(), self.backwards);
             self.done += positions.len();
@@ -153,10 +155,12 @@ impl Directory {
             self.totals.duplicates.add(size);
             return Err(Unplaced::Refused(Status::Exists));
         }
-        let rivals =
-            self.claims.of(key, &self.catalog.keys).filter(|(_, other)| self.now < other.made + TAKEOVER_MS);
+        let (mut is_contested, mut rivals) = (false, 0);
+        for (_, other) in self.claims.of(key, &self.catalog.keys) {
+            (is_contested, rivals) = (true, rivals + usize::from(self.now < other.made + TAKEOVER_MS));
+        }
         let most_rivals = if request.replace { MOST_UPSERTS } else { 1 };
-        if rivals.count() >= most_rivals || self.paused_keys.contains(&key.hash) {
+        if rivals >= most_rivals || self.paused_keys.contains(&key.hash) {
             return Err(Unplaced::Refused(Status::Busy));
         }
         let placed = self.place(plan, request, size, paused_on);
@@ -175,11 +179,17 @@ impl Directory {
             group,
             replaces: request.replace,
             replicas: request.replicas,
+            is_contested,
             nodes,
             made: self.now,
             expires: self.now + request.timeout_ms.min(LONGEST_CLAIM_MS),
         });
         Ok((version, slots))
+    }
+
+    /// A node that is leaving may already have been told that nothing is left to move.
+    pub(super) fn keeps_values(&self, slot: usize) -> bool {
+        self.members[slot].drain.is_none()
     }
 
     fn commit_one(
@@ -193,7 +203,9 @@ impl Directory {
         let key = Key::new(self.catalog.keys.get(claim.key), claim.hash);
         let older = self.catalog.find(key);
         // Whoever lost the race claims again, so versions only ever grow.
-        self.revoke(self.claims_on(key));
+        if claim.is_contested || self.claims.any_contested() {
+            self.revoke(self.claims_on(key));
+        }
         if let Some(older) = older {
             let bytes = self.discard(older);
             self.totals.removed.add(bytes);
@@ -247,8 +259,7 @@ impl Directory {
         for (bit, id) in claim.nodes.iter().enumerate() {
             let Some(slot) = self.members.slot_of(*id) else { continue };
             self.members[slot].claimed_bytes -= footprint(claim.size);
-            // A node that is leaving may already have been told that nothing is left to move.
-            match landed >> bit & 1 == 1 && self.members[slot].drain.is_none() {
+            match landed >> bit & 1 == 1 && self.keeps_values(slot) {
                 true => slots.push(slot),
                 false => self.members.order_drop(slot, version, claim.tag()),
             }
