@@ -7,7 +7,7 @@
 
 use std::ops::Range;
 
-pub(crate) use cpu::{copy, fence};
+pub(crate) use cpu::{copy, fence, streams_edges};
 
 /// The addresses that the next copy will read. They are only prefetched, so they may be any.
 pub(crate) type Upcoming = Range<usize>;
@@ -37,9 +37,10 @@ mod cpu {
     use super::Upcoming;
 
     const LINE_BYTES: usize = 64;
-    /// Loads bound the copy, and an Intel core has more under way if it reads from two places at once. AMD's is slower.
-    const INTEL_WAYS: usize = 2;
-    const INTEL_AHEAD_BYTES: usize = 16 * LINE_BYTES;
+    const EDGE_STEP: usize = size_of::<__m128i>();
+    /// Loads bound the copy, and an Intel core has more under way if it reads from several places. AMD's is slower.
+    const INTEL_WAYS: usize = 4;
+    const INTEL_AHEAD_BYTES: usize = 8 * LINE_BYTES;
     const OTHER_AHEAD_BYTES: usize = 4 * LINE_BYTES;
 
     static IS_INTEL: LazyLock<bool> = LazyLock::new(|| {
@@ -76,16 +77,16 @@ mod cpu {
         next: Upcoming,
         is_bulk: bool,
     ) {
-        // Only whole lines are streamed, since a part of one would be written to memory by itself.
         let head = to.align_offset(LINE_BYTES).min(length);
         let end = length - (length - head) % LINE_BYTES;
         let way_of = |bytes: usize| bytes / (WAYS * LINE_BYTES) * LINE_BYTES;
         let (way, next_way) = (way_of(end - head), way_of(next.len()));
         let turn = way.saturating_sub(AHEAD_BYTES);
         let stretches = [(0..turn, from.addr() + head + AHEAD_BYTES, way), (turn..way, next.start, next_way)];
+        let streams_edges = streams_edges(to.addr() as u64, length as u64, is_bulk);
         // SAFETY: every offset is within `length`, and `to` is aligned from `head` on.
         unsafe {
-            from.copy_to(to, head);
+            copy_edge(from, to, head, streams_edges);
             for (lines, mut ahead, stride) in stretches {
                 for line in lines.step_by(LINE_BYTES) {
                     for number in 0..WAYS {
@@ -99,7 +100,7 @@ mod cpu {
             for at in (head + WAYS * way..end).step_by(LINE_BYTES) {
                 copy_line(from.add(at), to.add(at), is_bulk);
             }
-            from.add(end).copy_to(to.add(end), length - end);
+            copy_edge(from.add(end), to.add(end), length - end, streams_edges);
         }
     }
 
@@ -119,6 +120,28 @@ mod cpu {
                 }
             }
         }
+    }
+
+    /// Copies part of a line. An ordinary store would first load the rest of it, and hold up those that follow.
+    ///
+    /// # Safety
+    /// As for [`copy`]. With `is_streamed`, `to` and `length` are multiples of [`EDGE_STEP`].
+    #[inline]
+    unsafe fn copy_edge(from: *const u8, to: *mut u8, length: usize, is_streamed: bool) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if !is_streamed {
+                return from.copy_to(to, length);
+            }
+            for at in (0..length).step_by(EDGE_STEP) {
+                _mm_stream_si128(to.add(at).cast(), _mm_loadu_si128(from.add(at).cast()));
+            }
+        }
+    }
+
+    /// Whether [`copy`] writes such a piece without loading the lines that it shares with its neighbours.
+    pub(crate) fn streams_edges(to: u64, length: u64, is_bulk: bool) -> bool {
+        is_bulk && (to | length).is_multiple_of(EDGE_STEP as u64)
     }
 
     /// Makes streamed stores visible before any that follow.
@@ -141,6 +164,10 @@ mod cpu {
     ) {
         // SAFETY: the caller's promise.
         unsafe { from.copy_to(to, length) }
+    }
+
+    pub(crate) fn streams_edges(_to: u64, _length: u64, _is_bulk: bool) -> bool {
+        false
     }
 
     pub(crate) fn fence() {}

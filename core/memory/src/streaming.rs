@@ -38,10 +38,11 @@ pub(crate) fn scatter(
     }
     into.iter().enumerate().fold(from.address(), |at, (index, piece)| {
         // The lines that a piece shares with its neighbours must be read before they can be written.
-        for soon in
-            into.get(index + 2).iter().flat_map(|soon| [soon.address(), soon.address() + soon.length()])
+        if let Some(soon) = into.get(index + 2)
+            && !cpu::streams_edges(soon.address(), soon.length(), is_bulk)
         {
-            cpu::prefetch(soon as usize);
+            cpu::prefetch(soon.address() as usize);
+            cpu::prefetch((soon.address() + soon.length()) as usize);
         }
         let (end, next_length) = (at + piece.length(), into.get(index + 1).map_or(0, Piece::length));
         // SAFETY: as in `gather`.
@@ -100,7 +101,7 @@ mod tests {
                 .unwrap();
             let mut back = vec![0; 400];
             let sinks = [Sink::from(&mut back[offset..offset + length])];
-            scatter((&mapping, mapping.piece(at, length as u64)), &sinks, length % 2 == 0).unwrap();
+            scatter((&mapping, mapping.piece(at, length as u64)), &sinks, length % 3 != 0).unwrap();
             assert_eq!(&back[offset..offset + length], bytes);
             assert_eq!(back.iter().filter(|byte| **byte != 0).count(), length);
         }
