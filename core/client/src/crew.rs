@@ -30,7 +30,7 @@ impl Crew {
             helpers.push(helper);
             async || {
                 if let Ok(job) = job.await {
-                    job.work().await;
+                    job.work(End::Back).await;
                 }
             }
         });
@@ -55,7 +55,7 @@ impl Crew {
             copied,
         }));
         self.0.into_iter().for_each(|helper| _ = helper.send(job.0.clone()));
-        job.0.work().await;
+        job.0.work(End::Front).await;
         while bytes > 0 {
             bytes -= outcomes.next().await.expect("the job has a sender")?;
         }
@@ -70,6 +70,13 @@ struct Job {
     threads: u64,
     /// The bytes of each share.
     copied: mpsc::UnboundedSender<Result<u64>>,
+}
+
+/// Where a thread takes its shares. The caller has the front, which it may have [warmed](crate::warming).
+#[derive(Clone, Copy)]
+enum End {
+    Front,
+    Back,
 }
 
 /// What no thread has taken yet.
@@ -88,9 +95,9 @@ impl Drop for Closing {
 }
 
 impl Job {
-    async fn work(&self) {
+    async fn work(&self, end: End) {
         let mut turn_bytes = 0;
-        while let Some(outcome) = self.copy_share() {
+        while let Some(outcome) = self.copy_share(end) {
             turn_bytes += outcome.as_ref().map_or(0, |bytes| *bytes);
             let has_failed = outcome.is_err();
             if self.copied.unbounded_send(outcome).is_err() || has_failed {
@@ -103,7 +110,7 @@ impl Job {
         }
     }
 
-    fn copy_share(&self) -> Option<Result<u64>> {
+    fn copy_share(&self, end: End) -> Option<Result<u64>> {
         let sides = self.sides.read();
         let ((payload, pool), mut left) = (sides.as_ref()?, self.left.lock());
         let even = (left.local.bytes() / (2 * self.threads)).next_multiple_of(LEAST_SHARE_BYTES);
@@ -111,11 +118,15 @@ impl Job {
         if bytes == 0 {
             return None;
         }
-        let pieces = payload.pieces(left.local.take(bytes));
-        let extents: Vec<_> = left.extents.take(bytes).collect();
+        let take = |queue: &mut RangeQueue| match end {
+            End::Front => queue.take(bytes).collect(),
+            End::Back => queue.take_last(bytes),
+        };
+        let (local, extents) = (take(&mut left.local), take(&mut left.extents));
         drop(left);
+        let pieces = payload.pieces(local.into_iter());
         let outcome = match **payload {
-            Payload::Put(..) => pool.write_turn(&pieces.sources, &extents),
+            Payload::Put { .. } => pool.write_turn(&pieces.sources, &extents),
             Payload::Get(_) => pool.read_turn(&extents, &pieces.sinks),
         };
         Some(outcome.map(|()| bytes))
@@ -161,7 +172,7 @@ mod tests {
             let ((crew, mut helpers), scratch) = (crew(3), Scratch::new(BYTES));
             std::thread::scope(|scope| {
                 for job in helpers.drain(..awake) {
-                    scope.spawn(|| block_on(async { job.await.unwrap().work().await }));
+                    scope.spawn(|| block_on(async { job.await.unwrap().work(End::Back).await }));
                 }
                 block_on(read(crew, &scratch, &pool, &extents)).unwrap();
             });
@@ -173,7 +184,7 @@ mod tests {
     fn a_helper_copies_nothing_once_the_call_is_over() {
         let ((pool, extents, _), (crew, mut helpers), scratch) = (filled(), crew(1), Scratch::new(BYTES));
         assert!(block_on(poll_once(read(crew, &scratch, &pool, &extents))).is_none());
-        block_on(async { helpers.remove(0).await.unwrap().work().await });
+        block_on(async { helpers.remove(0).await.unwrap().work(End::Back).await });
         let copied = scratch.into_bytes().iter().filter(|byte| **byte != 0).count();
         assert_eq!(copied as u64, PoolView::TURN_BYTES);
     }

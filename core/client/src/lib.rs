@@ -18,6 +18,7 @@ mod payload;
 mod put;
 mod stripe;
 mod transfer;
+mod warming;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};

@@ -1,13 +1,21 @@
 //! The caller's side of a batch's bytes.
 
+use std::sync::atomic::AtomicU64;
+
 use kvferry_link::Local;
 use kvferry_memory::{Buffers, joined};
 use kvferry_shard::{Readable, Sink, Source, Writable};
 use kvferry_wire::{Pin, Range};
 
 pub(crate) enum Payload {
-    /// With the number of replicas that was asked for.
-    Put(Buffers<Readable>, Pin, u8),
+    Put {
+        buffers: Buffers<Readable>,
+        pin: Pin,
+        /// How many were asked for.
+        replicas: u8,
+        /// How far it has been [warmed](crate::warming).
+        warm_bytes: AtomicU64,
+    },
     Get(Buffers<Writable>),
 }
 
@@ -24,7 +32,7 @@ impl Payload {
         let bytes = joined(ranges).map(|range| range.address..range.address + range.length);
         let mut pieces = Pieces::default();
         match self {
-            Self::Put(buffers, ..) => bytes.for_each(|bytes| buffers.select(bytes, &mut pieces.sources)),
+            Self::Put { buffers, .. } => bytes.for_each(|bytes| buffers.select(bytes, &mut pieces.sources)),
             Self::Get(buffers) => bytes.for_each(|bytes| buffers.select(bytes, &mut pieces.sinks)),
         }
         pieces
@@ -32,7 +40,7 @@ impl Payload {
 
     pub(crate) fn is_on_host(&self) -> bool {
         match self {
-            Self::Put(buffers, ..) => buffers.is_on_host(),
+            Self::Put { buffers, .. } => buffers.is_on_host(),
             Self::Get(buffers) => buffers.is_on_host(),
         }
     }

@@ -16,6 +16,7 @@ use crate::lookup::{Location, locations};
 use crate::payload::Payload;
 use crate::stripe::Span;
 use crate::transfer::{Transfer, is_the_nodes_fault};
+use crate::warming::warm;
 use crate::{Outcomes, Session};
 
 /// How often a node may turn out to have no room, though the master thought so, before that is reported.
@@ -76,8 +77,8 @@ pub(crate) async fn put(
         }
     }
     let overruled = if options.replace { batch.overrule_repeats(false) } else { Vec::new() };
-    let (payload, refusals) =
-        (Arc::new(Payload::Put(buffers, options.pin, options.replicas as u8)), vec![0; sizes.len()]);
+    let (pin, replicas, refusals) = (options.pin, options.replicas as u8, vec![0; sizes.len()]);
+    let payload = Arc::new(Payload::Put { buffers, pin, replicas, warm_bytes: 0.into() });
     let mut put = Put { session, call, options, batch, sizes, starts, payload, failed: Vec::new(), refusals };
     let ending = put.run().await;
     let mut outcomes = put.batch.finish(ending);
@@ -118,7 +119,10 @@ impl Put<'_> {
             timeout_ms: self.call.remaining().as_millis() as u64 + 1,
             groups: self.groups(open),
         };
+        // A device would read the bytes from memory all the same.
+        let warming = self.session.registry.direct.is_none().then(|| warm(&self.payload));
         let reply: Placements = self.session.ask_master(self.call, request).await?;
+        drop(warming);
         let (mut claims, has_choice) = (Vec::with_capacity(open.len()), reply.has_choice);
         for (&key, location) in open.iter().zip(locations(reply, open.len())?) {
             match location {

@@ -15,6 +15,7 @@ use crate::convoy::Convoy;
 use crate::crew::Crew;
 use crate::health::{LAST_PATIENCE, PATIENCE};
 use crate::payload::Payload;
+use crate::warming::warm;
 
 /// Fewer bytes pass through the socket sooner than a further message would take.
 const LEAST_MAPPED_READ_BYTES: u64 = 16 * KIB;
@@ -73,7 +74,7 @@ impl Stripe {
         payload: &Arc<Payload>,
     ) -> Self {
         let (write, pin, replicas) = match **payload {
-            Payload::Put(_, pin, replicas) => (true, pin, replicas),
+            Payload::Put { pin, replicas, .. } => (true, pin, replicas),
             Payload::Get(_) => (false, Pin::None, 0),
         };
         let (values, parts, local) = Default::default();
@@ -146,6 +147,7 @@ impl Stripe {
             let pool = if is_large { connection.pool().await? } else { None };
             request.mapped = pool.is_some();
             let Some(pool) = pool else {
+                let _turn = peer.await_turn(connection, bytes).await;
                 return Ok((carry(&request, &payload, &local, connection).await?, connection.path()));
             };
             let crew = matches!(mover, Mover::Crew).then(|| Crew::recruit(peer.network(), bytes));
@@ -210,7 +212,10 @@ async fn copy_through(
     local: &[Range],
     connection: &mut Connection,
 ) -> Result<Vec<Status>> {
+    // Only the payload's first bytes are warmed, and they may be another stripe's.
+    let warming = local.first().filter(|first| first.address == 0).and_then(|_| warm(payload));
     let Extents { statuses, extents, has_small_calls } = connection.ask(request, &[]).await?;
+    drop(warming);
     let copy = async |_: &Connection| {
         check_answers(request.values.len(), statuses.len())?;
         let local = present(request, &statuses, local.iter().copied());

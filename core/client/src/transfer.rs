@@ -137,7 +137,7 @@ impl Transfer {
                 session.health.report(&session.scope, call, node, peer, error);
             }
             if let Ok(delivery) = &reply {
-                let direction = Direction::sent_if(matches!(**payload, Payload::Put(..)));
+                let direction = Direction::sent_if(matches!(**payload, Payload::Put { .. }));
                 session.meters.traffic.note(delivery.path, direction, delivery.bytes);
             }
             for (position, leg) in legs.into_iter().enumerate() {

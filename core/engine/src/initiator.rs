@@ -138,6 +138,7 @@ impl Batch {
                     return Ok(Path::Local);
                 }
             }
+            let _turn = self.peer.await_turn(connection, end - start).await;
             let request = Transfer { write, ranges: self.remote.clone(), start, end };
             connection.ask::<Done>(&request, &sources).await?;
             connection.receive_payload(&sinks).await.map(|()| connection.path())

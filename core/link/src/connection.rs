@@ -91,6 +91,11 @@ impl Connection {
         self.decoder.is_mid_frame()
     }
 
+    /// Tells a server's thread that the request that has just come moves so many bytes through this connection.
+    pub fn expect_stripe(&self, bytes: u64) {
+        self.stream.socket().iter().for_each(|socket| socket.follow_peer(bytes));
+    }
+
     /// What is left of the payload of the last frame received.
     pub fn unread_bytes(&self) -> u64 {
         self.unread_bytes

@@ -8,12 +8,13 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
-use async_lock::Semaphore;
+use async_lock::{Semaphore, SemaphoreGuard};
 use kvferry_shard::{aside, now, sleep, timeout, warn_throttled};
 use kvferry_wire::{Body, Done, Error, ErrorKind, Hello, Incarnation, Message, Ping, Result, Retire, Role};
 use parking_lot::Mutex;
 
 use crate::connection::printable;
+use crate::crowd::Turns;
 use crate::detour::Detours;
 use crate::retry::Attempts;
 use crate::stripes::is_stripe;
@@ -68,6 +69,7 @@ pub struct Peer {
     ours: Incarnation,
     /// Those of the shards, those for callers' stripes, and one for callers' other requests.
     lanes: Box<[Lane]>,
+    streams: Turns,
     down_since: Mutex<Option<Instant>>,
     /// The process last reached, and the other ways to it.
     detours: Mutex<Option<(Incarnation, Option<Arc<Detours>>)>>,
@@ -88,6 +90,7 @@ impl Peer {
             |limit| (0..network.shards.count() as u16).map(move |number| lane(number, limit));
         let lanes = [CONNECTIONS_PER_SHARD, CONNECTIONS_FOR_STRIPES].into_iter().flat_map(for_each_shard);
         let lanes = lanes.chain([lane(0, CONNECTIONS_FOR_CALLERS)]).collect();
+        let streams = Turns::new(network.shards.count(), network.shards.cores());
         let (down_since, detours, abandoned, any_abandoned, refuses, is_near, estranged) = Default::default();
         Self {
             address,
@@ -95,6 +98,7 @@ impl Peer {
             network,
             ours,
             lanes,
+            streams,
             down_since,
             detours,
             abandoned,
@@ -168,6 +172,13 @@ impl Peer {
             Err(Error::new(ended.kind(), format!("{ended} while {doing}{remedy}")))
         });
         outcome.map_err(|error| error.during(self))
+    }
+
+    /// Comes before a payload of so many bytes passes through an exchange's connection, in either direction. Hold
+    /// the outcome until it has.
+    pub async fn await_turn(&self, connection: &Connection, bytes: u64) -> Option<SemaphoreGuard<'_>> {
+        let socket = connection.stream().socket().filter(|_| is_stripe(bytes))?;
+        aside(|| self.streams.take(self.network.home_shard(), || socket.is_within_host())).await
     }
 
     /// Makes sure that no write that was given up on a connection can land on what comes by another path.

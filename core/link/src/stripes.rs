@@ -18,9 +18,12 @@ pub(crate) fn is_stripe(bytes: u64) -> bool {
 }
 
 impl Network {
-    /// Cuts the bytes for one peer into stripes. There is always at least one.
+    /// Cuts the bytes for one peer into stripes. There is always at least one, and no more while large calls fill
+    /// the cores.
     pub fn stripes(&self, bytes: u64) -> impl ExactSizeIterator<Item = Range<u64>> + use<> {
-        let count = (bytes / LEAST_STRIPE_BYTES).clamp(1, self.shards.count().max(2) as u64);
+        let is_crowded = self.crowd.size() >= self.shards.cores().max(2);
+        let most = if is_crowded { 1 } else { self.shards.count().max(2) };
+        let count = (bytes / LEAST_STRIPE_BYTES).clamp(1, most as u64);
         (0..count as u32).map(u64::from).map(move |n| bytes * n / count..bytes * (n + 1) / count)
     }
 
@@ -32,6 +35,7 @@ impl Network {
         J: FnOnce() -> F + Send + 'static,
     {
         note_call(bytes);
+        let _member = is_stripe(bytes).then(|| self.crowd.join());
         if jobs.size_hint() == (1, Some(1)) {
             return vec![jobs.next().expect("it was counted")().await];
         }

@@ -9,7 +9,7 @@ use kvferry_metrics::Meters;
 use kvferry_shard::{Shards, Sink, Socket, Source};
 use kvferry_wire::Result;
 
-use crate::{Direct, Fabric, Listening, Neighbour, Neighbourhood, Rooms, Scope, Token};
+use crate::{Crowd, Direct, Fabric, Listening, Neighbour, Neighbourhood, Rooms, Scope, Token};
 
 /// A way to make reliable, ordered streams between endpoints.
 pub trait Transport: Send + Sync {
@@ -64,12 +64,25 @@ pub struct Network {
     pub token: Option<Arc<Token>>,
     pub rooms: Arc<Rooms>,
     pub meters: Arc<Meters>,
+    pub crowd: Arc<Crowd>,
 }
 
 impl Network {
     pub fn new(shards: Shards, transport: Arc<dyn Transport>) -> Self {
-        let (fabric, neighbourhood, listens_everywhere, listening, token, rooms, meters) = Default::default();
-        Self { shards, transport, fabric, neighbourhood, listens_everywhere, listening, token, rooms, meters }
+        let (fabric, neighbourhood, listens_everywhere, listening, token, rooms, meters, crowd) =
+            Default::default();
+        Self {
+            shards,
+            transport,
+            fabric,
+            neighbourhood,
+            listens_everywhere,
+            listening,
+            token,
+            rooms,
+            meters,
+            crowd,
+        }
     }
 
     pub fn attach(&self, scope: &Scope) -> Option<Arc<dyn Direct>> {

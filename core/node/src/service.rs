@@ -235,7 +235,11 @@ impl Service for Holdings {
             Message::Share(_) => return connection.share(self.pool.file()).await,
             other => return serve_other::<Self>(self.direct.as_ref(), other, connection).await,
         };
-        note_call(access.parts.iter().map(|part| part.length).sum());
+        let bytes = access.parts.iter().map(|part| part.length).sum();
+        note_call(bytes);
+        if access.offer.is_none() {
+            connection.expect_stripe(bytes);
+        }
         match &access.offer {
             Some(offer) => self.serve_offer(&access, offer, connection).await,
             None if access.mapped => self.serve_mapped(&access, connection).await,

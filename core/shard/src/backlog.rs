@@ -11,11 +11,12 @@ use std::os::fd::AsRawFd;
 
 use socket2::Socket;
 
+use crate::nearness::is_near;
+
+/// On a network that is near too, it still fills 400 Gb/s.
 const SHORT_BYTES: usize = 1536 << 10;
 /// A smaller payload is best left to go into the socket at once.
 const LEAST_PAYLOAD_BYTES: u64 = 4 << 20;
-/// Containers of one host are nearer than this. On a network that is too, the short backlog still fills 400 Gb/s.
-const NEAR_MICROSECONDS: u32 = 25;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 enum State {
@@ -31,8 +32,7 @@ pub(crate) struct Backlog(Cell<State>);
 
 impl Backlog {
     pub(crate) fn suit(&self, socket: &Socket, bytes: u64, is_copied: bool) {
-        let is_near = || least_round_trip(socket).is_ok_and(|time| time <= NEAR_MICROSECONDS);
-        self.choose(socket, bytes, is_copied, is_near);
+        self.choose(socket, bytes, is_copied, || is_near(socket));
     }
 
     fn choose(&self, socket: &Socket, bytes: u64, is_copied: bool, is_near: impl Fn() -> bool) {
@@ -58,26 +58,6 @@ fn shorten(socket: &Socket) -> io::Result<()> {
         return Err(io::ErrorKind::PermissionDenied.into());
     }
     Ok(())
-}
-
-/// In microseconds. It is `u32::MAX` until one has been measured.
-fn least_round_trip(socket: &Socket) -> io::Result<u32> {
-    // SAFETY: all zeros is a `tcp_info`.
-    let mut info: libc::tcp_info = unsafe { std::mem::zeroed() };
-    // An emulated kernel may fill in less than all of it.
-    info.tcpi_min_rtt = u32::MAX;
-    let mut length = size_of_val(&info) as libc::socklen_t;
-    // SAFETY: the kernel writes at most `length` bytes.
-    let code = unsafe {
-        libc::getsockopt(
-            socket.as_raw_fd(),
-            libc::SOL_TCP,
-            libc::TCP_INFO,
-            (&raw mut info).cast(),
-            &mut length,
-        )
-    };
-    if code == 0 { Ok(info.tcpi_min_rtt) } else { Err(io::Error::last_os_error()) }
 }
 
 /// Hands the buffers' sizes back to the kernel.
@@ -117,7 +97,6 @@ mod tests {
     fn only_a_large_copy_to_a_near_peer_gets_a_short_backlog_and_others_get_the_kernels_back() {
         let (socket, backlog) = (connected(), Backlog::default());
         let usual = buffer_after_traffic(&socket);
-        assert!(least_round_trip(&socket).unwrap() < u32::MAX);
         for (bytes, is_copied, is_near) in
             [(LARGE - 1, true, true), (LARGE, false, true), (LARGE, true, false)]
         {

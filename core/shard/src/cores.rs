@@ -1,5 +1,6 @@
 //! Which core a thread runs on.
 
+use std::sync::LazyLock;
 use std::thread::{self, ThreadId};
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
@@ -16,7 +17,7 @@ impl Core {
         Self { number: sched_getcpu(), thread: thread::current().id() }
     }
 
-    /// Moves this thread off it, if it shares it with that one and has another. It is then as free to move as before.
+    /// Moves this thread off it, if it shares it with that one and has another.
     ///
     /// While no core is idle, Linux wakes a thread on its waker's, even if the others only poll.
     pub fn leave(self) {
@@ -27,13 +28,28 @@ impl Core {
     }
 }
 
+/// The size of the cache that a core has to itself, or 0 if that is not known.
+pub fn own_cache_bytes() -> u64 {
+    static BYTES: LazyLock<Option<u64>> = LazyLock::new(|| {
+        let size = std::fs::read_to_string("/sys/devices/system/cpu/cpu0/cache/index2/size").ok()?;
+        Some(size.trim().strip_suffix('K')?.parse::<u64>().ok()? << 10)
+    });
+    BYTES.unwrap_or(0)
+}
+
 /// Moves this thread to another of its cores, if it has one.
 pub(crate) fn move_on() {
-    let core = sched_getcpu();
-    let Some(allowed) = sched_getaffinity(None).ok().filter(|_| core < CpuSet::MAX_CPU) else { return };
-    let mut others = allowed;
-    others.unset(core);
-    if others.count() > 0 && sched_setaffinity(None, &others).is_ok() {
+    let here = sched_getcpu();
+    move_among(|core| core != here);
+}
+
+/// Moves this thread to one of its cores that is wanted, if there is any. It is then as free to move as before.
+pub(crate) fn move_among(is_wanted: impl Fn(usize) -> bool) {
+    let Ok(allowed) = sched_getaffinity(None) else { return };
+    let mut wanted = CpuSet::new();
+    let cores = (0..CpuSet::MAX_CPU).filter(|core| allowed.is_set(*core)).take(allowed.count() as usize);
+    cores.filter(|core| is_wanted(*core)).for_each(|core| wanted.set(core));
+    if wanted.count() > 0 && sched_setaffinity(None, &wanted).is_ok() {
         // It fails only if the cores have been taken from the process meanwhile.
         let _ = sched_setaffinity(None, &allowed);
     }

@@ -18,13 +18,16 @@
 mod aside;
 mod backlog;
 mod blocking;
+mod chore;
 mod cores;
 mod descriptors;
 mod driver;
+mod following;
 mod fork;
 mod gate;
 pub mod log;
 mod mailbox;
+mod nearness;
 mod pace;
 mod piece;
 mod pipe;
@@ -43,7 +46,8 @@ mod variables;
 
 pub use aside::aside;
 pub use blocking::block_on;
-pub use cores::Core;
+pub use chore::Chore;
+pub use cores::{Core, own_cache_bytes};
 pub use descriptors::{descriptor_limit, raise_descriptor_limit};
 pub use driver::Driver;
 pub use fork::{Descriptor, Process};

@@ -6,6 +6,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use crate::chore::Step;
 use crate::mailbox::{Mail, Mailbox};
 use crate::pace::Pace;
 use crate::readiness::Readiness;
@@ -26,6 +27,7 @@ pub(crate) struct Reactor {
     pub(crate) io: Io,
     pub(crate) timers: RefCell<Timers>,
     pub(crate) tasks: RefCell<Tasks>,
+    pub(crate) chore: RefCell<Option<Step>>,
     spawned: RefCell<Vec<Task>>,
     stopping: Cell<bool>,
     pace: RefCell<Pace>,
@@ -47,6 +49,7 @@ impl Reactor {
             io,
             timers: RefCell::default(),
             tasks: RefCell::default(),
+            chore: RefCell::default(),
             spawned: RefCell::default(),
             stopping: Cell::new(false),
             pace: RefCell::new(pace),
@@ -87,6 +90,7 @@ impl Reactor {
             has_waited = true;
             if self.pace.borrow().polls(idle_since, time) {
                 self.give_way(time);
+                self.chore.borrow().iter().filter_map(Step::upgrade).for_each(|step| step());
                 continue;
             }
             self.mailbox.sleep_if_empty(|| self.wait_for_io(next_timer.map(|due| due - time)));

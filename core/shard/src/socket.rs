@@ -11,7 +11,9 @@ use io_uring::opcode;
 use io_uring::types::Fd;
 
 use crate::backlog::Backlog;
+use crate::following::follow;
 use crate::fork::Descriptor;
+use crate::nearness::is_within_host;
 use crate::piece::{Piece, Sink, Source};
 use crate::reactor::{Io, Reactor};
 
@@ -51,6 +53,16 @@ impl Socket {
     /// Sizes a TCP socket's buffer for a payload that is about to be copied or spliced into it.
     pub fn expect_payload(&self, bytes: u64, is_copied: bool) {
         self.backlog.suit(&self.socket, bytes, is_copied);
+    }
+
+    /// May move this thread to the core of the peer whose request, for so many bytes, has just come over TCP.
+    pub fn follow_peer(&self, bytes: u64) {
+        follow(&self.socket, bytes);
+    }
+
+    /// Whether its TCP peer seems to share this host's cores, as one in another container does.
+    pub fn is_within_host(&self) -> bool {
+        is_within_host(&self.socket)
     }
 
     /// Sends some of the bytes, and gives their number.
