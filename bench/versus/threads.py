@@ -11,7 +11,7 @@ from versus.results import TIMES, Results, Row, table, turns
 from versus.workload import MIB, PAGED_VALUES, PAGES, Sizes
 
 _ONE, _TEN = "One thread", "Ten threads"
-_TURNS = 3
+_TURNS = 6
 _THREADS = {_ONE: 1, _TEN: 10}
 #: Ten batches fit in the span, so that threads do not warm the cache for each other.
 _SIZES = Sizes(span=10 * 2 * PAGES.size, stored=1536 * MIB, pool=2048 * MIB)

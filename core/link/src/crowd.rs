@@ -8,6 +8,8 @@ use std::time::Duration;
 use async_lock::{Semaphore, SemaphoreGuard};
 use kvferry_shard::timeout;
 
+/// One moves bytes while the other waits for a reply.
+const STREAMS_PER_CORE: usize = 2;
 /// A stripe that takes longer is huge or waits for something else, and must not hold up those behind it.
 const LONGEST_WAIT: Duration = Duration::from_millis(50);
 
@@ -40,7 +42,7 @@ pub(crate) struct Turns(Box<[Semaphore]>);
 
 impl Turns {
     pub(crate) fn new(shards: usize, cores: usize) -> Self {
-        Self((0..shards).map(|_| Semaphore::new(cores.div_ceil(shards))).collect())
+        Self((0..shards).map(|_| Semaphore::new((STREAMS_PER_CORE * cores).div_ceil(shards))).collect())
     }
 
     /// Without a turn, the stream goes ahead all the same.
@@ -67,7 +69,7 @@ mod tests {
 
     #[test]
     fn a_stream_waits_only_within_a_host_and_not_for_a_stalled_one() {
-        let turns = Turns::new(2, 2);
+        let turns = Turns::new(STREAMS_PER_CORE, 1);
         let take = |shard, is_within_host| turns.take(shard, move || is_within_host);
         let scenario = async {
             let first = take(0, true).await.unwrap();

@@ -42,7 +42,6 @@ mod tests {
     use rustix::thread::sched_getaffinity;
 
     use super::*;
-    use crate::nearness::is_near;
 
     #[test]
     fn a_thread_goes_to_the_core_that_a_short_stripe_came_from_and_stays_free() {
@@ -63,7 +62,7 @@ mod tests {
             };
             (0..20).filter(arrives).count() > 10
         };
-        assert_eq!(mostly_arrives(SHORT_STRIPE_BYTES.start), is_near(&socket) || !can_stray);
+        assert_eq!(mostly_arrives(SHORT_STRIPE_BYTES.start), is_within_host(&socket) || !can_stray);
         assert_eq!(mostly_arrives(SHORT_STRIPE_BYTES.start - 1), !can_stray);
         assert_eq!(mostly_arrives(SHORT_STRIPE_BYTES.end), !can_stray);
         assert!(sched_getaffinity(None).unwrap() == allowed);
