@@ -417,8 +417,8 @@ def test_a_call_to_a_frozen_peer_ends_by_its_deadline(cuda, processes, engine, c
 @isolated
 def test_staging_is_bounded_and_a_frozen_peer_cannot_starve_others(cuda, processes, engine):
     frozen, source, region = processes.target(32 * MIB), cuda.array(noise(32 * MIB)), cuda.array(32 * MIB)
-    others = [processes.enter_context(kvferry.Engine(LOOPBACK)) for _ in range(40)]
-    # Each connects twice now, since a frozen peer sends no hello.
+    others = [processes.enter_context(kvferry.Engine(LOOPBACK)) for _ in range(70)]
+    # Each connects now, since a frozen peer sends no hello.
     for other in others:
         other.start_write(frozen.address, bytes(MIB), frozen.base).wait()
     frozen.pause()
