@@ -174,8 +174,7 @@ impl Peer {
         outcome.map_err(|error| error.during(self))
     }
 
-    /// Comes before a payload of so many bytes passes through an exchange's connection, in either direction. Hold
-    /// the outcome until it has.
+    /// Waits briefly if streams within this host fill the cores. Hold the turn until the payload has passed.
     pub async fn await_turn(&self, connection: &Connection, bytes: u64) -> Option<SemaphoreGuard<'_>> {
         let socket = connection.stream().socket().filter(|_| is_stripe(bytes))?;
         aside(|| self.streams.take(self.network.home_shard(), || socket.is_within_host())).await

@@ -14,9 +14,9 @@ pub struct Chore(#[expect(dead_code, reason = "the reactor finds it gone")] Rc<d
 impl Chore {
     pub fn new(step: impl Fn() + 'static) -> Self {
         let step: Rc<dyn Fn()> = Rc::new(step);
-        Reactor::try_current()
-            .iter()
-            .for_each(|reactor| _ = reactor.chore.replace(Some(Rc::downgrade(&step))));
+        if let Some(reactor) = Reactor::try_current() {
+            reactor.chore.replace(Some(Rc::downgrade(&step)));
+        }
         Self(step)
     }
 }
