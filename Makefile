@@ -52,12 +52,19 @@ test-gpu: install
 	KVFERRY_TEST_GPU=real $(BIN)/pytest py/tests/test_gpu.py
 
 # Real vLLM, SGLang and LMCache on the CPU. Needs micromamba, `ip`, AVX2 and 12 GB of memory.
+# The newest release of vLLM gets every test. Those in OLDER_VLLM get the ones that are marked `every_release`.
+NEWEST_VLLM := 0.36.0
+OLDER_VLLM ?= 0.32.0
 ISOLATED := tools/engines/isolated.sh
 test-engines: install engines
-	$(ISOLATED) $(BIN)/pytest py/engine_tests $(ARGS)
+	KVFERRY_TEST_VLLM=$(NEWEST_VLLM) $(ISOLATED) $(BIN)/pytest py/engine_tests $(ARGS)
+	for release in $(OLDER_VLLM); do \
+		KVFERRY_TEST_VLLM=$$release $(ISOLATED) $(BIN)/pytest py/engine_tests -m every_release $(ARGS) || \
+		test $$? = 5 || exit; \
+	done
 
 engines:
-	tools/engines/install.sh
+	tools/engines/install.sh $(NEWEST_VLLM) $(OLDER_VLLM)
 
 # These two need etcd on the PATH, and `ip`. The soak takes 10 minutes, or ARGS='--seconds N'.
 RELIABILITY := PYTHONPATH=bench $(ISOLATED) $(BIN)/python -m reliability
@@ -86,7 +93,7 @@ bench-ttft: install
 	@$(call mooncake_for,$(BIN)/python); $(TTFT) replay --mooncake $$folder $(ARGS)
 
 bench-hits: install engines
-	@$(call mooncake_for,$(CACHE)/engines/vllm/bin/python); $(TTFT) hits --mooncake $$folder $(ARGS)
+	@$(call mooncake_for,$(CACHE)/engines/vllm-$(NEWEST_VLLM)/env/bin/python); $(TTFT) hits --mooncake $$folder $(ARGS)
 
 NIXL := nixl-cu12==1.5.1
 nixl_for = folder=$(CACHE)/nixl-1.5.1-$$($(1) -c 'import sys; print(sys.implementation.cache_tag)'); \

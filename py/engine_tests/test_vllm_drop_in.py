@@ -5,9 +5,9 @@ import types
 import pytest
 
 from completions import prompt
-from cpu_lab import HOME, VLLM_PYTHON, command, wait_until
+from cpu_lab import VLLM_PYTHON, VLLM_SOURCE, command, wait_until
 
-PROXY = HOME / "vllm-0.32.0/examples/disaggregated/mooncake_connector/mooncake_connector_proxy.py"
+PROXY = VLLM_SOURCE / "examples/disaggregated/mooncake_connector/mooncake_connector_proxy.py"
 
 
 @pytest.fixture

@@ -18,7 +18,10 @@ from typing import Any
 
 HOME = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kvferry", "engines")
 MODEL = HOME / "SmolLM2-135M-Instruct"
-VLLM_PYTHON, OTHERS_PYTHON = HOME / "vllm/bin/python", HOME / "others/bin/python"
+#: The Makefile sets it, and lists the supported ones.
+RELEASE = os.environ.get("KVFERRY_TEST_VLLM", "0.36.0")
+VLLM_SOURCE = HOME / f"vllm-{RELEASE}/source"
+VLLM_PYTHON, OTHERS_PYTHON = HOME / f"vllm-{RELEASE}/env/bin/python", HOME / "others/bin/python"
 LOOPBACK = "127.0.0.1"
 #: Seconds. Several servers may be starting on two busy cores.
 PATIENCE = 600
@@ -27,12 +30,16 @@ ENVIRONMENT = {
     "HF_HUB_OFFLINE": "1",
     "DO_NOT_TRACK": "1",
     "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_CACHE_ROOT": str(HOME / "cache"),
+    "VLLM_CACHE_ROOT": str(HOME / "cache" / RELEASE),
     "VLLM_CONFIG_ROOT": str(HOME / "cache"),
     "VLLM_TARGET_DEVICE": "cpu",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     # The worker then shares the scheduler's process, as on one GPU, and a server starts a third sooner.
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    # vLLM then uses the model runner that it uses on a GPU. See install.sh.
+    "TRITON_INTERPRET": "1",
+    # Compiling vLLM's modules anew would double the time that a server takes to start.
+    "PYTHONDONTWRITEBYTECODE": "",
     "OMP_NUM_THREADS": "1",
     # Even in eager mode, the first request would compile the sampler.
     "TORCH_COMPILE_DISABLE": "1",
@@ -118,11 +125,11 @@ class Server:
         with _HTTP.open(self.url + path, timeout=PATIENCE) as answer:
             return str(answer.read().decode())
 
-    def post(self, path: str, body: Mapping[str, object]) -> Any:
+    def post(self, path: str, body: Mapping[str, object] | None = None) -> Any:
         headers = {"Content-Type": "application/json"}
-        request = urllib.request.Request(self.url + path, json.dumps(body).encode(), headers)
+        request = urllib.request.Request(self.url + path, json.dumps(body or {}).encode(), headers)
         with _HTTP.open(request, timeout=PATIENCE) as answer:
-            return json.load(answer)
+            return json.loads(answer.read() or "null")
 
     def metric(self, name: str, labels: str = "") -> float:
         """The sum over those of its series whose labels contain this text."""
@@ -176,10 +183,12 @@ class Lab(contextlib.ExitStack[None]):
         options = ["--port", port, "--prefill", *prefill, "--decode", *decode]
         return self.start("proxy", port, command("kvferry-proxy"), *options).ready()
 
-    def vllm(self, transfer: Mapping[str, object] | None, env: Mapping[str, str], *more: object) -> Server:
+    def vllm(
+        self, transfer: Mapping[str, object] | None, env: Mapping[str, str], *more: object, model: Path = MODEL
+    ) -> Server:
         """Returns at once; wait with `ready("/health")`. vLLM's own prefix cache is off, to hide no miss."""
         port = self.port()
-        words: list[object] = [VLLM_PYTHON, "-m", "vllm.entrypoints.cli.main", "serve", MODEL]
+        words: list[object] = [VLLM_PYTHON, "-m", "vllm.entrypoints.cli.main", "serve", model]
         words += [
             "--host",
             LOOPBACK,

@@ -1,68 +1,71 @@
 #!/usr/bin/env bash
-# Installs vLLM, SGLang and LMCache for an x86 CPU with AVX2, and a small model, for `make test-engines`.
+# Installs releases of vLLM for an x86 CPU with AVX2, a small model, SGLang and LMCache, for `make test-engines`.
+# The arguments are the releases. SGLang and LMCache share the packages of the first, which should be the newest.
 # Needs micromamba and python3 with venv. A step that has finished once is not run again.
 set -euo pipefail
 here=$(dirname "$(readlink -f "$0")")
 root=${XDG_CACHE_HOME:-$HOME/.cache}/kvferry/engines
 mkdir -p "$root"
-cd "$root"
-python=$root/vllm/bin/python
 
-uv_pip() { uv/bin/uv pip "$1" --quiet --system-certs "${@:2}"; }
+uv_pip() { "$root/uv/bin/uv" pip "$1" --quiet --system-certs "${@:2}"; }
 
 once() {
   [ ! -e ".$1" ] || return 0
-  echo "$root: $1"
+  echo "$PWD: $1"
   "$1"
   touch ".$1"
 }
 
-base() {
-  rm -rf uv vllm
+tools() {
+  rm -rf uv gxx
   python3 -m venv uv
   uv/bin/pip install --quiet 'uv==0.14.*'
-  micromamba create --quiet --yes --prefix "$root/vllm" -c conda-forge \
+  micromamba create --quiet --yes --prefix "$root/gxx" -c conda-forge 'gxx_linux-64=14' 'sysroot_linux-64=2.28'
+}
+
+# Releases after 0.32 ask for torch 2.14, for which conda-forge has no torchvision. They also run on 2.13.
+environment() {
+  rm -rf env
+  micromamba create --quiet --yes --prefix "$PWD/env" -c conda-forge \
     python=3.11 'pytorch=2.13.0=cpu_mkl*' 'torchvision=*=cpu*' libnuma pip
   uv_pip install -p "$python" 'cmake<4' ninja setuptools-scm setuptools-rust wheel jinja2 packaging regex
 }
 
 # vLLM's wheels are for GPUs, so it is built from its source package.
-download_vllm() {
-  VLLM_VERSION_OVERRIDE=$1 VLLM_TARGET_DEVICE=empty \
-    "$python" -m pip download --quiet --no-deps --no-binary vllm --no-build-isolation -d sources "vllm==$1"
+sources() {
+  VLLM_VERSION_OVERRIDE=$release VLLM_TARGET_DEVICE=empty \
+    "$python" -m pip download --quiet --no-deps --no-binary vllm --no-build-isolation "vllm==$release"
+  mkdir -p source
+  tar xf "vllm-$release.tar.gz" --no-same-owner -C source --strip-components=1
 }
 
-vllm_source() {
-  download_vllm 0.32.0
-  tar xf sources/vllm-0.32.0.tar.gz --no-same-owner
+package() {
+  uv_pip install -p "$python" -r source/requirements/common.txt numba==0.65.0 torch==2.13.0 triton==3.8.0
+  # Copied, because files are changed below and uv's cache must not change with them.
+  VLLM_VERSION_OVERRIDE=$release+cpu VLLM_TARGET_DEVICE=empty \
+    uv_pip install -p "$python" --link-mode copy --no-deps --no-build-isolation "./vllm-$release.tar.gz"
 }
 
-vllm_kernels() {
-  rm -rf gxx
-  micromamba create --quiet --yes --prefix "$root/gxx" -c conda-forge 'gxx_linux-64=14' 'sysroot_linux-64=2.28'
-  "$python" "$here/build_kernels.py" vllm-0.32.0 "$root/gxx/bin/x86_64-conda-linux-gnu-g++"
+kernels() {
+  "$python" "$here/build_kernels.py" source "$root/gxx/bin/x86_64-conda-linux-gnu-g++"
+  cp source/_C_AVX2.abi3.so "$installed"
 }
-
-vllm_package() {
-  local site=vllm/lib/python3.11/site-packages
-  uv_pip install -p "$python" -r vllm-0.32.0/requirements/common.txt numba==0.65.0 torch==2.13.0
-  # A dependency brings in the GPU build of Triton.
-  uv_pip uninstall -p "$python" triton
-  # Copied, because a file is replaced below and uv's cache must not change with it.
-  VLLM_VERSION_OVERRIDE=0.32.0+cpu VLLM_TARGET_DEVICE=empty \
-    uv_pip install -p "$python" --link-mode copy --no-deps --no-build-isolation ./sources/vllm-0.32.0.tar.gz
-  # Without Triton, 0.32.0 crashes on its first request. 0.33.0 mends that, but needs a newer torch.
-  download_vllm 0.33.0
-  tar xf sources/vllm-0.33.0.tar.gz --no-same-owner --touch -C $site --strip-components=1 \
-    vllm-0.33.0/vllm/utils/cpu_triton_utils.py
-}
-
-vllm_link() { cp vllm-0.32.0/_C_AVX2.abi3.so vllm/lib/python3.11/site-packages/vllm/; }
 
 # Only those kernels are built, and on a newer processor vLLM would ask for others.
-vllm_avx2_only() {
+avx2_only() {
   local asks='torch\.cpu\._is_(avx512|amx)[a-z0-9_]*_supported\(\)'
-  grep -rlZE --include='*.py' "$asks" vllm/lib/python3.11/site-packages/vllm | xargs -0 sed -Ei "s/$asks/False/g"
+  grep -rlZE --include='*.py' "$asks" "$installed" | xargs -0 sed -Ei "s/$asks/False/g"
+}
+
+# On x86 vLLM wants triton-cpu, which no registry has. With TRITON_INTERPRET=1, Triton's interpreter runs the
+# kernels of the GPU's own model runner instead, with async scheduling as on a GPU. Without it, releases from
+# 0.34 on use the faster runner that they have for other processors.
+runners() {
+  sed -i 's/^if not HAS_TRITON:$/HAS_TRITON = os.environ.get("TRITON_INTERPRET") == "1"\n&/' \
+    "$installed/triton_utils/importing.py"
+  sed -Ei -e '/scheduler_config.async_scheduling = False/d' \
+    -e 's/cls.get_cpu_architecture\(\) == CpuArchEnum.X86 and not HAS_TRITON/False/' \
+    -e 's/(return not HAS_TRITON) and .*X86/\1/' "$installed/platforms/cpu.py"
 }
 
 model() {
@@ -75,16 +78,18 @@ for name in ["config.json", "generation_config.json", "model.safetensors", "toke
 PYTHON
 }
 
-# Only their storage and transfer classes run without a GPU. They share vLLM's torch and most of its packages.
-others() {
-  rm -rf others
-  "$python" -m venv --system-site-packages --without-pip others
-  uv_pip install -p others/bin/python --no-deps sglang==1.0.1 lmcache==0.5.6 triton
-  others/bin/python -m pip install --quiet --no-compile --no-warn-conflicts \
-    transformers==5.19.0 'meteorjson>=3.13,<4' apache-tvm-ffi==0.1.11 orjson xxhash \
-    aiofile aiofiles nvtx redis sortedcontainers
-}
+other_engines() { "$here/install-others.sh" "$python"; }
 
-for step in base vllm_source vllm_package model vllm_kernels vllm_link vllm_avx2_only others; do
-  once $step
+cd "$root"
+once tools
+for release in "$@"; do
+  mkdir -p "$root/vllm-$release"
+  cd "$root/vllm-$release"
+  python=$PWD/env/bin/python installed=$PWD/env/lib/python3.11/site-packages/vllm
+  for step in environment sources package kernels avx2_only runners; do
+    once $step
+  done
+  cd "$root"
+  once model
+  once other_engines
 done

@@ -1,21 +1,28 @@
 """The store as the engines' plug-ins use it: a failure is a miss that is counted and logged."""
 
+import contextlib
 import hashlib
 import logging
 import math
+import re
 import threading
 import time
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from kvferry._errors import Error, InvalidArgumentError, OverlapError
+from kvferry._errors import Error, InvalidArgumentError, NotFoundError, OverlapError
+from kvferry._rounds import Round, key_rounds, value_rounds
+from kvferry._steps import Steps, run, run_async
 from kvferry._store import Store
 from kvferry._types import Buffer, Buffers, Transport
 
 # A store that is down fails every call, and must not flood the engine's log.
 _QUIET_SECONDS = 10.0
+_NOT_TRIED = object()
+
+_Call = Callable[[Round], Steps[Sequence[object]]]
 
 
 @dataclass(frozen=True)
@@ -61,9 +68,11 @@ def fingerprint(*facts: object) -> str:
 
 
 class Cache:
-    """Each call gives a bool for each key, and raises nothing once the store has been reached."""
+    """Each call takes any number of keys and gives a bool for each. Only the constructor raises."""
 
-    def __init__(self, settings: Settings, log: logging.Logger) -> None:
+    def __init__(
+        self, settings: Settings, log: logging.Logger, on_failure: Callable[[], object] = lambda: None
+    ) -> None:
         if not settings.master:
             raise InvalidArgumentError("kvferry needs the setting 'master': the address of a kvferry-master")
         self.store = Store(
@@ -75,8 +84,8 @@ class Cache:
             transport=settings.transport,
             devices=settings.devices,
         )
-        self._replicas = settings.replicas
-        self._log = log
+        self._replicas, self._timeout = settings.replicas, settings.timeout
+        self._log, self._on_failure = log, on_failure
         self._lock = threading.Lock()
         self._failures: Counter[str] = Counter()
         self._logged: dict[tuple[str, type], float] = {}
@@ -91,48 +100,50 @@ class Cache:
         except Error as error:
             self._log.warning("kvferry: RDMA will move the cache through a copy: %s", error)
 
+    def unregister(self, address: int) -> None:
+        """Takes back a pool, whether or not `register` could give it to RDMA."""
+        with contextlib.suppress(NotFoundError):
+            self.store.unregister(address)
+
     def find(self, keys: Sequence[str]) -> list[bool]:
-        try:
-            return self.store.exists_batch(keys, lease=True)
-        except Error as error:
-            return [result is True for result in self.salvage("lookup", error, keys)]
+        results = self._run("lookup", keys, key_rounds(keys, self._timeout), self._exists)
+        return [result is True for result in results]
 
-    async def find_async(self, keys: Sequence[str]) -> list[bool]:
-        try:
-            return await self.store.exists_batch_async(keys, lease=True)
-        except Error as error:
-            return [result is True for result in self.salvage("lookup", error, keys)]
+    async def find_async(self, keys: Sequence[str], most_seconds: float = math.inf) -> list[bool]:
+        """`most_seconds` shortens the timeout of each round."""
+        rounds = key_rounds(keys, min(self._timeout, most_seconds))
+        return [result is True for result in await self._run_async("lookup", keys, rounds, self._exists)]
 
-    def save(self, keys: Sequence[str], values: Sequence[Buffers]) -> list[bool]:
-        try:
-            self.store.put_batch(keys, values, replicas=self._replicas)
-        except Error as error:
-            return [result is None for result in self.salvage("save", error, keys)]
-        return [True] * len(keys)
+    def save(self, keys: Sequence[str], values: Iterable[Buffers], sizes: Sequence[int]) -> list[bool]:
+        results = self._run("save", keys, value_rounds(keys, values, sizes, self._timeout), self._put)
+        return [result is None for result in results]
 
-    async def save_async(self, keys: Sequence[str], values: Sequence[Buffers]) -> list[bool]:
-        try:
-            await self.store.put_batch_async(keys, values, replicas=self._replicas)
-        except Error as error:
-            return [result is None for result in self.salvage("save", error, keys)]
-        return [True] * len(keys)
+    async def save_async(
+        self, keys: Sequence[str], values: Iterable[Buffers], sizes: Sequence[int]
+    ) -> list[bool]:
+        rounds = value_rounds(keys, values, sizes, self._timeout)
+        return [result is None for result in await self._run_async("save", keys, rounds, self._put)]
 
-    def load(self, keys: Sequence[str], buffers: Sequence[Buffers], sizes: Sequence[int]) -> list[bool]:
+    def load(self, keys: Sequence[str], buffers: Iterable[Buffers], sizes: Sequence[int]) -> list[bool]:
         """A value counts only if it has exactly its size."""
-        try:
-            results = self.store.get_into_batch(keys, buffers)
-        except Error as error:
-            return self._whole(keys, self.salvage("load", error, keys), sizes)
-        return self._whole(keys, results, sizes)
+        rounds = value_rounds(keys, buffers, sizes, self._timeout)
+        return self._whole(keys, self._run("load", keys, rounds, self._get), sizes)
 
     async def load_async(
-        self, keys: Sequence[str], buffers: Sequence[Buffers], sizes: Sequence[int]
+        self, keys: Sequence[str], buffers: Iterable[Buffers], sizes: Sequence[int]
     ) -> list[bool]:
+        rounds = value_rounds(keys, buffers, sizes, self._timeout)
+        return self._whole(keys, await self._run_async("load", keys, rounds, self._get), sizes)
+
+    def clear(self, prefix: str) -> bool:
+        """Removes the keys that begin with `prefix`, and returns whether the store did so."""
+        pattern = "^" + re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", prefix)
         try:
-            results = await self.store.get_into_batch_async(keys, buffers)
+            self.store._client.remove_matching(pattern, True).wait(self._timeout)
         except Error as error:
-            return self._whole(keys, self.salvage("load", error, keys), sizes)
-        return self._whole(keys, results, sizes)
+            self._log.warning("kvferry: the keys under %s were not removed: %s", prefix, error)
+            return False
+        return True
 
     def salvage(self, stage: str, error: Error, keys: Sequence[str]) -> Sequence[object]:
         """Reports a batch's failure, and returns each key's result or exception."""
@@ -141,6 +152,7 @@ class Cache:
         return results
 
     def report(self, stage: str, count: int, cause: object) -> None:
+        self._on_failure()
         now = time.monotonic()
         with self._lock:
             self._failures[stage] += count
@@ -156,6 +168,44 @@ class Cache:
 
     def close(self) -> None:
         self.store.close()
+
+    def _exists(self, it: Round) -> Steps[Sequence[object]]:
+        return self.store._exists_batch(it.keys, lease=True, timeout=it.timeout)
+
+    def _put(self, it: Round) -> Steps[Sequence[object]]:
+        yield from self.store._put_batch(it.keys, it.values, replicas=self._replicas, timeout=it.timeout)
+        return [None] * len(it.keys)
+
+    def _get(self, it: Round) -> Steps[Sequence[object]]:
+        return self.store._get_into_batch(it.keys, it.values, timeout=it.timeout)
+
+    def _run(self, stage: str, keys: Sequence[str], rounds: Iterable[Round], call: _Call) -> list[object]:
+        results: list[object] = []
+        for it in rounds:
+            try:
+                results += run(call(it))
+            except Error as error:
+                if self._gives_up(stage, error, it, results):
+                    break
+        return results + [_NOT_TRIED] * (len(keys) - len(results))
+
+    async def _run_async(
+        self, stage: str, keys: Sequence[str], rounds: Iterable[Round], call: _Call
+    ) -> list[object]:
+        results: list[object] = []
+        for it in rounds:
+            try:
+                results += await run_async(call(it))
+            except Error as error:
+                if self._gives_up(stage, error, it, results):
+                    break
+        return results + [_NOT_TRIED] * (len(keys) - len(results))
+
+    def _gives_up(self, stage: str, error: Error, failed: Round, results: list[object]) -> bool:
+        """Adds a failed round's results. A silent store must cost one timeout, and not one for each round."""
+        salvaged = self.salvage(stage, error, failed.keys)
+        results += salvaged
+        return all(isinstance(result, Error) for result in salvaged)
 
     def _whole(self, keys: Sequence[str], results: Sequence[object], sizes: Sequence[int]) -> list[bool]:
         for key, result, size in zip(keys, results, sizes, strict=True):

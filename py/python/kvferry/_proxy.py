@@ -69,9 +69,15 @@ def _error(status: int, message: str) -> web.Response:
 
 def _is_one_sequence(body: dict[str, Any]) -> bool:
     """A hand-off has one reader."""
-    prompt = body.get("prompt")
-    has_one_prompt = not isinstance(prompt, list) or len(prompt) < 2 or isinstance(prompt[0], int)
-    return has_one_prompt and body.get("n") in (None, 1)
+    prompts = _count(body.get("prompt")) + _count(body.get("prompt_embeds"))
+    return prompts < 2 and body.get("n") in (None, 1)
+
+
+def _count(prompt: object) -> int:
+    """How many prompts a field holds. A list of numbers is the tokens of one."""
+    if isinstance(prompt, list) and not (prompt and isinstance(prompt[0], int)):
+        return len(prompt)
+    return int(bool(prompt))
 
 
 class _Proxy:

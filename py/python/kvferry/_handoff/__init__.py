@@ -8,6 +8,7 @@ give up too, and reuse its blocks. That is why the bytes count only once it has 
     {name, kind, prompt}             ->
                                      <-   {engine, layers}
     reads what is announced          <-   {ready: [[first, blocks, layers], ...]}, as often as needed
+    {reading}, after each round      ->
     {done}                           ->
                                      <-   {held}
 

@@ -12,7 +12,7 @@ from kvferry._errors import Error
 _LINE_BYTES = 16 << 20
 _FOREIGN = "it does not speak kvferry's hand-off protocol"
 #: It is part of `kind`, so that ends which would not understand each other refuse.
-VERSION = 1
+VERSION = 2
 
 
 class HandoffError(Error):

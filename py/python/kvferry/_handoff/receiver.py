@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from kvferry import _native
@@ -12,6 +12,7 @@ from kvferry._handoff.channel import VERSION, Channel, HandoffError
 from kvferry._handoff.door import knock
 from kvferry._native import Memory, Pointer
 from kvferry._pages import Pages, runs_of
+from kvferry._rounds import ROUND_BYTES, ROUND_PIECES
 from kvferry._types import Transport
 
 _CONNECT_SECONDS = 3.5
@@ -22,7 +23,8 @@ _IDLE_PER_PEER = 256
 class Ticket(NamedTuple):
     sender: str
     name: str
-    prompt: str
+    #: It must equal the offer's. None is for a receiver that wants no blocks.
+    prompt: str | None
 
 
 class Received(NamedTuple):
@@ -49,8 +51,16 @@ class Receiver:
         self._engine = Engine(
             f"[{host}]" if ":" in host else host, timeout=timeout, transport=transport, devices=devices
         )
+        self.register()
+
+    def register(self) -> None:
         # A network card may then fill the cache directly. Peers get no access to it.
-        self._engine._engine.register(Memory.of(pages.regions), False, False)
+        self._engine._engine.register(Memory.of(self._pages.regions), False, False)
+
+    def unregister(self) -> None:
+        """Call it before the cache is unmapped, and `register` afterwards."""
+        for region in self._pages.regions:
+            self._engine.unregister(region.address)
 
     async def receive(self, ticket: Ticket, first: int, blocks: Sequence[int]) -> Received:
         """Fills `blocks` with the prompt's blocks from `first` on. With none, it only frees the sender's.
@@ -124,30 +134,50 @@ class Receiver:
         size = len(blocks) * self._pages.block_bytes
         read = early = 0
         while read < size:
-            into: list[Pointer] = []
-            remote: list[int] = []
-            # What was announced during the last read goes into one call.
-            for message in [await self._next(channel), *channel.arrived()]:
-                for start, theirs, layers in message["ready"]:
-                    wanted = range(max(first, start), min(first + len(blocks), start + len(theirs)))
-                    pairs = [(blocks[index - first], theirs[index - start]) for index in wanted]
-                    self._place(pairs, layers, hello["layers"], into, remote)
-            if into:
+            # What was announced during the last read is read together.
+            messages = [await self._next(channel), *channel.arrived()]
+            announced = [entry for message in messages for entry in message["ready"]]
+            early = read
+            for into, remote, length in _rounds(self._pieces(announced, hello["layers"], first, blocks)):
                 await self._engine.read_async(hello["engine"], into, remote)
-                early, read = read, read + sum(piece.size for piece in into)
+                read += length
+                if read < size:
+                    channel.send(reading=True)
         return Received(size, early)
 
-    def _place(
+    def _pieces(
         self,
-        pairs: Sequence[tuple[int, int]],
-        layers: Sequence[int],
+        announced: Iterable[tuple[int, Sequence[int], Sequence[int]]],
         their_layers: Sequence[Sequence[Sequence[int]]],
-        into: list[Pointer],
-        remote: list[int],
-    ) -> None:
-        singles, runs = [(ours, theirs, 1) for ours, theirs in pairs], runs_of(pairs)
-        for layer in layers:
-            for lane, (base, stride, _) in zip(self._pages.layers[layer], their_layers[layer], strict=True):
-                for ours, theirs, count in runs if lane.stride == stride == lane.size else singles:
-                    into.append(Pointer(lane.base + ours * lane.stride, count * lane.size))
-                    remote.append(base + theirs * stride)
+        first: int,
+        blocks: Sequence[int],
+    ) -> Iterator[tuple[int, int, int]]:
+        """Our address, the sender's and the size of each piece that is wanted of what was announced."""
+        for start, their_blocks, layers in announced:
+            wanted = range(max(first, start), min(first + len(blocks), start + len(their_blocks)))
+            pairs = [(blocks[index - first], their_blocks[index - start]) for index in wanted]
+            singles, runs = [(ours, theirs, 1) for ours, theirs in pairs], runs_of(pairs)
+            for layer in layers:
+                for lane, (base, stride, _) in zip(
+                    self._pages.layers[layer], their_layers[layer], strict=True
+                ):
+                    for ours, theirs, count in runs if lane.stride == stride == lane.size else singles:
+                        yield lane.base + ours * lane.stride, base + theirs * stride, count * lane.size
+
+
+def _rounds(pieces: Iterable[tuple[int, int, int]]) -> Iterator[tuple[list[Pointer], list[int], int]]:
+    """The buffers, the remote addresses and the bytes of each read. A piece may be cut between two."""
+    into: list[Pointer] = []
+    remote: list[int] = []
+    length = 0
+    for ours, theirs, size in pieces:
+        while size:
+            part = min(size, ROUND_BYTES - length)
+            into.append(Pointer(ours, part))
+            remote.append(theirs)
+            ours, theirs, size, length = ours + part, theirs + part, size - part, length + part
+            if length == ROUND_BYTES or len(into) == ROUND_PIECES:
+                yield into, remote, length
+                into, remote, length = [], [], 0
+    if into:
+        yield into, remote, length

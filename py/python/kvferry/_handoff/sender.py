@@ -47,9 +47,14 @@ class Offer:
             self._ready[-1][2].extend(layers)
         else:
             self._ready.append((first, blocks, list(layers)))
-        self._timer.cancel()
-        self._timer = asyncio.get_running_loop().call_later(self._timeout, self._expire)
+        self.renew()
         self._changed.set()
+
+    def renew(self) -> None:
+        """Starts the timeout again, because one end has made progress."""
+        if self.ended is None:
+            self._timer.cancel()
+            self._timer = asyncio.get_running_loop().call_later(self._timeout, self._expire)
 
     def end(self, reason: str) -> None:
         if self.ended is not None:
@@ -65,7 +70,7 @@ class Offer:
         while True:
             self._changed.clear()
             if self.prompt is not None and self.prompt != prompt:
-                self.end("the two servers were given different prompts")
+                self.end("the two servers were given different prompts, or have different weights")
             if self.ended is not None:
                 channel.send(error=self.ended)
                 return
@@ -97,10 +102,18 @@ class Sender:
         self._server: asyncio.Server | None = None
         bracketed = f"[{host}]" if ":" in host else host
         self._engine = Engine(bracketed, transport=transport, devices=devices)
-        for region in pages.regions:
-            self._engine.register(region, writable=False)
+        self.register()
         self._door, self._listener = Door(), listen(host)
         self.address = f"{bracketed}:{self._listener.getsockname()[1]}"
+
+    def register(self) -> None:
+        for region in self._pages.regions:
+            self._engine.register(region, writable=False)
+
+    def unregister(self) -> None:
+        """Call it before the cache is unmapped, and `register` afterwards."""
+        for region in self._pages.regions:
+            self._engine.unregister(region.address)
 
     async def start(self) -> None:
         self._server = await asyncio.start_server(self._serve, sock=self._listener, backlog=socket.SOMAXCONN)
@@ -156,15 +169,19 @@ class Sender:
             return "another request has the same hand-off id"
         offer.taken = True
         if request.get("kind") != self._kind:
-            offer.end("the two servers differ in model, dtype, block size, layout, parallelism or version")
+            offer.end("the two servers differ in configuration, layout, parallelism or version")
             return offer.ended
         channel.send(engine=self._engine.address, layers=self._pages.layers)
-        announcing = asyncio.create_task(offer.announce(channel, request.get("prompt")))
+        # A receiver that names no prompt wants no blocks, and only frees them.
+        prompt = request.get("prompt")
+        announcing = None if prompt is None else asyncio.create_task(offer.announce(channel, prompt))
         try:
-            await channel.receive()
+            while "reading" in await channel.receive():
+                offer.renew()
             refusal = offer.ended
             offer.end(_TAKEN)
             return refusal
         finally:
-            announcing.cancel()
+            if announcing is not None:
+                announcing.cancel()
             offer.end("the decode server dropped the request, or has died")

@@ -2,13 +2,17 @@
 
 from typing import Any
 
+from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorRole
+from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
 
-from kvferry.vllm._messages import Introduction, Released, Step
+from kvferry.vllm._callers import enclosing
+from kvferry.vllm._messages import Introduction, Report, Step
 from kvferry.vllm._metrics import Prometheus, Stats, Tally
 from kvferry.vllm._scheduler import Scheduler
-from kvferry.vllm._settings import Options, check_model
+from kvferry.vllm._settings import Options, check_server
 from kvferry.vllm._worker import Worker
+from kvferry.vllm._worker_weights import WorkerWeights
 
 
 class KVFerryConnector(KVConnectorBase_V1):  # type: ignore[misc]
@@ -19,14 +23,20 @@ class KVFerryConnector(KVConnectorBase_V1):  # type: ignore[misc]
 
     def __init__(self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        self._options = Options.of(vllm_config)
-        check_model(vllm_config, kv_cache_config)
+        # A `MultiConnector` gives each of its connectors a copy of the configuration, and vLLM reads its own.
+        parents = [it._kv_transfer_config for it in enclosing(MultiConnector)]
+        has_siblings = any(len(it.kv_connector_extra_config["connectors"]) > 1 for it in parents)
+        self._options = Options.of(vllm_config, has_siblings=has_siblings)
+        check_server(vllm_config, kv_cache_config)
         # vLLM's default fails the request, and a cache that is lost should cost only time.
-        vllm_config.kv_transfer_config.kv_load_failure_policy = "recompute"
+        for transfer in (vllm_config.kv_transfer_config, *parents):
+            transfer.kv_load_failure_policy = "recompute"
         self._tally = Tally()
         self._invalid: set[int] = set()
         if role == KVConnectorRole.SCHEDULER:
             self._scheduler = Scheduler(vllm_config, kv_cache_config, self._options, self._tally)
+        else:
+            self._weights = WorkerWeights(vllm_config)
 
     def shutdown(self) -> None:
         for name in ("_scheduler", "_worker"):
@@ -48,15 +58,14 @@ class KVFerryConnector(KVConnectorBase_V1):  # type: ignore[misc]
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
-        """From vLLM 0.35 on, this asks for a cache that a network card can register."""
+        """Asks for a cache that a network card can register."""
         from vllm.distributed.kv_transfer.kv_connector.v1.base import KVCacheAccess
 
         return KVCacheAccess.REGISTERS
 
     @classmethod
     def supports_sleep_mode(cls, kv_transfer_config: Any) -> bool:
-        # Sleep unmaps the cache, which peers may be reading.
-        return False
+        return True
 
     # In the scheduler
 
@@ -69,19 +78,21 @@ class KVFerryConnector(KVConnectorBase_V1):  # type: ignore[misc]
         super().bind_kv_cache_manager(kv_cache_manager)
         self._scheduler.bind(kv_cache_manager)
 
-    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Introduction]) -> None:
-        self._scheduler.meet(metadata)
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: Any) -> None:
+        """This is another connector's handshake, which vLLM's default would refuse with pipeline stages."""
 
     def on_new_request(self, request: Any) -> None:
         self._scheduler.add(request)
+
+    def may_load_async(self, request: Any) -> bool:
+        return self._scheduler.may_load(request)
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
         tokens = self._scheduler.match(request, num_computed_tokens)
         return tokens, bool(tokens)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        ids = blocks.get_block_ids()[0] if num_external_tokens else []
-        self._scheduler.allocated(request, ids, num_external_tokens)
+        self._scheduler.allocated(request, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: Any) -> Step:
         return self._scheduler.plan(scheduler_output)
@@ -99,16 +110,25 @@ class KVFerryConnector(KVConnectorBase_V1):  # type: ignore[misc]
         return self._scheduler.saving
 
     def reset_cache(self) -> bool:
-        return self._scheduler.clear()
+        return self._scheduler.clear(_introductions)
 
     # In a worker
 
+    @property
+    def supports_transfer_polling(self) -> bool:
+        return True
+
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         self.shutdown()
-        self._worker = Worker(self._vllm_config, self._kv_cache_config, kv_caches, self._options, self._tally)
+        self._worker = Worker(
+            self._vllm_config, self._kv_cache_config, kv_caches, self._options, self._weights, self._tally
+        )
 
-    def get_handshake_metadata(self) -> Introduction:
-        return self._worker.introduce()
+    def unregister_kv_caches(self) -> None:
+        self._worker.unregister()
+
+    def restore_kv_caches(self) -> None:
+        self._worker.register()
 
     def bind_connector_metadata(self, connector_metadata: Step) -> None:
         super().bind_connector_metadata(connector_metadata)
@@ -136,5 +156,16 @@ class KVFerryConnector(KVConnectorBase_V1):  # type: ignore[misc]
         invalid, self._invalid = self._invalid, set()
         return invalid
 
-    def build_connector_worker_meta(self) -> Released | None:
-        return self._worker.take_released()
+    def build_connector_worker_meta(self) -> Report | None:
+        return self._worker.take_report()
+
+
+def _introductions(_worker: Any) -> list[Introduction]:
+    """Runs in a worker, for a scheduler that needs its introduction while there are no steps."""
+    found, connectors = [], [get_kv_transfer_group()]
+    for connector in connectors:
+        if isinstance(connector, MultiConnector):
+            connectors += connector.sub_connectors
+        elif isinstance(connector, KVFerryConnector):
+            found.append(connector._worker.introduce())
+    return found

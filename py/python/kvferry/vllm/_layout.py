@@ -1,6 +1,5 @@
 """From a worker's tensors to its pages, and to the name under which their bytes may be shared."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +11,8 @@ from kvferry._cache import fingerprint
 from kvferry._errors import InvalidArgumentError
 from kvferry._native import Pointer
 from kvferry._pages import Lane, Pages, lanes_of
+from kvferry.vllm._identity import config_digest
+from kvferry.vllm._releases import layer_specs
 
 
 class Layout:
@@ -41,27 +42,12 @@ class Layout:
         self.device = next(iter(tensors.values())).device
         self.kind = fingerprint(
             shapes,
-            cache.kv_cache_groups[0].kv_cache_spec.block_size,
-            _model(config),
+            sorted({spec.block_size for spec in layer_specs(cache)}),
+            config_digest(config),
             _kernels(config, self.device),
             config.parallel_config.tensor_parallel_size,
             config.parallel_config.pipeline_parallel_size,
         )
-
-
-def _model(config: Any) -> object:
-    model = config.model_config
-    # This covers overrides, such as the scaling of positions.
-    described = {name: it for name, it in model.hf_text_config.to_dict().items() if not name.startswith("_")}
-    described.pop("transformers_version", None)
-    return (
-        model.model,
-        model.revision,
-        str(model.dtype),
-        model.quantization,
-        config.cache_config.cache_dtype,
-        json.dumps(described, sort_keys=True, default=str),
-    )
 
 
 def _kernels(config: Any, device: Any) -> object:

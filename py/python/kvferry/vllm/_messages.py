@@ -2,28 +2,54 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from vllm.distributed.kv_transfer.kv_connector.v1.base import (
-    KVConnectorHandshakeMetadata,
-    KVConnectorMetadata,
-    KVConnectorWorkerMetadata,
-)
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata, KVConnectorWorkerMetadata
 
 
-@dataclass
-class Introduction(KVConnectorHandshakeMetadata):  # type: ignore[misc]
-    """From each worker, once."""
+@dataclass(frozen=True)
+class Introduction:
+    """A worker's description of itself."""
 
-    key_prefix: str
+    rank: int
+    #: The part of a key that says which bytes this worker holds, and how they are laid out.
+    namespace: str
     sender: str | None
+    #: See `WorkerWeights.checkpoints`.
+    checkpoints: list[str | None] | None
+
+
+class AdapterVersion(NamedTuple):
+    digest: str
+    #: Sets apart an adapter that was replaced and then put back, under a request that ran throughout.
+    serial: int
+
+
+class Adapter(NamedTuple):
+    """A LoRA adapter as the workers had it when a request began."""
+
+    id: int
+    versions: frozenset[AdapterVersion]
 
 
 @dataclass(frozen=True)
 class Handoff:
     name: str
-    prompt: str
     #: One for each worker of the prefill server, in the order of their ranks.
     senders: tuple[str, ...] = ()
+    #: The digest of the prompt and the weights. A hand-off without one moves no KV.
+    content: str | None = None
+
+
+@dataclass
+class Keys:
+    """Each worker puts its namespace between the prefix and a block's hash."""
+
+    prefix: str
+    hashes: list[str]
+
+    def of(self, namespace: str) -> list[str]:
+        return [f"{self.prefix}{namespace}/{it}" for it in self.hashes]
 
 
 @dataclass
@@ -32,15 +58,16 @@ class Load:
     #: The place of `blocks[0]` in the prompt.
     first: int
     blocks: list[int]
-    #: A hand-off, or the blocks' hashes in the store.
-    source: Handoff | list[str]
+    source: Handoff | Keys
+    adapter: Adapter | None
 
 
 @dataclass
 class Save:
     job: int
     blocks: list[int]
-    hashes: list[str]
+    keys: Keys
+    adapter: Adapter | None
 
 
 @dataclass
@@ -50,10 +77,14 @@ class Chunk:
     job: int
     first: int
     blocks: list[int]
+    adapter: Adapter | None
 
 
 @dataclass
 class Step(KVConnectorMetadata):  # type: ignore[misc]
+    wants_introductions: bool = False
+    #: vLLM's `LoRARequest`s, each under the number of the query for its version.
+    adapter_queries: dict[int, Any] = field(default_factory=dict)
     loads: list[Load] = field(default_factory=list)
     cancelled: list[str] = field(default_factory=list)
     declined: list[Handoff] = field(default_factory=list)
@@ -64,10 +95,18 @@ class Step(KVConnectorMetadata):  # type: ignore[misc]
 
 
 @dataclass
-class Released(KVConnectorWorkerMetadata):  # type: ignore[misc]
-    """For each job, how many workers have newly finished with its blocks."""
+class Report(KVConnectorWorkerMetadata):  # type: ignore[misc]
+    """From the workers. vLLM's handshake is not used, since before 0.35 it serves only one connector."""
 
-    jobs: Counter[int]
+    introductions: list[Introduction] = field(default_factory=list)
+    #: The number of a query, and a worker's answer.
+    adapter_versions: list[tuple[int, AdapterVersion | None]] = field(default_factory=list)
+    #: For each job, how many workers have newly finished with its blocks.
+    released: Counter[int] = field(default_factory=Counter)
 
-    def aggregate(self, other: "Released") -> "Released":
-        return Released(self.jobs + other.jobs)
+    def aggregate(self, other: "Report") -> "Report":
+        return Report(
+            self.introductions + other.introductions,
+            self.adapter_versions + other.adapter_versions,
+            self.released + other.released,
+        )

@@ -1,7 +1,8 @@
 """The scheduler's half: decides what each step loads, saves and hands over."""
 
 import dataclasses
-import uuid
+import time
+from collections.abc import Callable
 from concurrent import futures
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,134 +12,189 @@ from vllm.v1.core.kv_cache_utils import resolve_kv_cache_block_sizes
 
 from kvferry._background import Background
 from kvferry._cache import Cache, fingerprint, leading
-from kvferry._errors import Error
-from kvferry.vllm._messages import Chunk, Handoff, Introduction, Load, Released, Save, Step
+from kvferry.vllm import _params, _releases
+from kvferry.vllm._engine_core import Engine
+from kvferry.vllm._identity import lora_config_digest
+from kvferry.vllm._messages import Chunk, Handoff, Introduction, Keys, Load, Report, Save, Step
 from kvferry.vllm._metrics import Tally
 from kvferry.vllm._pins import Pins
+from kvferry.vllm._prompt import Prompt, names_media_by_counter
+from kvferry.vllm._provenance import Origin, Provenance
 from kvferry.vllm._settings import Options
+from kvferry.vllm._weights import Weights
+from kvferry.vllm._workers import AdapterQuery, Workers
 
 _log = init_logger("vllm.kvferry")
 
 # A healthy master answers within this, which saves the request a whole step of waiting.
 _BLOCKING_SECONDS = 0.002
-# After this, computing is the better bet.
+# After this, computing is the better bet. The first requests wait as long for the checkpoint's digest.
 _LOOKUP_SECONDS = 2.0
-_NAME_CHARACTERS = 256
+_UNNAMED = "its weights are still being hashed, or have changed under the request"
+
+
+@dataclass
+class _Attempt:
+    """A request's state from one admission to the next. A preemption or new weights begin another."""
+
+    preemptions: int
+    generation: int
+    query: AdapterQuery | None
+    #: None if the request's KV may not be shared, since no single set of weights would compute it.
+    origin: Origin | None = None
+    #: Gives, for each leading block, whether the store has it.
+    lookup: "futures.Future[list[bool]] | None" = None
+    #: For each leading block, whether the store has it, or will get it from the prefill server.
+    stored: list[bool] = field(default_factory=list)
+    #: A request whose load failed is matched again, and must not try the store for ever.
+    tried_store: bool = False
+    #: The block at which the last match began. Those before it came from vLLM's own cache.
+    first: int = 0
+    #: The blocks whose origin has been recorded, or None before the request's first step.
+    recorded: int | None = None
+    saved: int = 0
 
 
 @dataclass
 class _Progress:
     request: Any
+    uses_store: bool = True
     #: A prefill server has this request's cache, and has yet to be asked for it.
     incoming: Handoff | None = None
     outgoing: Handoff | None = None
     job: int = -1
     offered: int = 0
-    lookup: "futures.Future[list[bool]] | None" = None
-    #: For each leading block, whether the store has it, or will get it from the prefill server.
-    stored: list[bool] = field(default_factory=list)
-    #: The block at which the last match began.
-    first: int = 0
     loading: bool = False
-    #: A request whose load failed is matched again, and must not try the store for ever.
-    tried_store: bool = False
-    saved: int = 0
+    #: These two are set by the first lookup. The digest is taken only for a hand-off.
+    prompt: Prompt | None = None
+    digest: str = ""
+    attempt: _Attempt = field(default_factory=lambda: _Attempt(-1, -1, None))
 
 
 class Scheduler:
     def __init__(self, config: Any, cache: Any, options: Options, tally: Tally) -> None:
         self._options, self._tally = options, tally
         self._block, self._hashed = map(int, resolve_kv_cache_block_sizes(cache, config))
-        # A draft model's cache for a token depends on the next one, which a block's hash does not cover.
-        speculation = config.speculative_config
-        self._doubtful_blocks = int(speculation is not None and speculation.use_eagle_block_drop())
+        self._unusable_blocks = _releases.unusable_last_blocks(config)
+        self._renames_media = names_media_by_counter(config)
+        self._lora_config = lora_config_digest(config)
         self._requests: dict[str, _Progress] = {}
-        self._workers: list[Introduction] = []
         self._saving: set[int] = set()
         self._step = Step()
+        self._provenance = Provenance()
+        self._first_match: float | None = None
+        self._cache = None
+        if options.store.master:
+            settings = dataclasses.replace(options.store, lend=0)
+            self._cache = Cache(settings, _log, on_failure=lambda: tally.add(failed_lookups=1))
         self._background = Background()
-        self._cache = (
-            Cache(dataclasses.replace(options.store, lend=0), _log) if options.store.master else None
-        )
+        self._engine = Engine(config, is_saving=lambda: self.saving)
+        self._weights = Weights(self._engine)
+        self._workers = Workers(options.workers, self._weights)
 
     def bind(self, manager: Any) -> None:
         self._manager = manager
         self._pins = Pins(manager.block_pool)
 
-    def meet(self, workers: dict[tuple[int, int], Introduction]) -> None:
-        self._workers = [workers[rank] for rank in sorted(workers)]
-
     def add(self, request: Any) -> None:
+        if self._engine.shares_model and not self._requests:
+            self._weights.may_change()
         progress = self._requests[request.request_id] = _Progress(request)
-        params = request.kv_transfer_params or {}
+        is_prefill = bool((request.kv_transfer_params or {}).get("do_remote_decode"))
         try:
-            if params.get("do_remote_decode"):
-                progress.outgoing = self._outgoing(request, params)
-                progress.job = self._pins.new_job()
-            elif params.get("do_remote_prefill"):
-                progress.incoming = self._incoming(request, params)
+            params = _params.read(request, self._options)
         except ValueError as error:
-            self._tally.add(failed_loads=not params.get("do_remote_decode"))
+            self._tally.add(failed_loads=not is_prefill)
             _log.warning("kvferry: request %s is served without a hand-off: %s", request.request_id, error)
+            params = _params.Params()
+        progress.uses_store = params.uses_store and self._cache is not None
+        progress.incoming, progress.outgoing = params.incoming, params.outgoing
+        if progress.outgoing is not None:
+            progress.job = self._pins.new_job()
+
+    def may_load(self, request: Any) -> bool:
+        progress = self._requests[request.request_id]
+        has_blocks = request.num_prompt_tokens >= self._block
+        return progress.incoming is not None or (has_blocks and self._may_look_up(progress))
 
     def match(self, request: Any, computed: int) -> int | None:
         """How many tokens after `computed` can be loaded, or None while that is being looked up."""
         progress = self._requests[request.request_id]
-        progress.first = computed // self._block
+        if (attempt := self._identified(progress)) is None:
+            return None
+        attempt.first = computed // self._block
+        if not (progress.uses_store or progress.incoming or progress.outgoing):
+            return 0
+        prefix = self._prefix(attempt)
+        if attempt.lookup is None:
+            asks_store = progress.incoming is None and self._may_look_up(progress)
+            attempt.lookup = self._background.submit(self._look_up(progress, prefix if asks_store else None))
+            futures.wait([attempt.lookup], _BLOCKING_SECONDS)
+        if not attempt.lookup.done():
+            return None
+        attempt.stored = attempt.lookup.result()
+        if prefix is None:
+            return 0
         if progress.incoming is not None:
             available = request.num_prompt_tokens
-        elif self._cache is None or progress.tried_store or request.skip_reading_prefix_cache:
-            return 0
         else:
-            if progress.lookup is None:
-                progress.lookup = self._background.submit(self._look_up(self._cache, self._hashes(request)))
-                futures.wait([progress.lookup], _BLOCKING_SECONDS)
-            if not progress.lookup.done():
-                return None
-            progress.stored = progress.lookup.result()
-            found = leading(progress.stored[progress.first :])
-            available = (progress.first + found - self._doubtful_blocks) * self._block
+            found = 0 if attempt.tried_store else leading(attempt.stored[attempt.first :])
+            available = (attempt.first + found - self._unusable_blocks) * self._block
         # The last token is always computed, for its logits.
         return max(0, int(min(available, request.num_tokens - 1)) - computed)
 
-    def allocated(self, request: Any, blocks: list[int], tokens: int) -> None:
+    def allocated(self, request: Any, tokens: int) -> None:
         progress = self._requests[request.request_id]
-        handoff, progress.incoming = progress.incoming, None
+        attempt, handoff, progress.incoming = progress.attempt, progress.incoming, None
+        # Other requests can hit loaded blocks before this one has been scheduled.
+        self._provenance.record(self._blocks(request, attempt.first, None), attempt.origin)
         if not tokens:
             if handoff is not None:
-                self._step.declined.append(handoff)
+                self._decline(handoff, attempt)
             return
-        wanted = slice(progress.first, progress.first + -(-tokens // self._block))
+        assert attempt.origin is not None
+        wanted = range(attempt.first, attempt.first + -(-tokens // self._block))
+        source: Handoff | Keys
         if handoff is None:
-            progress.tried_store = True
+            source, attempt.tried_store = self._keys(progress, wanted), True
         else:
-            progress.stored = [True] * wanted.stop
+            # If the hand-off fails, the next match asks the store.
+            source, attempt.stored, attempt.lookup = (
+                self._named(handoff, progress),
+                [True] * wanted.stop,
+                None,
+            )
         progress.loading = True
-        source = handoff or self._hashes(request)[wanted]
-        self._step.loads.append(Load(request.request_id, progress.first, blocks[wanted], source))
+        blocks = self._blocks(request, wanted.start, wanted.stop)
+        self._step.loads.append(
+            Load(request.request_id, wanted.start, blocks, source, attempt.origin.adapter)
+        )
 
     def plan(self, output: Any) -> Step:
         for name in output.preempted_req_ids or ():
             if (progress := self._requests.get(name)) is not None:
-                progress.lookup, progress.tried_store = None, False
                 # Otherwise its pinned blocks might be the ones that it needs to go on.
                 self._withdraw(progress, "the prefill server preempted the request")
+        if output.num_scheduled_tokens:
+            self._weights.refresh()
         for name, scheduled in output.num_scheduled_tokens.items():
             progress = self._requests[name]
-            computed = min(
-                progress.request.num_computed_tokens + scheduled, progress.request.num_prompt_tokens
-            )
+            computed = progress.request.num_computed_tokens + scheduled
+            self._record_origin(progress, computed)
+            computed = min(computed, progress.request.num_prompt_tokens)
             self._plan_chunk(progress, computed)
             self._plan_save(progress, computed)
         step, self._step = self._step, Step()
+        self._workers.add_questions(step)
         return step
 
     def update(self, output: Any) -> None:
         for name in output.finished_recving or ():
             if name in self._requests:
                 self._requests[name].loading = False
-        if isinstance(released := output.kv_connector_worker_meta, Released):
-            self._pins.release(released.jobs, len(self._workers))
+        if isinstance(report := output.kv_connector_worker_meta, Report):
+            self._workers.hear(report)
+            self._pins.release(report.released, self._options.workers)
             self._saving = {job for job in self._saving if job in self._pins}
 
     def finish(self, request: Any) -> dict[str, Any] | None:
@@ -154,8 +210,9 @@ class Scheduler:
             return None
         aborted = str(request.get_finished_reason()) in ("abort", "error")
         self._withdraw(progress, "the prefill request was aborted", even_if_whole=aborted)
-        senders = [worker.sender for worker in self._workers]
-        return {"do_remote_prefill": True, "kvferry_id": progress.outgoing.name, "kvferry_workers": senders}
+        return (
+            _params.for_decode(progress.outgoing, self._workers.senders) if self._workers.are_known else None
+        )
 
     @property
     def busy(self) -> bool:
@@ -165,61 +222,109 @@ class Scheduler:
     def saving(self) -> bool:
         return bool(self._saving)
 
-    def clear(self) -> bool:
-        if self._cache is None:
+    def clear(self, introduce: Callable[[Any], list[Introduction]]) -> bool:
+        """Removes the keys of this server's weights. `introduce` is called with each of vLLM's workers."""
+        # A pause clears caches in case the weights change. If they do, so do the keys.
+        if self._cache is None or self._engine.is_pausing:
             return True
-        if self._saving:
-            _log.warning("kvferry: the store was not cleared, because saves are under way; try again")
+        self._workers.meet(it for answer in self._engine.ask_workers(introduce) for it in answer)
+        if not self._engine.is_asleep:
+            self._weights.refresh()
+        if self._saving or self._weights.name is None:
+            why = "saves are under way" if self._saving else "the weights have not been hashed yet"
+            _log.warning("kvferry: the store was not cleared, because %s; try again", why)
             return False
-        try:
-            self._cache.store.clear(force=True)
-        except Error as error:
-            _log.warning("kvferry: the store was not cleared: %s", error)
-            return False
-        return True
+        return self._cache.clear(f"vllm/{self._weights.name}/")
 
     def close(self) -> None:
+        self._engine.close()
         self._background.close()
         if self._cache is not None:
             self._cache.close()
 
-    def _outgoing(self, request: Any, params: dict[str, Any]) -> Handoff:
-        if not self._options.prefills:
-            raise ValueError("only a server with the kv_role 'kv_producer' prefills for others")
-        return Handoff(_name(params.get("kvferry_id", uuid.uuid4().hex)), _prompt(request))
+    def _identified(self, progress: _Progress) -> _Attempt | None:
+        """The request's attempt with its origin set, or None until the workers have answered."""
+        request, attempt = progress.request, progress.attempt
+        self._weights.refresh()
+        now = request.num_preemptions, self._weights.generation
+        if (attempt.preemptions, attempt.generation) != now:
+            query = request.lora_request and self._workers.ask_for_adapter(request.lora_request)
+            attempt = progress.attempt = _Attempt(*now, query)
+        self._first_match = self._first_match or time.monotonic()
+        may_wait = time.monotonic() < self._first_match + _LOOKUP_SECONDS
+        if not self._workers.are_known or (self._weights.name is None and may_wait):
+            return None
+        if attempt.query is None:
+            attempt.origin = Origin(attempt.generation, None)
+        elif not attempt.query.is_answered:
+            return None
+        elif (adapter := attempt.query.adapter) is not None:
+            attempt.origin = Origin(attempt.generation, adapter)
+        return attempt
 
-    def _incoming(self, request: Any, params: dict[str, Any]) -> Handoff:
-        senders = params.get("kvferry_workers")
-        if not isinstance(senders, list) or not all(isinstance(sender, str) for sender in senders):
-            raise ValueError("its kv_transfer_params are not those that a kvferry prefill server returned")
-        if len(senders) != len(self._workers):
-            raise ValueError(
-                f"the prefill server has {len(senders)} workers and this one {len(self._workers)}"
-            )
-        return Handoff(_name(params.get("kvferry_id")), _prompt(request), tuple(senders))
+    def _prefix(self, attempt: _Attempt) -> str | None:
+        """What the request's keys begin with, or None if its KV has no name."""
+        if attempt.origin is None or self._weights.name is None:
+            return None
+        if (adapter := attempt.origin.adapter) is None:
+            return f"vllm/{self._weights.name}/base/"
+        digests = sorted({version.digest for version in adapter.versions})
+        return f"vllm/{self._weights.name}/{fingerprint(digests, self._lora_config)}/"
 
-    def _hashes(self, request: Any) -> list[str]:
-        """Of the prompt's whole blocks. Each covers all before it, with any adapter, image or salt."""
-        each = self._block // self._hashed
-        chained = request.block_hashes[each - 1 : request.num_prompt_tokens // self._hashed : each]
-        return [it.hex() for it in chained]
+    def _keys(self, progress: _Progress, indexes: range | list[int]) -> Keys:
+        prefix, prompt = self._prefix(progress.attempt), progress.prompt
+        assert prefix is not None
+        assert prompt is not None
+        return Keys(prefix, [prompt.block_hash(index) for index in indexes])
 
-    async def _look_up(self, cache: Cache, hashes: list[str]) -> list[bool]:
-        if not hashes:
+    def _named(self, handoff: Handoff, progress: _Progress) -> Handoff:
+        return dataclasses.replace(
+            handoff, content=fingerprint(self._prefix(progress.attempt), progress.digest)
+        )
+
+    def _may_look_up(self, progress: _Progress) -> bool:
+        return progress.uses_store and not _releases.may_not_load(progress.request)
+
+    async def _look_up(self, progress: _Progress, prefix: str | None) -> list[bool]:
+        """Runs in the background. Without a prefix it only names the prompt."""
+        if (prompt := progress.prompt) is None:
+            prompt = Prompt(progress.request, self._block, self._hashed, rename_media=self._renames_media)
+            progress.digest = prompt.digest() if progress.incoming or progress.outgoing else ""
+            progress.prompt = prompt
+        if self._cache is None or prefix is None:
             return []
-        prefixes = {worker.key_prefix for worker in self._workers}
-        keys = [prefix + it for it in hashes for prefix in prefixes]
-        timeout = min(_LOOKUP_SECONDS, self._options.store.timeout)
-        try:
-            found = await cache.store.exists_batch_async(keys, lease=True, timeout=timeout)
-        except Error as error:
-            self._tally.add(failed_lookups=1)
-            cache.report("lookup", len(keys), error)
-            return []
-        return [all(found[start : start + len(prefixes)]) for start in range(0, len(keys), len(prefixes))]
+        blocks, namespaces = prompt.whole_blocks, self._workers.namespaces
+        keys = Keys(prefix, [prompt.block_hash(index) for index in range(blocks)])
+        found = await self._cache.find_async(
+            [it for each in namespaces for it in keys.of(each)], _LOOKUP_SECONDS
+        )
+        return [all(found[index::blocks]) for index in range(blocks)]
 
-    def _blocks(self, request: Any) -> list[int]:
-        return list(self._manager.get_block_ids(request.request_id)[0])
+    def _blocks(self, request: Any, start: int, end: int | None) -> list[int]:
+        return [block.block_id for block in self._manager.get_blocks(request.request_id).blocks[0][start:end]]
+
+    def _decline(self, handoff: Handoff, attempt: _Attempt) -> None:
+        self._step.declined.append(handoff)
+        if self._prefix(attempt) is None:
+            self._tally.add(failed_loads=1)
+            _log.warning("kvferry: this server takes no hand-off, since %s", _UNNAMED)
+
+    def _record_origin(self, progress: _Progress, computed: int) -> None:
+        attempt, request = progress.attempt, progress.request
+        if attempt.generation != self._weights.generation:
+            attempt.origin = None
+        if attempt.recorded is None:
+            # Not at the match, since it can hit blocks that another request computes in this step.
+            if not self._provenance.all_from(self._blocks(request, 0, attempt.first), attempt.origin):
+                attempt.origin = None
+                _log.warning_once(
+                    "kvferry: requests that hit vLLM's own prefix cache from before a change of weights or "
+                    "of an adapter are not saved or handed over. Reset the prefix cache after such a change"
+                )
+            attempt.recorded = attempt.first
+        if (end := computed // self._block) > attempt.recorded:
+            self._provenance.record(self._blocks(request, attempt.recorded, end), attempt.origin)
+            attempt.recorded = end
 
     def _plan_chunk(self, progress: _Progress, computed: int) -> None:
         if progress.outgoing is None or progress.job not in self._pins:
@@ -228,11 +333,14 @@ class Scheduler:
         end = -(-computed // self._block) if whole else computed // self._block
         if end <= progress.offered:
             return
+        if (origin := progress.attempt.origin) is None or self._weights.name is None:
+            self._withdraw(progress, f"the prefill server cannot name the KV, since {_UNNAMED}")
+            return
         if not progress.offered:
-            self._step.offered[progress.job] = progress.outgoing
-        blocks = self._blocks(progress.request)[progress.offered : end]
+            self._step.offered[progress.job] = self._named(progress.outgoing, progress)
+        blocks = self._blocks(progress.request, progress.offered, end)
         self._pins.pin(progress.job, blocks)
-        self._step.chunks.append(Chunk(progress.job, progress.offered, blocks))
+        self._step.chunks.append(Chunk(progress.job, progress.offered, blocks, origin.adapter))
         progress.offered = end
 
     def _withdraw(self, progress: _Progress, reason: str, *, even_if_whole: bool = False) -> None:
@@ -246,33 +354,21 @@ class Scheduler:
         progress.job = -1
 
     def _plan_save(self, progress: _Progress, computed: int) -> None:
-        # A block's hash may come a step after its tokens.
-        end = min(computed, len(progress.request.block_hashes) * self._hashed) // self._block
-        if self._cache is None or not self._options.saves or end <= progress.saved:
+        attempt, request = progress.attempt, progress.request
+        if not (progress.uses_store and self._options.saves) or progress.prompt is None:
             return
-        request = progress.request
+        end = min(computed // self._block, progress.prompt.whole_blocks)
+        if end <= attempt.saved or attempt.origin is None or self._weights.name is None:
+            return
         # A block that is computed although the store listed it may be one that failed to load.
-        stored = progress.stored[: -(-request.num_computed_tokens // self._block)]
-        new = [n for n in range(progress.saved, end) if n >= len(stored) or not stored[n]]
-        progress.saved = end
-        if new:
-            blocks, hashes = self._blocks(request), self._hashes(request)
-            save = Save(self._pins.new_job(), [blocks[n] for n in new], [hashes[n] for n in new])
-            self._pins.pin(save.job, save.blocks)
-            self._saving.add(save.job)
+        trusted = min(len(attempt.stored), -(-request.num_computed_tokens // self._block))
+        start, attempt.saved = attempt.saved, end
+        if new := [n for n in range(start, end) if n >= trusted or not attempt.stored[n]]:
+            blocks = self._blocks(request, start, end)
+            job = self._pins.new_job()
+            save = Save(
+                job, [blocks[n - start] for n in new], self._keys(progress, new), attempt.origin.adapter
+            )
+            self._pins.pin(job, save.blocks)
+            self._saving.add(job)
             self._step.saves.append(save)
-
-
-def _name(given: object) -> str:
-    if not isinstance(given, str) or not 0 < len(given) <= _NAME_CHARACTERS:
-        raise ValueError(f"kvferry_id must be text of 1 to {_NAME_CHARACTERS} characters")
-    return given
-
-
-def _prompt(request: Any) -> str:
-    # A name can be pointed at other weights.
-    adapter = request.lora_request and (request.lora_request.lora_name, request.lora_request.lora_path)
-    media = [feature.identifier for feature in request.mm_features or ()]
-    return fingerprint(
-        request.num_prompt_tokens, request.prompt_token_ids, adapter, media, request.cache_salt
-    )

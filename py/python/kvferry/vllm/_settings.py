@@ -1,13 +1,11 @@
-"""The connector's settings, and the models that it refuses."""
+"""The connector's settings, and the servers that it refuses."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from vllm.v1.kv_cache_interface import FullAttentionSpec, UniformTypeKVCacheSpecs
-
 from kvferry._cache import Settings, require
 from kvferry._errors import InvalidArgumentError
+from kvferry.vllm import _releases
 
 
 @dataclass(frozen=True)
@@ -16,9 +14,12 @@ class Options:
     handoff_timeout: float
     prefills: bool
     saves: bool
+    workers: int
+    #: Whether other connectors run beside this one, under vLLM's `MultiConnector`.
+    has_siblings: bool
 
     @classmethod
-    def of(cls, config: Any) -> "Options":
+    def of(cls, config: Any, *, has_siblings: bool = False) -> "Options":
         transfer = config.kv_transfer_config
         given = transfer.kv_connector_extra_config or {}
         store = Settings.parse(given, others=("handoff_timeout",))
@@ -28,37 +29,35 @@ class Options:
             why = "to lend memory" if store.lend else "for the kv_role 'kv_both', which shares prefixes"
             raise InvalidArgumentError(f"kvferry needs the setting 'master' {why}")
         # Waking maps other pages at the cache's addresses, and a network card would keep to the old ones.
-        if config.model_config.enable_sleep_mode:
+        if config.model_config.enable_sleep_mode and not _releases.announces_sleep():
             if store.transport == "rdma":
-                raise InvalidArgumentError("kvferry cannot use RDMA together with vLLM's sleep mode")
+                raise InvalidArgumentError("kvferry needs vLLM 0.33 or later to use RDMA with sleep mode")
             store = replace(store, transport="local" if store.transport == "auto" else store.transport)
-        return cls(store, timeout, transfer.kv_role == "kv_producer", transfer.kv_role != "kv_consumer")
+        prefills, saves = transfer.kv_role == "kv_producer", transfer.kv_role != "kv_consumer"
+        return cls(store, timeout, prefills, saves, config.parallel_config.world_size, has_siblings)
 
 
-def check_model(config: Any, cache: Any) -> None:
+def check_server(config: Any, cache: Any) -> None:
     parallel = config.parallel_config
+    if parallel.distributed_executor_backend == "external_launcher":
+        raise InvalidArgumentError(
+            "kvferry's connector does not support external_launcher, whose ranks each run a scheduler and "
+            "would see loads end at different steps. Use --distributed-executor-backend mp or ray"
+        )
     if parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1:
         raise InvalidArgumentError("kvferry's connector does not support context parallelism")
-    if len(cache.kv_cache_groups) > 1:
+    if len(cache.kv_cache_groups) != 1:
         raise InvalidArgumentError("kvferry's connector needs a model with one group of KV cache layers")
     model = config.model_config
     if model.pooler_config and not model.is_prefix_caching_supported:
         raise InvalidArgumentError(
             "kvferry's connector loads prefixes, and this pooling needs every token computed"
         )
-    for spec in layer_specs(cache):
-        # Other kinds drop or overwrite blocks while their request runs.
-        if not isinstance(spec, FullAttentionSpec):
-            raise InvalidArgumentError(
-                f"kvferry's connector needs layers that keep every block, not {type(spec).__name__}"
-            )
-        if spec.non_causal:
-            raise InvalidArgumentError(
-                "kvferry's connector needs causal attention, or a prefix depends on what follows"
-            )
-
-
-def layer_specs(cache: Any) -> Iterator[Any]:
-    for group in cache.kv_cache_groups:
-        spec = group.kv_cache_spec
-        yield from spec.kv_cache_specs.values() if isinstance(spec, UniformTypeKVCacheSpecs) else [spec]
+    if kinds := _releases.layers_that_drop_blocks(cache):
+        raise InvalidArgumentError(
+            f"kvferry's connector needs layers that keep every block, not {', '.join(kinds)}"
+        )
+    if not _releases.is_causal(config, cache):
+        raise InvalidArgumentError(
+            "kvferry's connector needs causal attention, or a prefix depends on what follows"
+        )

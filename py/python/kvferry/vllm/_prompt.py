@@ -1,0 +1,62 @@
+"""Names a request's prompt and its blocks in a way that means the same on every server."""
+
+import copy
+import dataclasses
+import uuid
+from typing import Any
+
+from kvferry._cache import fingerprint
+from kvferry.vllm import _tensors
+
+
+def names_media_by_counter(config: Any) -> bool:
+    """With both of its caches off, vLLM does not hash media. It numbers them, from 0 in every process."""
+    media = config.model_config.multimodal_config
+    has_no_media_cache = media is not None and media.mm_processor_cache_gb == 0
+    return has_no_media_cache and not config.cache_config.enable_prefix_caching
+
+
+class Prompt:
+    """It may hash megabytes of media, so make it off the scheduler's thread."""
+
+    def __init__(self, request: Any, block: int, hashed: int, *, rename_media: bool) -> None:
+        """`block` is the tokens in a block, and `hashed` those that each of vLLM's hashes adds."""
+        self._request, self._block, self._hashed = request, block, hashed
+        # A streaming request can get its first media later.
+        rename_media = rename_media and bool(request.mm_features or request.resumable)
+        if rename_media or request.lora_request is not None:
+            renamed = self._request = copy.copy(request)
+            # vLLM hashes an adapter's name and path. Keys have the digest of its tensors in their place.
+            renamed.lora_request = None
+            if rename_media:
+                renamed.mm_features = [_named_by_content(it) for it in request.mm_features]
+            renamed.block_hashes = []
+            renamed.update_block_hashes()
+
+    @property
+    def whole_blocks(self) -> int:
+        """How many blocks have a hash. The last one's may come a step after its tokens."""
+        request = self._request
+        return int(min(len(request.block_hashes) * self._hashed, request.num_prompt_tokens)) // self._block
+
+    def block_hash(self, index: int) -> str:
+        """It covers all tokens up to the block's end, with any media, embeddings and salt."""
+        return str(self._request.block_hashes[(index + 1) * (self._block // self._hashed) - 1].hex())
+
+    def digest(self) -> str:
+        """Of the whole prompt. Block hashes cannot serve, since they leave out the last tokens."""
+        request = self._request
+        embeddings = request.prompt_embeds
+        return fingerprint(
+            request.num_prompt_tokens,
+            request.prompt_token_ids and list(request.prompt_token_ids),
+            request.prompt_is_token_ids,
+            None if embeddings is None else _tensors.digest(embeddings),
+            [feature.identifier for feature in request.mm_features or ()],
+            request.cache_salt,
+        )
+
+
+def _named_by_content(feature: Any) -> Any:
+    name = uuid.uuid4().hex if feature.data is None else _tensors.digest(feature.data.get_data())
+    return dataclasses.replace(feature, identifier=name)

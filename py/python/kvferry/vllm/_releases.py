@@ -1,0 +1,95 @@
+"""Everything that differs between the supported releases of vLLM."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import vllm
+
+OLDEST = (0, 32)
+NEWEST_TESTED = (0, 36)
+
+#: The hooks that the oldest release lacks, each with the first release that calls it.
+LATER_HOOKS = {
+    "supports_sleep_mode": (0, 33),
+    "unregister_kv_caches": (0, 33),
+    "restore_kv_caches": (0, 33),
+    "kv_cache_access": (0, 34),
+    "may_load_async": (0, 34),
+    "supports_transfer_polling": (0, 35),
+}
+
+
+def release() -> tuple[int, ...]:
+    """The major and minor version. A build from a clone without tags has none, and counts as the newest."""
+    numbers = tuple(int(it) for it in re.findall(r"\d+", vllm.__version__)[:2])
+    return NEWEST_TESTED if "dev" in vllm.__version__ and numbers <= (0, 1) else numbers
+
+
+def used() -> dict[str, str]:
+    """What the functions below need from this release, in the form of `_interface.USED`."""
+    names = {"vllm.v1.request:Request": "skip_reading_external_kv|skip_reading_prefix_cache"}
+    if release() < (0, 35):
+        return names | {
+            "vllm.v1.kv_cache_interface": "FullAttentionSpec UniformTypeKVCacheSpecs",
+            "vllm.v1.kv_cache_interface:KVCacheGroupSpec": "kv_cache_spec",
+            "vllm.config:SpeculativeConfig": "use_eagle_block_drop/0",
+        }
+    return names | {
+        "vllm.v1.kv_cache_interface:KVCacheGroup": "kv_cache_specs manager_cls",
+        "vllm.v1.core.single_type_kv_cache_manager": "FullAttentionManager",
+        "vllm.config:VllmConfig": "num_hash_lookahead_tokens",
+    }
+
+
+def announces_sleep() -> bool:
+    """Whether vLLM tells a connector before it unmaps the cache."""
+    return release() >= LATER_HOOKS["unregister_kv_caches"]
+
+
+def may_not_load(request: Any) -> bool:
+    """Whether the request needs its prompt computed, as it does for `prompt_logprobs`."""
+    if hasattr(request, "skip_reading_external_kv"):
+        return bool(request.skip_reading_external_kv)
+    return bool(request.skip_reading_prefix_cache)
+
+
+def unusable_last_blocks(config: Any) -> int:
+    """How many blocks at the end of a hit must be computed again.
+
+    A draft model's KV for a token depends on the next token. Only newer releases cover that in the hash.
+    """
+    speculation = config.speculative_config
+    if speculation is None or release() >= (0, 35) or getattr(config, "num_hash_lookahead_tokens", 0):
+        return 0
+    return int(speculation.use_eagle_block_drop())
+
+
+def layer_specs(cache: Any) -> Iterator[Any]:
+    for group in cache.kv_cache_groups:
+        if release() >= (0, 35):
+            yield from group.kv_cache_specs.values()
+            continue
+        from vllm.v1.kv_cache_interface import UniformTypeKVCacheSpecs
+
+        spec = group.kv_cache_spec
+        yield from spec.kv_cache_specs.values() if isinstance(spec, UniformTypeKVCacheSpecs) else [spec]
+
+
+def layers_that_drop_blocks(cache: Any) -> list[str]:
+    """The kinds of layer that drop or overwrite blocks while their request runs."""
+    if release() >= (0, 35):
+        from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+
+        kinds, keeping = {group.manager_cls for group in cache.kv_cache_groups}, FullAttentionManager
+    else:
+        from vllm.v1.kv_cache_interface import FullAttentionSpec
+
+        kinds, keeping = {type(spec) for spec in layer_specs(cache)}, FullAttentionSpec
+    return sorted(kind.__name__ for kind in kinds if not issubclass(kind, keeping))
+
+
+def is_causal(config: Any, cache: Any) -> bool:
+    """Releases up to 0.34 also mark single layers as non-causal."""
+    marked = any(getattr(spec, "non_causal", False) for spec in layer_specs(cache))
+    return not (marked or config.attention_config.use_non_causal)
