@@ -1,30 +1,24 @@
 """Prompts, and the comparison of a server's answers with those of vLLM alone."""
 
 import random
-from dataclasses import dataclass
+import uuid
 
 import pytest
+
+from answer import Answer
 
 #: 30 layers of 3 heads of 64 float32, for keys and values, in a block of 128 tokens.
 BLOCK_BYTES = 30 * 3 * 64 * 4 * 2 * 128
 
 
 def prompt(seed, length):
-    return random.Random(seed).choices(range(1000, 20000), k=length)
+    """Tokens that every model of the tests has."""
+    return random.Random(seed).choices(range(10, 500), k=length)
 
 
 def body(tokens, **more):
     greedy = {"max_tokens": 6, "temperature": 0, "ignore_eos": True, "logprobs": 0, "return_token_ids": True}
     return {"model": "model", "prompt": tokens, **greedy, **more}
-
-
-@dataclass
-class Answer:
-    tokens: list
-    logprobs: list
-    #: The prompt's tokens that vLLM did not compute.
-    cached: int
-    params: dict | None
 
 
 def complete(server, tokens, **more):
@@ -36,18 +30,42 @@ def complete(server, tokens, **more):
     )
 
 
+def assert_same(answer, expected):
+    """Wrong bytes move log probabilities before they change tokens."""
+    assert len(expected.tokens) == len(expected.logprobs) > 1
+    assert answer.tokens == expected.tokens
+    assert answer.logprobs == pytest.approx(expected.logprobs, abs=2e-3)
+
+
+def checked(ask, *args, **more):
+    """Calls `ask`, and requires what the same server computes for a salt that no cache has seen."""
+    answer = ask(*args, **more)
+    more.pop("kv_transfer_params", None)
+    computed = ask(*args, **more, cache_salt=uuid.uuid4().hex)
+    assert computed.cached == 0
+    assert_same(answer, computed)
+    return answer
+
+
+def hand_off(prefill, decode, theirs, ours, **more):
+    """Gives one `LLM` the parameters from another's prefill, and checks its answer."""
+    params = prefill.generate(
+        theirs, max_tokens=1, kv_transfer_params={"do_remote_decode": True}, **more
+    ).params
+    # With this, decode would report prefill's cached tokens in place of those that it received.
+    params.pop("remote_prefill_cached_tokens", None)
+    return checked(decode.generate, ours, kv_transfer_params=params, **more)
+
+
 class Reference:
     def __init__(self, server):
         self._server = server
         self._answers = {}
 
     def check(self, server, tokens, **more):
-        """Asks the server, and requires what vLLM gives alone. Wrong bytes move logprobs before tokens."""
+        """Asks the server, and requires what vLLM gives alone."""
         answer = complete(server, tokens, **more)
         if tuple(tokens) not in self._answers:
             self._answers[tuple(tokens)] = complete(self._server.ready("/health"), tokens)
-        expected = self._answers[tuple(tokens)]
-        assert len(expected.tokens) == 6
-        assert answer.tokens == expected.tokens
-        assert answer.logprobs == pytest.approx(expected.logprobs, abs=2e-3)
+        assert_same(answer, self._answers[tuple(tokens)])
         return answer

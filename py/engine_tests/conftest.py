@@ -1,9 +1,12 @@
 """Real engines on the CPU. `make test-engines` installs them and runs these tests."""
 
+import contextlib
+
 import pytest
 
 import cpu_lab
 from completions import Reference
+from remote import Remote
 
 
 def pytest_sessionstart():
@@ -20,6 +23,52 @@ def lab(tmp_path_factory):
 def reference(lab):
     """vLLM with no connector."""
     return Reference(lab.vllm(None, lab.environment()))
+
+
+@pytest.fixture(scope="session")
+def interpreter(lab):
+    """A process that has imported vLLM. Tests use forks of it."""
+    env = lab.environment("kvferry") | {"HF_HUB_CACHE": str(lab.folder / "hub")}
+    with Remote("in_vllm", env, cpu_lab.VLLM_PYTHON) as remote:
+        yield remote
+
+
+@pytest.fixture
+def fork(interpreter):
+    with contextlib.ExitStack() as forks:
+        yield lambda: forks.enter_context(interpreter.fork())
+
+
+@pytest.fixture(scope="session")
+def models(interpreter, lab):
+    """A folder of small models with random weights."""
+    with interpreter.fork() as builder:
+        builder.run("random_models.build", lab.folder / "models")
+    return lab.folder / "models"
+
+
+@pytest.fixture
+def store(lab):
+    """An empty store. Its master keeps listing a dead node's keys, so that loads of them are tried."""
+    master = lab.master(None, "--node-ttl=1h")
+    master.node = lab.node(master, "2GiB")
+    yield master
+    master.node.kill()
+    master.kill()
+
+
+@pytest.fixture
+def llm(fork, store):
+    """Starts vLLM's `LLM` in a process of its own, by default with the connector on `store`."""
+
+    def start(model, transfer=None, **options):
+        process = fork()
+        process.start(
+            str(model), transfer or cpu_lab.kvferry_config("kv_both", master=store.address), **options
+        )
+        return process
+
+    return start
 
 
 @pytest.hookimpl(wrapper=True)

@@ -93,6 +93,7 @@ def abandoned(server, request):
     return contextlib.closing(connection)
 
 
+@pytest.mark.every_release
 def test_a_prefix_computed_by_one_server_is_loaded_by_another(cluster, reference):
     tokens = prompt("shared", 300)
     with counting(cluster.prefill, saved_bytes=2 * BLOCK_BYTES, loaded_bytes=0):
@@ -112,6 +113,7 @@ def test_a_salt_keeps_equal_prompts_apart(cluster):
     assert complete(cluster.sharing, tokens, max_tokens=1, cache_salt="two").cached == 0
 
 
+@pytest.mark.every_release
 def test_one_prefill_and_one_decode(cluster, lab, reference):
     proxy = lab.proxy([cluster.prefill.url], [cluster.decode.url])
     with counting(

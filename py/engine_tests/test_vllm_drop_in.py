@@ -24,16 +24,18 @@ def sharing(lab, env, reference):
         server.kill()
 
 
-@pytest.fixture
-def split(lab, env, reference):
+@pytest.fixture(params=["request", "layerwise"])
+def split(request, lab, env, reference):
     def start(role):
         transfer = {
             "kv_connector": "CpuMooncakeConnector",
             "kv_connector_module_path": "cpu_mooncake_connector",
             "kv_role": role,
-            "kv_connector_extra_config": {"mooncake_protocol": "tcp"},
+            "kv_connector_extra_config": {"mooncake_protocol": "tcp", "transfer_mode": request.param},
         }
-        return lab.vllm(transfer, env | {"VLLM_MOONCAKE_BOOTSTRAP_PORT": str(bootstrap)})
+        # Longer prompts are computed in several steps.
+        chunks = "--max-num-batched-tokens=200"
+        return lab.vllm(transfer, env | {"VLLM_MOONCAKE_BOOTSTRAP_PORT": str(bootstrap)}, chunks)
 
     bootstrap, port = lab.port(), lab.port()
     prefill, decode = start("kv_producer"), start("kv_consumer")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import kvferry
-from kvferry._handoff import HandoffError, Receiver, Sender, Ticket
+from kvferry._handoff import HandoffError, Receiver, Sender, Ticket, receiver
 from kvferry._pages import Pages, lanes_of
 from support import LOOPBACK, PATIENCE
 
@@ -79,6 +79,32 @@ def test_every_layout_arrives_in_the_right_blocks(order):
         assert await pair.ends.get() is None
 
     scenario()
+
+
+@pytest.mark.parametrize("order", ["LBH", "BLH"])
+@pytest.mark.parametrize(("limit", "value"), [("ROUND_PIECES", 2), ("ROUND_BYTES", 1500)])
+def test_a_long_prompt_is_read_in_rounds_that_each_renew_the_offer(monkeypatch, order, limit, value):
+    monkeypatch.setattr(receiver, limit, value)
+
+    @with_pair(order=order)
+    async def scenario(pair):
+        offer, read, rounds, renewals = pair.offer(), pair.receiver._engine.read_async, [], []
+        offer.publish(0, [*range(BLOCKS)], EVERY_LAYER)
+        offer.renew = lambda: renewals.append(1)
+        pair.receiver._engine.read_async = lambda *it: rounds.append(it[1]) or read(*it)
+        await pair.receive([*range(BLOCKS)])
+        assert (pair.into[:, :BLOCKS] == pair.source).all()
+        assert max(len(it) if limit == "ROUND_PIECES" else sum(n.size for n in it) for it in rounds) == value
+        assert len(renewals) == len(rounds) - 1 > 0
+
+    scenario()
+
+
+@with_pair()
+async def test_a_receiver_that_names_no_prompt_frees_the_blocks_without_a_failure(pair):
+    pair.offer().publish(0, [5], EVERY_LAYER)
+    assert (await pair.receive([], prompt=None)).size == 0
+    assert await pair.ends.get() is None
 
 
 def test_a_block_that_kernels_split_is_one_lane():
@@ -177,9 +203,9 @@ async def test_blocks_that_nobody_reads_are_freed_and_a_late_reader_is_told(pair
 @with_pair(kind="other")
 async def test_unlike_servers_refuse_each_other(pair):
     pair.offer().publish(0, [5], EVERY_LAYER)
-    with pytest.raises(HandoffError, match="differ in model, dtype"):
+    with pytest.raises(HandoffError, match="differ in configuration"):
         await pair.receive([0])
-    assert "differ in model, dtype" in await pair.ends.get()
+    assert "differ in configuration" in await pair.ends.get()
     assert not pair.into.any()
 
 

@@ -120,7 +120,15 @@ def test_a_frozen_prefill_is_given_up_and_named(processes, serve, taken):
     eventually(lambda: f"{taken} failed: no answer within the --prefill-timeout of 0.2 s" in proxy.log)
 
 
-@pytest.mark.parametrize("body", [{"prompt": ["a", "b"]}, {"prompt": "a", "n": 2}])
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"prompt": ["a", "b"]},
+        {"prompt": "a", "n": 2},
+        {"prompt_embeds": ["a", "b"]},
+        {"prompt": [1, 2], "prompt_embeds": "b"},
+    ],
+)
 def test_several_sequences_go_straight_to_decode(processes, serve, body):
     prefill = serve(["worker"])
     assert ask(start(processes, [prefill.url], [serve().url]), body) == (200, None)

@@ -184,7 +184,11 @@ class Lab(contextlib.ExitStack[None]):
         return self.start("proxy", port, command("kvferry-proxy"), *options).ready()
 
     def vllm(
-        self, transfer: Mapping[str, object] | None, env: Mapping[str, str], *more: object, model: Path = MODEL
+        self,
+        transfer: Mapping[str, object] | None,
+        env: Mapping[str, str],
+        *more: object,
+        model: Path = MODEL,
     ) -> Server:
         """Returns at once; wait with `ready("/health")`. vLLM's own prefix cache is off, to hide no miss."""
         port = self.port()

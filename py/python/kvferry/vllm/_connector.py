@@ -1,8 +1,10 @@
 """vLLM's interface. Each call goes to the scheduler's half or to a worker's."""
 
+import contextlib
 from typing import Any
 
 from vllm.distributed.kv_transfer import get_kv_transfer_group
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorRole
 from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
 
@@ -158,6 +160,11 @@ class KVFerryConnector(KVConnectorBase_V1):  # type: ignore[misc]
 
     def build_connector_worker_meta(self) -> Report | None:
         return self._worker.take_report()
+
+
+# A `MultiConnector` looks its connectors up by name to decode their metrics. It may be registered.
+with contextlib.suppress(ValueError):
+    KVConnectorFactory.register_connector(KVFerryConnector.__name__, __name__, KVFerryConnector.__name__)
 
 
 def _introductions(_worker: Any) -> list[Introduction]:

@@ -79,20 +79,23 @@ def checkpoint_in_background(config: Any) -> "Future[str]":
 def _files_digest(model: Any, load: Any, started: float) -> str:
     if load.load_format not in _FILE_FORMATS or model.model_weights:
         raise CheckpointError(f"the load format '{load.load_format}' did not read them from local files")
-    folder, unchanged_since = Path(model.model), started
-    if not folder.exists():
-        if (commit := getattr(model.revision, "resolved", None)) is None:
-            raise CheckpointError(f"the commit of {model.model} is not known")
-        repository = f"models--{model.model.replace('/', '--')}"
-        # A commit's files never change, and this server may itself have downloaded them.
-        folder, unchanged_since = (
-            Path(load.download_dir or HF_HUB_CACHE, repository, "snapshots", commit),
-            None,
-        )
+    is_local = Path(model.model).exists()
+    folder = Path(model.model) if is_local else _snapshot(model, load)
+    # A commit's files never change, and this server may itself have downloaded them.
+    unchanged_since = started if is_local else None
     digest = _checkpoint.digest(folder, unchanged_since, safetensors_first=load.load_format != "pt")
     # A folder can hold both Mistral's files and Hugging Face's.
     reads_mistral = load.load_format in ("auto", "mistral") and any(folder.glob("consolidated*.safetensors"))
     return f"{digest}-mistral" if reads_mistral else digest
+
+
+def _snapshot(model: Any, load: Any) -> Path:
+    """Where the Hugging Face Hub's client has put the commit that vLLM loaded."""
+    if (commit := getattr(model.revision, "resolved", None)) is None:
+        raise CheckpointError(f"the commit of {model.model} is not known")
+    return Path(
+        load.download_dir or HF_HUB_CACHE, f"models--{model.model.replace('/', '--')}", "snapshots", commit
+    )
 
 
 def _describe(value: Any) -> Any:

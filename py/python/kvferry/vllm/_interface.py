@@ -15,6 +15,7 @@ _CONNECTORS = "vllm.distributed.kv_transfer.kv_connector"
 #: For each module or class, the names that the connector uses. `name/2` is called with two arguments,
 #: and `one|other` may be either.
 USED = {
+    f"{_CONNECTORS}.factory:KVConnectorFactory": "register_connector/3",
     f"{_CONNECTORS}.v1.base": "KVConnectorMetadata KVConnectorWorkerMetadata",
     f"{_CONNECTORS}.v1.base:KVConnectorRole": "SCHEDULER",
     f"{_CONNECTORS}.v1.base:KVConnectorBase_V1": "_vllm_config _kv_cache_config _kv_transfer_config",
@@ -139,11 +140,11 @@ def _missing(used: Mapping[str, str]) -> Iterator[str]:
 
 
 def _has(owner: Any, name: str) -> bool:
-    """An instance's attribute shows in its class only as a field, or as a name that a constructor uses."""
+    """An instance's attribute shows in its class only as a field, or as a name that its methods use."""
     if hasattr(owner, name):
         return True
     for kind in getattr(owner, "__mro__", ()):
-        methods = [inspect.unwrap(vars(kind)[it]) for it in ("__init__", "__post_init__") if it in vars(kind)]
+        methods = [inspect.unwrap(it) for it in vars(kind).values() if inspect.isfunction(it)]
         if name in getattr(kind, "__annotations__", ()) or any(
             inspect.isfunction(method) and name in method.__code__.co_names for method in methods
         ):

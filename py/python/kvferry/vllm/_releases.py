@@ -29,6 +29,8 @@ def release() -> tuple[int, ...]:
 def used() -> dict[str, str]:
     """What the functions below need from this release, in the form of `_interface.USED`."""
     names = {"vllm.v1.request:Request": "skip_reading_external_kv|skip_reading_prefix_cache"}
+    if release() >= LATER_HOOKS["kv_cache_access"]:
+        names["vllm.distributed.kv_transfer.kv_connector.v1.base:KVCacheAccess"] = "REGISTERS"
     if release() < (0, 35):
         return names | {
             "vllm.v1.kv_cache_interface": "FullAttentionSpec UniformTypeKVCacheSpecs",
@@ -60,7 +62,8 @@ def unusable_last_blocks(config: Any) -> int:
     A draft model's KV for a token depends on the next token. Only newer releases cover that in the hash.
     """
     speculation = config.speculative_config
-    if speculation is None or release() >= (0, 35) or getattr(config, "num_hash_lookahead_tokens", 0):
+    lookahead: int = getattr(config, "num_hash_lookahead_tokens", 0)
+    if speculation is None or lookahead or release() >= (0, 35):
         return 0
     return int(speculation.use_eagle_block_drop())
 

@@ -1,0 +1,159 @@
+"""Runs in vLLM's interpreter: what `test_vllm_scheduler.py` does with simulated servers."""
+
+import random
+
+import numpy as np
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorMetadata
+from vllm.v1.request import RequestStatus
+
+import kvferry
+from simulated_server import BLOCK, Server, drain, run_until
+
+
+def churn(model, transfers, options, seed):
+    """Prompts with common prefixes, in caches so small that requests are preempted. Some are aborted."""
+    dice = random.Random(seed)
+    options = options | {"blocks": 28, "max_num_batched_tokens": 64, "max_num_seqs": 8, "max_model_len": 256}
+    prefill, decode = servers = [Server(model, transfer, **options) for transfer in transfers]
+    stems = [dice.choices(range(500), k=dice.randrange(20, 100)) for _ in range(6)]
+    requests, waiting = [], {}
+
+    def forward_prefills():
+        """Returns whether none is left."""
+        for name in sorted(waiting.keys() & prefill.outputs.keys()):
+            requests.append(
+                (decode, decode.add(waiting.pop(name), 20, prefill.outputs[name].kv_transfer_params))
+            )
+        return not waiting
+
+    for _ in range(120):
+        tokens = dice.choice(stems) + dice.choices(range(500), k=dice.randrange(0, 40))
+        if dice.random() < 0.3:
+            waiting[prefill.add(tokens, params={"do_remote_decode": True}).request_id] = tokens
+        else:
+            server = dice.choice(servers)
+            requests.append((server, server.add(tokens, dice.randrange(1, 60))))
+        for _ in range(dice.randrange(8)):
+            prefill.step()
+            decode.step()
+        forward_prefills()
+        if requests and dice.random() < 0.15:
+            server, request = dice.choice(requests[-5:])
+            server.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
+    run_until(forward_prefills, *servers)
+    drain(*servers)
+    return {
+        "scheduler": type(decode.scheduler).__name__,
+        "counts": prefill.counts + decode.counts,
+        "preemptions": sum(request.num_preemptions for _, request in requests),
+        "endings": {request.status.name for _, request in requests},
+        "usage": [server.usage for server in servers],
+    }
+
+
+def long_prefix(model, transfers, tokens, layers):
+    """The tokens that are computed by a server that saves, one that loads, and one that takes a hand-off."""
+    options = {"blocks": tokens // BLOCK + 8, "layers": layers, "enable_prefix_caching": False}
+    options |= {"max_model_len": tokens + 16, "max_num_batched_tokens": tokens + 16}
+    prefill, decode = (Server(model, transfer, **options) for transfer in transfers)
+    prompt = np.random.default_rng(0).integers(0, 500, tokens + 1).tolist()
+    name = prefill.add(prompt, params={"do_remote_decode": True}).request_id
+    run_until(
+        lambda: name in prefill.outputs and not prefill.scheduler.connector.has_pending_block_frees(), prefill
+    )
+    computed = [prefill.counts["computed"]]
+    for params in (None, prefill.outputs[name].kv_transfer_params):
+        decode.workers[0].memory[...] = -1
+        decode.add(prompt, params=params)
+        drain(decode)
+        computed.append(decode.counts.pop("computed"))
+    drain(prefill)
+    return computed, prefill.counts + decode.counts
+
+
+class Idle(KVConnectorBase_V1):
+    """Takes the place of NIXL's connector in the workers, where that needs a GPU."""
+
+    def _nothing(self, *args, **kwargs):
+        pass
+
+    start_load_kv = wait_for_layer_load = save_kv_layer = wait_for_save = update_state_after_alloc = _nothing
+    get_num_new_matched_tokens = _nothing
+
+    def build_connector_meta(self, scheduler_output):
+        return KVConnectorMetadata()
+
+
+def beside_nixl(model, ours):
+    """What a prefill for NIXL, one for kvferry and a decode for NIXL come to, with both connectors."""
+
+    def both(other):
+        settings = {"connectors": [other | {"kv_role": "kv_both"}, ours]}
+        return {"kv_connector": "MultiConnector", "kv_role": "kv_both", "kv_connector_extra_config": settings}
+
+    idle = {"kv_connector": "Idle", "kv_connector_module_path": __name__}
+    server = Server(model, both({"kv_connector": "NixlConnector"}), worker_transfer=both(idle), blocks=128)
+    answers = []
+    for seed, params in enumerate(
+        [{"do_remote_decode": True}, {"do_remote_decode": True, "kvferry_id": "ours"}]
+    ):
+        name = server.add([seed] * 40, params=params).request_id
+        run_until(lambda name=name: name in server.outputs, server)
+        answers.append(server.outputs[name].kv_transfer_params)
+    run_until(lambda: not server.scheduler.connector.has_pending_block_frees(), server)
+    server.scheduler.reset_prefix_cache()
+    theirs = server.add([0] * 40 + [1] * 40, params=answers[0])
+    run_until(lambda: theirs.status == RequestStatus.WAITING_FOR_REMOTE_KVS, server)
+    for _ in range(20):
+        server.step()
+    connector = server.scheduler.connector
+    loader = connector.sub_connectors[connector._requests_to_connector[theirs.request_id]]
+    counts = server.counts + type(server.counts)(
+        getattr(connector.sub_connectors[1].get_kv_connector_stats(), "data", {})
+    )
+    return answers, type(loader).__name__, counts
+
+
+def sleep(model, transfer):
+    """Whether a peer can read a worker's cache before, during and after a sleep, and the later counts."""
+    server = Server(model, transfer, enable_prefix_caching=False)
+    server.config.model_config.enable_sleep_mode = True
+    server.config._verify_kv_transfer_compat()
+    worker = server.workers[0]
+    server.add(range(40))
+    drain(server)
+
+    def is_readable():
+        with kvferry.Engine("127.0.0.1") as peer:
+            try:
+                peer.read(
+                    worker.connector._worker._sender._engine.address, bytearray(64), worker.memory.ctypes.data
+                )
+            except kvferry.OutOfRangeError:
+                return False
+        return True
+
+    readable = [is_readable()]
+    for hook in (worker.connector.unregister_kv_caches, worker.connector.restore_kv_caches):
+        hook()
+        hook()
+        readable.append(is_readable())
+    worker.memory[...] = -1
+    server.add(range(40))
+    drain(server)
+    return readable, server.counts
+
+
+def polled_load(model, transfer):
+    """Whether a load ends with no further step, through the calls that vLLM polls with."""
+    server = Server(model, transfer, enable_prefix_caching=False)
+    server.add(range(40))
+    drain(server)
+    request, connector = server.add(range(40)), server.workers[0].connector
+    early = server.scheduler.connector.may_load_async(request)
+    while request.status != RequestStatus.WAITING_FOR_REMOTE_KVS:
+        output = server.scheduler.schedule()
+    connector.bind_connector_metadata(output.kv_connector_metadata)
+    connector.clear_connector_metadata()
+    run_until(lambda: request.request_id in connector.get_transfer_results(set()).finished_recving)
+    return connector.supports_transfer_polling, early, connector.get_block_ids_with_load_errors()

@@ -1,0 +1,182 @@
+"""Runs in vLLM's interpreter: its real scheduler and the real connectors, with no model and no kernels.
+
+A step writes into each token's place a number that depends on the whole prefix, the worker and the layer. It
+first checks that the request's earlier places have theirs, so any wrong or missing KV raises.
+"""
+
+import dataclasses
+import itertools
+import time
+from collections import Counter, deque
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+from vllm import EngineArgs, SamplingParams
+from vllm.config import KVTransferConfig
+from vllm.distributed import parallel_state
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
+from vllm.utils.hashing import sha256
+from vllm.v1 import kv_cache_interface as specs
+from vllm.v1.core import kv_cache_utils, single_type_kv_cache_manager
+from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
+from vllm.v1.request import Request
+from vllm.v1.structured_output import StructuredOutputManager
+
+BLOCK = 16
+PATIENCE = 200
+_names = itertools.count()
+
+
+def make_config(model, transfer, **options):
+    defaults = {"dtype": "float32", "block_size": BLOCK, "max_model_len": 512, "enforce_eager": True}
+    arguments = EngineArgs(str(model), kv_transfer_config=KVTransferConfig(**transfer), **defaults | options)
+    return arguments.create_engine_config()
+
+
+def make_cache(names, blocks, window=None):
+    shape = {"block_size": BLOCK, "num_kv_heads": 1, "head_size": 1, "dtype": torch.float32}
+    if hasattr(specs, "KVCacheGroupSpec"):
+        spec = (
+            specs.SlidingWindowSpec(**shape, sliding_window=window)
+            if window
+            else specs.FullAttentionSpec(**shape)
+        )
+        group = specs.KVCacheGroupSpec(names, spec)
+    else:
+        managers = single_type_kv_cache_manager
+        policy = (
+            managers.SlidingWindowManager.config(sliding_window=window)
+            if window
+            else managers.FullAttentionManager.config()
+        )
+        group = specs.KVCacheGroup(dict.fromkeys(names, specs.AttentionSpec(**shape)), policy, BLOCK)
+    return specs.KVCacheConfig(num_blocks=blocks, kv_cache_tensors=[], kv_cache_groups=[group])
+
+
+class Worker:
+    def __init__(self, config, rank, layers, blocks):
+        parallel = config.parallel_config
+        stage, shard = divmod(rank, parallel.tensor_parallel_size)
+        parallel_state._PP = SimpleNamespace(rank_in_group=stage, world_size=parallel.pipeline_parallel_size)
+        parallel_state._TP = SimpleNamespace(rank_in_group=shard, world_size=parallel.tensor_parallel_size)
+        parallel_state._WORLD = SimpleNamespace(rank_in_group=rank, local_rank=rank)
+        self.place, self.names = (stage, shard), [f"layers.{stage * layers + n}" for n in range(layers)]
+        # A block's layers lie together, so that no two pieces of a layer can be joined.
+        self.memory = np.full((blocks, layers, BLOCK), -1, np.int32)
+        self.offsets = (rank * 1000 + np.arange(layers, dtype=np.int32))[None, :]
+        cache = make_cache(self.names, blocks)
+        self.connector = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, cache)
+        whole = torch.from_numpy(self.memory)
+        self.connector.register_kv_caches({name: whole[:, n] for n, name in enumerate(self.names)})
+
+    def run(self, output, work):
+        self.connector.bind_connector_metadata(output.kv_connector_metadata)
+        for blocks, values, start, end in work:
+            places = np.arange(end)
+            where = np.asarray(blocks)[places // BLOCK], places % BLOCK
+            right = values[:end, None] + self.offsets
+            assert (self.memory[where[0][:start], :, where[1][:start]] == right[:start]).all(), "wrong KV"
+            self.memory[where[0][start:], :, where[1][start:]] = right[start:]
+        for name in self.names if work else ():
+            self.connector.save_kv_layer(name, None, None)
+        self.connector.wait_for_save()
+        results = self.connector.get_transfer_results(output.finished_req_ids)
+        result = KVConnectorOutput(
+            finished_recving=results.finished_recving,
+            invalid_block_ids=self.connector.get_block_ids_with_load_errors(),
+            kv_connector_stats=self.connector.get_kv_connector_stats(),
+            kv_connector_worker_meta=self.connector.build_connector_worker_meta(),
+        )
+        self.connector.clear_connector_metadata()
+        return result
+
+
+class Server:
+    def __init__(self, model, transfer, *, blocks=64, layers=2, worker_transfer=None, **options):
+        self.config = config = make_config(model, transfer, **options)
+        theirs = make_config(model, worker_transfer, **options) if worker_transfer else config
+        self.workers = [
+            Worker(theirs, rank, layers, blocks) for rank in range(config.parallel_config.world_size)
+        ]
+        config.cache_config.num_gpu_blocks = blocks
+        cache = make_cache(self.workers[0].names, blocks)
+        kind = config.scheduler_config.get_scheduler_cls()
+        self.scheduler = kind(config, cache, StructuredOutputManager(config), BLOCK, BLOCK)
+        handshakes = {it.place: it.connector.get_handshake_metadata() for it in self.workers}
+        if any(handshakes.values()):
+            self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(handshakes)
+        kv_cache_utils.init_none_hash(sha256)
+        self._aggregator = KVOutputAggregator(len(self.workers))
+        self._in_flight = deque()
+        self._values = {}
+        #: The tokens that were computed, and the connector's own counters.
+        self.counts = Counter()
+        #: What each finished request ended with.
+        self.outputs = {}
+
+    def add(self, tokens, max_tokens=1, params=None):
+        sampling = SamplingParams(
+            max_tokens=max_tokens, ignore_eos=True, extra_args={"kv_transfer_params": params}
+        )
+        hasher = kv_cache_utils.get_request_block_hasher(BLOCK, sha256)
+        request = Request(f"r{next(_names)}", list(tokens), sampling, None, block_hasher=hasher)
+        # Every sampled token is 7.
+        whole = np.array([*tokens, *[7] * (max_tokens + 8)], np.int64)
+        self._values[request.request_id] = np.cumsum(whole * (2 * np.arange(len(whole)) + 1)).astype(np.int32)
+        self.scheduler.add_request(request)
+        return request
+
+    def step(self):
+        """As in vLLM's engine, the scheduler runs ahead of the results by as many steps as it may."""
+        output = self.scheduler.schedule()
+        work, sampled = [], []
+        for name, count in output.num_scheduled_tokens.items():
+            request = self.scheduler.requests[name]
+            blocks = self.scheduler.kv_cache_manager.get_block_ids(name)[0]
+            work.append(
+                (blocks, self._values[name], request.num_computed_tokens - count, request.num_computed_tokens)
+            )
+            sampled.append([] if request.is_prefill_chunk else [7])
+        self.counts["computed"] += output.total_num_scheduled_tokens
+        names = list(output.num_scheduled_tokens)
+        fields = {"req_ids": names, "sampled_token_ids": sampled}
+        if "req_id_to_index" in {it.name for it in dataclasses.fields(ModelRunnerOutput)}:
+            fields["req_id_to_index"] = {name: n for n, name in enumerate(names)}
+        results = [
+            ModelRunnerOutput(**fields, kv_connector_output=it.run(output, work)) for it in self.workers
+        ]
+        self._in_flight.append((output, self._aggregator.aggregate(results)))
+        while len(self._in_flight) >= (self.config.max_concurrent_batches if work else 1):
+            self._finish_step(*self._in_flight.popleft())
+        if not work:
+            time.sleep(0.001)
+
+    def _finish_step(self, output, result):
+        if (stats := result.kv_connector_output.kv_connector_stats) is not None:
+            data = stats.data.get("KVFerryConnector", stats)
+            self.counts.update(data.data)
+        for outputs in self.scheduler.update_from_output(output, result).values():
+            self.outputs |= {it.request_id: it for it in outputs.outputs if it.finished}
+
+    @property
+    def is_idle(self):
+        return not (self.scheduler.has_requests() or self._in_flight)
+
+    @property
+    def usage(self):
+        return self.scheduler.kv_cache_manager.usage
+
+
+def run_until(condition, *servers):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline, "the servers are stuck"
+        for server in servers:
+            server.step()
+
+
+def drain(*servers):
+    run_until(lambda: all(server.is_idle for server in servers), *servers)

@@ -1,0 +1,90 @@
+"""vLLM's `LLM` with small random models: its life in one process, lost values, and several workers."""
+
+import pytest
+
+import kvferry
+from completions import assert_same, checked, hand_off, prompt
+from cpu_lab import kvferry_config
+from remote import RemoteError
+
+TOKENS = prompt("in process", 200)
+HIT = 192
+
+
+def under_multi_connector(*children):
+    settings = {"connectors": list(children)}
+    return {"kv_connector": "MultiConnector", "kv_role": "kv_both", "kv_connector_extra_config": settings}
+
+
+@pytest.mark.every_release
+def test_generate_leaves_no_block_pinned(llm, models):
+    server = llm(models / "llama", enable_prefix_caching=True)
+    server.generate(TOKENS, max_tokens=1)
+    assert server.scheduler_facts()["usage"] == 0
+    assert server.call("reset_prefix_cache")
+    server.generate(prompt("before the sleep", 200), max_tokens=1)
+    server.call("sleep")
+    server.call("wake_up")
+    assert checked(server.generate, TOKENS).cached == HIT
+
+
+@pytest.mark.every_release
+def test_a_lost_value_under_multi_connector_is_a_miss(llm, models, store):
+    server = llm(models / "llama", under_multi_connector(kvferry_config("kv_both", master=store.address)))
+    expected = server.generate(TOKENS)
+    assert server.generate(TOKENS).cached == HIT
+    store.node.kill()
+    assert_same(server.generate(TOKENS), expected)
+    assert server.counted("failed_loads") == 1
+
+
+@pytest.mark.every_release
+@pytest.mark.parametrize("prefix_caching", [False, True])
+def test_loads_that_fail_part_way_give_right_tokens_on_the_v2_runner(llm, models, store, prefix_caching):
+    server = llm(models / "llama", enable_prefix_caching=prefix_caching)
+    facts = server.scheduler_facts()
+    assert (facts["scheduler"], facts["runner"]) == ("AsyncScheduler", "vllm.v1.worker.gpu.model_runner")
+    prompts = [prompt(f"fails at {n}", 200) for n in range(4)]
+    expected = server.generate_all(prompts, max_tokens=5)
+    keys = server.saved_keys()
+    assert len(keys) == 4 * 6
+    # A lookup finds a value of the wrong size, and its load fails after it has filled a part of the block.
+    with kvferry.Store(store.address) as client:
+        for key in (keys[0], keys[6 + 2], keys[12 + 5]):
+            client.put(key, b"\xff" * 4096, replace=True)
+    assert server.call("reset_prefix_cache")
+    for answer, right in zip(server.generate_all(prompts, max_tokens=5), expected, strict=True):
+        assert_same(answer, right)
+    assert server.counted("failed_loads") == 3
+
+
+def test_preempted_requests_load_their_prefixes_again(llm, models):
+    # Two of these fit at first, and not once they have grown by a block.
+    server = llm(models / "llama", num_gpu_blocks_override=9, max_model_len=256)
+    prompts = [prompt(f"preempted {n}", 126) for n in range(2)]
+    together = server.generate_all(prompts, max_tokens=6)
+    assert server.counted("loaded_bytes") > 0
+    for tokens, answer in zip(prompts, together, strict=True):
+        assert_same(answer, server.generate(tokens, max_tokens=6, cache_salt="alone"))
+
+
+@pytest.mark.parametrize("layout", ["tensor_parallel_size", "pipeline_parallel_size"])
+def test_two_workers_share_and_hand_off(llm, models, store, layout):
+    alone = llm(models / "llama")
+    prefill = llm(models / "llama", kvferry_config("kv_producer", master=store.address), **{layout: 2})
+    decode = llm(models / "llama-in-shards", **{layout: 2})
+    assert prefill.generate(TOKENS).cached == 0
+    answer, expected = decode.generate(TOKENS), alone.generate(TOKENS)
+    assert (answer.cached, expected.cached) == (HIT, 0)
+    assert_same(answer, expected)
+    assert prefill.weights_name() == alone.weights_name()
+    other = prompt("handed over", 100)
+    assert hand_off(prefill, decode, other, other).cached == 99
+
+    decode.call("collective_rpc", "reload_weights", kwargs={"weights_path": str(models / "llama-changed")})
+    assert checked(decode.generate, TOKENS).cached == 0
+
+
+def test_external_launcher_is_refused(llm, models):
+    with pytest.raises(RemoteError, match="does not support external_launcher"):
+        llm(models / "llama", distributed_executor_backend="external_launcher")

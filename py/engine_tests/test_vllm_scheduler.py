@@ -1,0 +1,68 @@
+"""vLLM's real schedulers with the connector, in simulated servers that check all KV at every step."""
+
+import pytest
+
+from cpu_lab import RELEASE, kvferry_config
+
+
+@pytest.fixture
+def scenario(fork, models):
+    return lambda name, *args: fork().run(f"scheduler_scenarios:{name}", models / "llama", *args)
+
+
+@pytest.fixture
+def roles(store):
+    # Longer than any wait of the tests', so that it cannot be what frees a block.
+    settings = {"master": store.address, "handoff_timeout": 3000}
+    return [kvferry_config(role, **settings) for role in ("kv_producer", "kv_both")]
+
+
+def since(release):
+    return pytest.mark.skipif(release > RELEASE, reason=f"vLLM has this from {release} on")
+
+
+@pytest.mark.every_release
+@pytest.mark.parametrize("is_async", [False, True], ids=["sync", "async"])
+@pytest.mark.parametrize(("tp", "pp", "prefix_caching"), [(1, 1, False), (2, 1, True), (2, 2, True)])
+def test_preemptions_and_aborts_never_give_wrong_kv(scenario, roles, is_async, tp, pp, prefix_caching):
+    options = {"tensor_parallel_size": tp, "pipeline_parallel_size": pp}
+    options |= {"async_scheduling": is_async, "enable_prefix_caching": prefix_caching}
+    result = scenario("churn", roles, options, 10 * tp + pp)
+    assert result["scheduler"] == ("AsyncScheduler" if is_async else "Scheduler")
+    assert result["preemptions"] > 0
+    assert result["endings"] == {"FINISHED_LENGTH_CAPPED", "FINISHED_ABORTED"}
+    assert min(result["counts"][name] for name in ("saved_bytes", "loaded_bytes", "received_bytes")) > 0
+    assert result["counts"]["failed_saves"] == 0
+    assert result["usage"] == [0, 0]
+
+
+def test_a_million_tokens_at_94_layers(scenario, roles):
+    computed, counts = scenario("long_prefix", roles, 1_000_000, 94)
+    assert computed == [1_000_001, 1, 1]
+    assert counts["saved_bytes"] == counts["loaded_bytes"] == counts["received_bytes"] == 1_000_000 * 94 * 4
+
+
+@pytest.mark.every_release
+def test_nixls_requests_are_left_alone(scenario, roles):
+    (theirs, ours), loader, counts = scenario("beside_nixl", roles[0])
+    assert "remote_block_ids" in theirs
+    assert "kvferry_id" not in theirs
+    assert ours["kvferry_id"] == "ours"
+    assert "remote_block_ids" not in ours
+    assert loader.startswith("Nixl")
+    assert counts["saved_bytes"] > 0
+    assert counts["failed_loads"] == counts["loaded_bytes"] == 0
+
+
+@pytest.mark.every_release
+@since("0.33.0")
+def test_a_sleeping_cache_is_closed_to_peers(scenario, roles):
+    readable, counts = scenario("sleep", roles[0])
+    assert readable == [True, False, True]
+    assert counts["loaded_bytes"] == counts["saved_bytes"] > 0
+
+
+@pytest.mark.every_release
+@since("0.35.0")
+def test_a_load_ends_between_steps(scenario, roles):
+    assert scenario("polled_load", roles[1]) == (True, True, set())

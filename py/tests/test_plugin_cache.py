@@ -1,0 +1,71 @@
+"""The store as the engines' plug-ins use it: batches of any length, and clearing."""
+
+import asyncio
+import contextlib
+import logging
+
+import numpy as np
+import pytest
+
+from kvferry import Pointer
+from kvferry._cache import Cache, Settings
+from kvferry._rounds import ROUND_BYTES, ROUND_PIECES, value_rounds
+
+
+@pytest.fixture
+def open_cache(master, node):
+    with contextlib.ExitStack() as stack:
+        yield lambda **settings: stack.enter_context(
+            contextlib.closing(Cache(Settings(master.address, **settings), logging.getLogger("test")))
+        )
+
+
+def test_more_pieces_than_one_call_takes(open_cache):
+    cache, keys, layers = open_cache(timeout=60), [f"block {n}" for n in range(13_108)], 80
+    source = np.random.default_rng(0).integers(0, 1 << 60, (layers, len(keys)))
+    into, sizes = np.zeros_like(source), [8 * layers] * len(keys)
+
+    def blocks(array):
+        bases = [layer.ctypes.data for layer in array]
+        return ([Pointer(base + 8 * n, 8) for base in bases] for n in range(len(keys)))
+
+    assert len(keys) * layers > 1 << 20
+    assert all(cache.save(keys, blocks(source), sizes))
+    assert all(asyncio.run(cache.load_async(keys, blocks(into), sizes)))
+    assert (into == source).all()
+
+
+def test_more_keys_than_one_lookup_takes(open_cache):
+    cache, keys = open_cache(timeout=60), [str(n) for n in range(300_000)]
+    stored = [keys[0], keys[ROUND_PIECES], keys[-1]]
+    assert all(cache.save(stored, [b"x"] * 3, [1] * 3))
+    assert [key for key, found in zip(keys, cache.find(keys), strict=True) if found] == stored
+
+
+def test_the_deadline_grows_with_the_bytes():
+    def seconds(count, size):
+        rounds = list(value_rounds(["key"] * count, [b""] * count, [size] * count, 10))
+        assert sum(len(it.keys) for it in rounds) == sum(len(it.values) for it in rounds) == count
+        return sum(it.timeout for it in rounds)
+
+    assert seconds(3, 1024) == 10
+    assert seconds(8000, ROUND_BYTES // 200) == pytest.approx(400, rel=0.03)
+    assert seconds(1, 40 * ROUND_BYTES) == 400
+
+
+def test_a_silent_store_costs_one_round(open_cache, master):
+    failures = []
+    cache = open_cache(timeout=0.2)
+    cache._on_failure = lambda: failures.append(1)
+    master.pause()
+    assert cache.find([str(n) for n in range(3 * ROUND_PIECES)]) == [False] * 3 * ROUND_PIECES
+    assert len(failures) == 1
+    assert not cache.clear("prefix/")
+
+
+def test_clearing_takes_the_prefix_as_text(open_cache):
+    cache, prefix = open_cache(), "a.b (c)+[d]\\ é-#&~|$/"
+    keys = [f"{prefix}1", f"{prefix}2", prefix.replace(".", "x"), f"other/{prefix}"]
+    assert all(cache.save(keys, [b"x"] * 4, [1] * 4))
+    assert cache.clear(prefix)
+    assert cache.find(keys) == [False, False, True, True]
