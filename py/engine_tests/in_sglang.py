@@ -1,6 +1,8 @@
 """Runs in SGLang's interpreter: a real host pool, with a backend that SGLang's own factory has loaded."""
 
+import importlib
 import importlib.util
+import logging
 import types
 
 import torch
@@ -49,6 +51,36 @@ def start(backend, extra, layout="page_first", dtype="bfloat16", model="model", 
     state.backend = StorageBackendFactory.create_backend(backend, config, state.pool)
     state.backend.register_mem_pool_host(state.pool)
     return type(state.backend).__name__
+
+
+def preload():
+    for module in ["kvferry.sglang", "sglang.srt.server_args"]:
+        importlib.import_module(module)
+
+
+def launch(extra, **arguments):
+    """Publishes a server's arguments as its scheduler does, and attaches the backend."""
+    from sglang.srt.runtime_context import get_serving, publish
+    from sglang.srt.server_args import ServerArgs
+
+    state.warnings = []
+    handler = logging.Handler(logging.WARNING)
+    handler.emit = lambda record: state.warnings.append(record.getMessage())
+    logging.getLogger("kvferry").addHandler(handler)
+    defaults = {"device": "cpu", "served_model_name": "model", "hicache_storage_backend": "dynamic"}
+    server_args = ServerArgs(**defaults | arguments)
+    server_args.resolve_once()
+    server_args.check_server_args()
+    publish(server_args, role="scheduler")
+    start("dynamic", extra, model=f"{get_serving().served_model_name}-dtype_bfloat16")
+
+
+def warnings():
+    return "\n".join(state.warnings)
+
+
+def stats():
+    return vars(state.backend.get_stats())
 
 
 def indices(pages):

@@ -1,4 +1,4 @@
-"""SGLang's storage and transfer classes, in two processes. Its whole server needs a GPU."""
+"""SGLang's storage and transfer classes, in two processes and outside a server."""
 
 import json
 from pathlib import Path
@@ -23,7 +23,7 @@ def pair(lab, request):
 def plug_in(master, zero_copy=1, **settings):
     return json.loads(EXAMPLE.read_text()) | {
         "interface_v1": zero_copy,
-        "kvferry": {"master": master.address, **settings},
+        "kvferry": {"master": master.address, "weights_id": "test", **settings},
     }
 
 
@@ -53,8 +53,35 @@ class TestPlugIn:
             assert not side.has_mooncake()
             assert side.start("dynamic", plug_in(master, lend="64 MiB"), layout) == "KVFerryStorage"
         assert_pages_move(*pair)
-        pair[0].clear()
-        assert pair[1].exists(KEYS) == 0
+
+    def test_clearing_spares_other_weights_and_tags(self, pair, master):
+        writer, reader = pair
+        writer.start("dynamic", plug_in(master, lend="64 MiB"))
+        assert all(writer.save(KEYS, FROM))
+        for other in [plug_in(master, weights_id="other"), plug_in(master) | {"extra_backend_tag": "other"}]:
+            reader.start("dynamic", other)
+            assert reader.exists(KEYS) == 0
+            assert all(reader.save(KEYS, FROM))
+            reader.clear()
+            assert (reader.exists(KEYS), writer.exists(KEYS)) == (0, 6)
+        reader.start("dynamic", plug_in(master), rank=1)
+        reader.clear()
+        assert writer.exists(KEYS) == 0
+
+    def test_stats_count_the_pages_that_moved(self, pair, master):
+        side = pair[0]
+        side.start("dynamic", plug_in(master, lend="64 MiB"))
+        side.save(KEYS[:4], FROM[:4])
+        side.load(KEYS[1:], INTO[1:])
+        stats = side.stats()
+        assert (stats["backup_pgs"], stats["prefetch_pgs"]) == ([4], [3])
+        assert stats["backup_bandwidth"][0] > 0
+        assert stats["prefetch_bandwidth"][0] > 0
+        assert not any(side.stats().values())
+
+    def test_outside_a_server_unnamed_weights_are_a_miss(self, pair, master):
+        pair[0].start("dynamic", plug_in(master, lend="64 MiB", weights_id=None))
+        assert not any(pair[0].save(KEYS, FROM))
 
     def test_pages_move_by_the_copying_calls(self, pair, master):
         writer, reader = pair
@@ -101,6 +128,7 @@ class TestPlugIn:
         master.kill()
         assert side.exists(KEYS) == 0
         assert not any(side.save(KEYS, FROM))
+        side.clear()
 
     def test_a_misspelt_setting_is_named(self, pair, master):
         with pytest.raises(RemoteError, match="kvferry has no setting 'lent'"):

@@ -1,4 +1,4 @@
-"""A storage backend for SGLang's hierarchical cache. SGLang loads `KVFerryStorage` by name."""
+"""SGLang's interface for storage backends."""
 
 import logging
 from collections.abc import Sequence
@@ -13,14 +13,16 @@ from sglang.srt.mem_cache.hicache_storage import (
     PoolTransferResult,
 )
 from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
+from sglang.srt.observability.metrics_collector import StorageMetrics
 
-from kvferry._cache import Cache, Settings, fingerprint, leading
+from kvferry._cache import Cache, Settings, fingerprint, leading, require
 from kvferry._errors import InvalidArgumentError
-from kvferry._native import Pointer
+from kvferry.sglang import _launch
+from kvferry.sglang._namespace import Namespace
+from kvferry.sglang._pool import Pool
+from kvferry.sglang._stats import Stats
 
-__all__ = ["KVFerryStorage"]
-
-_log = logging.getLogger(__name__)
+_log = logging.getLogger(__package__)
 
 # Whichever of these a host pool has say what the bytes of its pages mean.
 _GEOMETRY = (
@@ -38,54 +40,6 @@ _GEOMETRY = (
 )
 
 
-class _Pool:
-    """One of SGLang's host pools. A page is one value, however many pieces it has in memory."""
-
-    def __init__(self, cache: Cache, host: Any, prefix: str, *, hollow: bool) -> None:
-        self._cache, self._host, self._prefix, self.hollow = cache, host, prefix, hollow
-        if hasattr(host, "get_hybrid_pool_buffer"):
-            buffers = host.get_hybrid_pool_buffer()
-        else:
-            buffers = [getattr(host, "kv_buffer", None)]
-        tensors = [it for each in buffers for it in (each if isinstance(each, list | tuple) else [each])]
-        storages = {it.data_ptr(): it for it in (t.untyped_storage() for t in tensors if t is not None)}
-        for address, storage in storages.items():
-            if storage.nbytes():
-                cache.register(Pointer(address, storage.nbytes()))
-
-    def keys(self, pages: Sequence[str]) -> list[str]:
-        return [self._prefix + page for page in pages]
-
-    def find(self, pages: Sequence[str]) -> list[bool]:
-        return self._cache.find(self.keys(pages))
-
-    def save(self, pages: Sequence[str], indices: Any) -> list[bool]:
-        if self.hollow or not pages:
-            return [True] * len(pages)
-        return self._cache.save(self.keys(pages), self._pieces(len(pages), indices))
-
-    def load(self, pages: Sequence[str], indices: Any) -> list[bool]:
-        if self.hollow or not pages:
-            return [True] * len(pages)
-        pieces = self._pieces(len(pages), indices)
-        return self._cache.load(self.keys(pages), pieces, [sum(it.size for it in page) for page in pieces])
-
-    def _pieces(self, count: int, indices: Any) -> list[list[Pointer]]:
-        span = getattr(self._host, "storage_page_span", None)
-        span = span or (getattr(self._host, "page_size", 1) or 1) * (getattr(self._host, "dcp_size", 1) or 1)
-        if len(indices) != count * span:
-            raise InvalidArgumentError(f"{count} pages of {span} tokens came with {len(indices)} indexes")
-        addresses, sizes = map(_flat, self._host.get_page_buffer_meta(indices))
-        pieces = [Pointer(address, size) for address, size in zip(addresses, sizes, strict=True)]
-        each = len(pieces) // count
-        return [pieces[start : start + each] for start in range(0, len(pieces), each)]
-
-
-def _flat(entries: Sequence[int | Sequence[int]]) -> list[int]:
-    """A pool that keeps scales apart from values gives a list for each entry."""
-    return [number for entry in entries for number in (entry if isinstance(entry, Sequence) else [entry])]
-
-
 class KVFerryStorage(HiCacheStorage):  # type: ignore[misc]
     """Keeps pages in a kvferry store. Its settings are the object `kvferry` in the backend's extra config."""
 
@@ -97,12 +51,17 @@ class KVFerryStorage(HiCacheStorage):  # type: ignore[misc]
                 raise InvalidArgumentError(
                     f"kvferry shares pages only between equal parallel layouts, so {option} cannot be used"
                 )
-        given = (storage_config.extra_config or {}).get("kvferry", {})
+        extra = storage_config.extra_config or {}
+        given = extra.get("kvferry", {})
         if not isinstance(given, dict):
             raise InvalidArgumentError(f"'kvferry' in the extra config must be an object, not {given!r}")
+        settings = Settings.parse(given, others=("weights_id",))
+        require("weights_id", given.get("weights_id"), "text", str, type(None))
         self._config = storage_config
-        self._cache = Cache(Settings.parse(given), _log)
-        self._pools: dict[str, _Pool] = {}
+        self._namespace = Namespace(extra.get("extra_backend_tag"), given.get("weights_id") or None)
+        self._stats = Stats()
+        self._cache = Cache(settings, _log)
+        self._pools: dict[str, Pool] = {}
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
         super().register_mem_pool_host(mem_pool_host)
@@ -167,7 +126,7 @@ class KVFerryStorage(HiCacheStorage):  # type: ignore[misc]
         self, keys: list[str], target_locations: Any = None, target_sizes: object = None
     ) -> list[Any]:
         sizes = [tensor.nbytes for tensor in target_locations]
-        loaded = self._cache.load(self._pool(PoolName.KV).keys(keys), target_locations, sizes)
+        loaded = self._pool(PoolName.KV).load_into(keys, target_locations, sizes)
         return [tensor if good else None for tensor, good in zip(target_locations, loaded, strict=True)]
 
     def batch_set(
@@ -177,11 +136,18 @@ class KVFerryStorage(HiCacheStorage):  # type: ignore[misc]
         target_locations: object = None,
         target_sizes: object = None,
     ) -> bool:
-        return all(self._cache.save(self._pool(PoolName.KV).keys(keys), [it.contiguous() for it in values]))
+        tensors = [it.contiguous() for it in values]
+        return all(self._pool(PoolName.KV).save_from(keys, tensors, [it.nbytes for it in tensors]))
 
     def clear(self) -> None:
-        """Removes every key of this tenant."""
-        self._cache.store.clear(force=True)
+        """Removes the pages of these weights, this configuration and this tag, for all servers."""
+        if prefix := self._namespace.prefix(wait=True):
+            self._cache.clear(prefix)
+        else:
+            _log.warning("kvferry: no keys were removed, because the weights have not been identified")
+
+    def get_stats(self) -> StorageMetrics:
+        return self._stats.take()
 
     def close(self) -> None:
         self._cache.close()
@@ -191,7 +157,10 @@ class KVFerryStorage(HiCacheStorage):  # type: ignore[misc]
         # Every rank of an MLA model holds the same pages, but state and MHA draft layers of its own.
         drafts = name in (PoolName.DRAFT, PoolName.DRAFT_SWA) and isinstance(host, MHATokenToKVPoolHost)
         shared = config.is_rank_replicated and name != PoolName.MAMBA and not drafts
+        served_name = _launch.arguments().get("served_model_name") or ""
         kind = fingerprint(
+            # SGLang appends the page format and the KV dtype to the served name.
+            (config.model_name or "").removeprefix(served_name),
             [str(getattr(host, fact, None)) for fact in _GEOMETRY],
             # The flat tensors of the copying calls have another order than the pieces.
             bool((config.extra_config or {}).get("interface_v1")),
@@ -201,10 +170,11 @@ class KVFerryStorage(HiCacheStorage):  # type: ignore[misc]
         )
         # Some hybrid models have a main pool that only hands out indexes.
         hollow = name == PoolName.KV and getattr(host, "kv_buffer", True) is None
-        prefix = f"sglang/{config.model_name}/{name}/{kind}/"
-        self._pools[str(name)] = _Pool(self._cache, host, prefix, hollow=hollow)
+        self._pools[str(name)] = Pool(
+            self._cache, self._namespace, self._stats, host, f"{name}/{kind}/", hollow=hollow
+        )
 
-    def _pool(self, name: str) -> _Pool:
+    def _pool(self, name: str) -> Pool:
         if str(name) not in self._pools:
             raise InvalidArgumentError(f"SGLang has not registered the host pool '{name}'")
         return self._pools[str(name)]
