@@ -1,4 +1,4 @@
-"""LMCache's remote backend, in two processes."""
+"""The remote backend of LMCache's in-process mode, in two processes and outside an engine."""
 
 import pytest
 
@@ -17,7 +17,7 @@ def pair(lab, request):
 
 
 def plug_in(master, **settings):
-    own = {"master": master.address, **settings}
+    own = {"master": master.address, "weights_ids": {"model": "test"}, **settings}
     return {"extra_config": {f"remote_storage_plugin.kvferry.{name}": it for name, it in own.items()}}
 
 
@@ -42,19 +42,29 @@ class TestPlugIn:
         writer, reader = pair
         for side in pair:
             assert not side.has_mooncake()
-            assert side.start(plug_in(master, lend="64 MiB")) == "kvferry.lmcache"
+            assert side.start(plug_in(master, lend="64 MiB")) == "kvferry.lmcache._remote"
         saved = assert_chunks_move(writer, reader)
         assert reader.prefetch([1, 2, 99, 3]) == saved[:2]
         assert writer.remove(2)
         assert reader.exists([1, 2, 3]) == 1
         assert writer.chunks_in_use() == reader.chunks_in_use() == 0
 
-    def test_another_shape_shares_nothing(self, pair, master):
+    def test_other_weights_or_another_shape_share_nothing(self, pair, master):
         writer, reader = pair
         writer.start(plug_in(master, lend="64 MiB"))
         writer.save(CHUNKS)
         reader.start(plug_in(master), layers=2)
         assert (writer.exists([1]), reader.exists([1])) == (1, 0)
+        reader.start(plug_in(master, weights_ids={"model": "other"}))
+        assert reader.exists([1]) == 0
+
+    def test_unnamed_weights_stay_out_of_the_store(self, pair, master):
+        side = pair[0]
+        side.start(plug_in(master, lend="64 MiB", weights_ids={}))
+        side.save(CHUNKS)
+        assert (side.exists([1]), side.load([1, 2]), side.prefetch([1])) == (0, [None, None], [])
+        assert not side.remove(1)
+        assert side.chunks_in_use() == 0
 
     def test_a_dead_store_is_a_miss(self, pair, master, lab):
         node, side = lab.node(master), pair[0]

@@ -1,24 +1,31 @@
-"""A remote storage plug-in for LMCache. LMCache loads `KVFerryAdapter` by name."""
+"""The remote storage plug-in for LMCache's in-process mode."""
 
 import builtins
 import dataclasses
 import struct
+import sys
 from collections.abc import Sequence
 from typing import Any
 
+import lmcache
 from lmcache.logging import init_logger
 from lmcache.utils import CacheEngineKey
 from lmcache.v1.memory_management import MemoryObj
-from lmcache.v1.protocol import RemoteMetadata
-from lmcache.v1.storage_backend.connector import ConnectorAdapter, ConnectorContext
-from lmcache.v1.storage_backend.connector.base_connector import RemoteConnector
 
 from kvferry._cache import Cache, Settings, fingerprint, leading
 from kvferry._errors import Error
+from kvferry.lmcache._namespace import TAG, Prefixes
 
-__all__ = ["KVFerryAdapter"]
+try:
+    from lmcache.inprocess.v1.protocol import RemoteMetadata
+    from lmcache.inprocess.v1.storage_backend.connector import ConnectorAdapter, ConnectorContext
+    from lmcache.inprocess.v1.storage_backend.connector.base_connector import RemoteConnector
+except ModuleNotFoundError:  # LMCache 0.5.6
+    from lmcache.v1.protocol import RemoteMetadata
+    from lmcache.v1.storage_backend.connector import ConnectorAdapter, ConnectorContext
+    from lmcache.v1.storage_backend.connector.base_connector import RemoteConnector
 
-_log = init_logger(__name__)
+_log = init_logger("kvferry.lmcache")
 
 
 class KVFerryAdapter(ConnectorAdapter):  # type: ignore[misc]
@@ -37,21 +44,41 @@ class KVFerryAdapter(ConnectorAdapter):  # type: ignore[misc]
             for name, value in (context.config.extra_config or {}).items()
             if name.startswith(prefix) and "." not in name.removeprefix(prefix)
         }
-        return _Connector(context, Settings.parse(own, others=("module_path", "class_name")))
+        settings = Settings.parse(own, others=("module_path", "class_name", "weights_ids"))
+        prefixes = Prefixes(own, "KVFerryLMCacheConnector", _log)
+        # This comes before the store is reached. LMCache tries again if that fails, but by then vLLM's
+        # configuration is out of reach.
+        if "vllm.v1.engine.core" in sys.modules:
+            _tag_vllm_requests()
+        return _Connector(context, settings, prefixes)
+
+
+def _tag_vllm_requests() -> None:
+    try:
+        from kvferry.lmcache._vllm_in_process import tag_requests_of_local_scheduler
+    except (ImportError, Error) as error:
+        _log.warning("kvferry: the requests of this vLLM cannot be tagged with its weights: %s", error)
+    else:
+        tag_requests_of_local_scheduler()
 
 
 class _Connector(RemoteConnector):  # type: ignore[misc]
     """A value is LMCache's own description of a chunk, and then the chunk. Neither is copied on the way."""
 
-    def __init__(self, context: ConnectorContext, settings: Settings) -> None:
+    def __init__(self, context: ConnectorContext, settings: Settings, prefixes: Prefixes) -> None:
         config, metadata = context.config, context.metadata
         super().__init__(config, metadata)
         self._memory = context.local_cpu_backend
-        # LMCache's keys name the model, the rank and the dtype, and leave these out.
+        self._prefixes = prefixes
+        # LMCache's keys name the rank and the dtype, and leave these out.
         kind = fingerprint(
-            tuple(metadata.kv_shape), metadata.use_mla, config.remote_serde, config.enable_blending
+            lmcache.__version__,
+            tuple(metadata.kv_shape),
+            metadata.use_mla,
+            config.remote_serde,
+            config.enable_blending,
         )
-        self._prefix = f"lmcache/{kind}/"
+        self._root = f"lmcache/{kind}"
         if metadata.role == "scheduler":
             settings = dataclasses.replace(settings, lend=0)
         self._cache = Cache(settings, _log)
@@ -60,7 +87,7 @@ class _Connector(RemoteConnector):  # type: ignore[misc]
             self._cache.register(pool)
 
     async def exists(self, key: CacheEngineKey) -> bool:
-        return (await self._cache.find_async(self._names([key])))[0]
+        return await self.batched_async_contains("", [key]) == 1
 
     def exists_sync(self, key: CacheEngineKey) -> bool:
         return self.batched_contains([key]) == 1
@@ -77,8 +104,9 @@ class _Connector(RemoteConnector):  # type: ignore[misc]
         await self.batched_put([key], [memory_obj])
 
     async def batched_put(self, keys: Sequence[CacheEngineKey], memory_objs: Sequence[MemoryObj]) -> None:
-        values = [[_describe(chunk), chunk.byte_array] for chunk in memory_objs]
-        await self._cache.save_async(self._names(keys), values)
+        names = self._names(keys)
+        values = [[_describe(chunk), chunk.byte_array] for chunk in memory_objs[: len(names)]]
+        await self._cache.save_async(names, values, [sum(map(len, value)) for value in values])
 
     async def get(self, key: CacheEngineKey) -> MemoryObj | None:
         return (await self.batched_get([key]))[0]
@@ -119,14 +147,14 @@ class _Connector(RemoteConnector):  # type: ignore[misc]
 
     def remove_sync(self, key: CacheEngineKey) -> bool:
         try:
-            return self._cache.store.remove(self._names([key])[0], force=True)
+            return any(self._cache.store.remove_batch(self._names([key]), force=True))
         except Error as error:
             self._cache.report("removal", 1, error)
             return False
 
     async def ping(self) -> int:
         try:
-            await self._cache.store.exists_async(self._prefix)
+            await self._cache.store.exists_async(self._root)
         except Error as error:
             self._cache.report("lookup", 1, error)
             return 1
@@ -144,7 +172,14 @@ class _Connector(RemoteConnector):  # type: ignore[misc]
     support_batched_get = support_batched_put = support_ping = support_batched_contains
 
     def _names(self, keys: Sequence[CacheEngineKey]) -> builtins.list[str]:
-        return [self._prefix + key.to_string() for key in keys]
+        """The store's keys for these, up to the first that it may not have."""
+        names = []
+        for key in keys:
+            prefix = self._prefixes.of(key.model_name, str((key.request_configs or {}).get(TAG, "")))
+            if prefix is None:
+                break
+            names.append(f"{self._root}/{prefix}/{key.to_string().removeprefix(key.model_name)}")
+        return names
 
     async def _headers(self, names: Sequence[str]) -> dict[int, bytearray]:
         headers = [bytearray(self.remote_metadata_bytes) for _ in names]
