@@ -89,6 +89,27 @@ def overwrite_weights(file):
     _core().model_executor.driver_worker.get_model().load_weights(load_file(file).items())
 
 
+def change_weights_under(tokens, folder):
+    """Loads other weights once a part of the prompt has been computed."""
+    steps = engine.llm_engine
+    steps.add_request("mixed", _request(tokens), SamplingParams(max_tokens=1))
+    while not any(it.num_computed_tokens for it in _core().scheduler.running):
+        steps.step()
+    engine.collective_rpc("reload_weights", kwargs={"weights_path": str(folder)})
+    while steps.has_unfinished_requests():
+        steps.step()
+
+
+def scale_weights(part, factor):
+    for name, parameter in _core().model_executor.driver_worker.get_model().named_parameters():
+        if part in name:
+            parameter.data *= factor
+
+
+def reset_encoder_cache():
+    engine.llm_engine.reset_encoder_cache()
+
+
 def scheduler_facts():
     runner = type(_core().model_executor.driver_worker.model_runner).execute_model.__module__
     scheduler = _core().scheduler

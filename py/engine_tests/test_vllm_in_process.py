@@ -58,6 +58,16 @@ def test_loads_that_fail_part_way_give_right_tokens_on_the_v2_runner(llm, models
     assert server.counted("failed_loads") == 3
 
 
+def test_a_request_that_runs_across_a_change_of_weights_is_not_saved(llm, models):
+    changed = models / "llama-changed/model.safetensors"
+    mixed, clean = llm(models / "llama", max_num_batched_tokens=64), llm(models / "llama")
+    clean.overwrite_weights(changed)
+    # The new weights' first blocks, so that any later one that is saved under their name would be hit.
+    clean.generate(TOKENS[:70])
+    mixed.change_weights_under(TOKENS, models / "llama-changed")
+    assert checked(clean.generate, TOKENS).cached == 64
+
+
 def test_preempted_requests_load_their_prefixes_again(llm, models):
     # Two of these fit at first, and not once they have grown by a block.
     server = llm(models / "llama", num_gpu_blocks_override=9, max_model_len=256)

@@ -116,6 +116,18 @@ def test_media_that_vllm_names_by_a_counter(llm, models):
     assert_same(again, red)
 
 
+def test_kv_from_a_stale_encoder_cache_is_not_saved(llm, models):
+    stale, clean = llm(models / "llava"), llm(models / "llava")
+    stale.generate([1, 3, 7], colour="red")
+    for server in (stale, clean):
+        server.scale_weights("multi_modal_projector", 4)
+    stale.generate([1, 3, *TOKENS], colour="red")
+    assert checked(clean.generate, [1, 3, *TOKENS], colour="red").cached == 0
+    stale.reset_encoder_cache()
+    stale.generate([1, 3, 7, *TOKENS], colour="red")
+    assert checked(clean.generate, [1, 3, 7, *TOKENS], colour="red").cached == HIT
+
+
 def test_longrope_depends_on_the_longest_context(llm, models):
     llm(models / "longrope", max_model_len=256).generate(TOKENS)
     assert checked(llm(models / "longrope", max_model_len=512).generate, TOKENS).cached == 0

@@ -64,8 +64,16 @@ class Engine:
 
         self._wrap("collective_rpc", call_workers)
         self._wrap("sleep", other)
+        self._wrap("wake_up", other)
         if self.shares_model:
             self._wrap("reset_prefix_cache", other)
+
+    def after_encoder_cache_reset(self, notify: Callable[[], None]) -> None:
+        def reset(call: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+            call(*args, **kwargs)
+            notify()
+
+        self._wrap("reset_encoder_cache", reset)
 
     def close(self) -> None:
         while self._wrapped:

@@ -83,10 +83,12 @@ def _files_digest(model: Any, load: Any, started: float) -> str:
     folder = Path(model.model) if is_local else _snapshot(model, load)
     # A commit's files never change, and this server may itself have downloaded them.
     unchanged_since = started if is_local else None
-    digest = _checkpoint.digest(folder, unchanged_since, safetensors_first=load.load_format != "pt")
+    weights = _checkpoint.digest(folder, unchanged_since, safetensors_first=load.load_format != "pt")
     # A folder can hold both Mistral's files and Hugging Face's.
     reads_mistral = load.load_format in ("auto", "mistral") and any(folder.glob("consolidated*.safetensors"))
-    return f"{digest}-mistral" if reads_mistral else digest
+    runs_own_code = model.trust_remote_code and model.using_transformers_backend()
+    code = {file.name: file.read_bytes() for file in sorted(folder.glob("*.py")) if runs_own_code}
+    return fingerprint(weights, reads_mistral, code)
 
 
 def _snapshot(model: Any, load: Any) -> Path:

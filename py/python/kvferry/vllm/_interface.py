@@ -27,7 +27,8 @@ USED = {
     "vllm.config:KVTransferConfig": "kv_role kv_connector_extra_config kv_load_failure_policy",
     "vllm.config:LoadConfig": "load_format download_dir",
     "vllm.config:ModelConfig": """model model_weights revision hf_config max_model_len original_max_model_len
-        multimodal_config pooler_config is_prefix_caching_supported enable_sleep_mode use_mla""",
+        multimodal_config pooler_config is_prefix_caching_supported enable_sleep_mode use_mla
+        trust_remote_code using_transformers_backend/0""",
     "vllm.config:CacheConfig": "enable_prefix_caching",
     "vllm.config:MultiModalConfig": "mm_processor_cache_gb",
     "vllm.config:ParallelConfig": """world_size local_world_size tensor_parallel_size pipeline_parallel_size
@@ -56,7 +57,7 @@ USED = {
     "vllm.v1.core.sched.output:SchedulerOutput": "num_scheduled_tokens preempted_req_ids",
     # The connector finds the engine among its callers, so the engine must be what builds the scheduler.
     "vllm.v1.engine.core:EngineCore": """get_scheduler_cls model_executor step_fn post_step/1 collective_rpc/1
-        sleep reset_prefix_cache _reset_caches""",
+        sleep wake_up reset_prefix_cache reset_encoder_cache _reset_caches""",
     "vllm.v1.engine.core_client:InprocClient": "dp_engines_running/0",
     "vllm.v1.executor.abstract:Executor": "collective_rpc/1 is_sleeping",
     "vllm.v1.kv_cache_interface": "MLAAttentionSpec",

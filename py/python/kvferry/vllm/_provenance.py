@@ -1,7 +1,7 @@
 """Remembers which weights computed each block of the GPU's cache.
 
-vLLM keeps its own prefix cache when weights or an adapter are replaced, unless it is told to reset it. What a
-request computes on top of such blocks belongs to neither the old weights nor the new, and must not be shared.
+vLLM keeps its prefix and encoder caches when weights or an adapter are replaced, unless it is told to reset
+them. What a request computes from those belongs to neither the old weights nor the new, so it is not shared.
 """
 
 from collections.abc import Iterable
@@ -19,6 +19,8 @@ class Origin(NamedTuple):
 class Provenance:
     def __init__(self) -> None:
         self._origins: dict[int, Origin | None] = {}
+        #: The generation of the oldest media embeddings that the encoder's cache may hold.
+        self._media_generation: int | None = None
 
     def record(self, blocks: Iterable[int], origin: Origin | None) -> None:
         """None is for blocks that no single set of weights would compute."""
@@ -26,3 +28,12 @@ class Provenance:
 
     def all_from(self, blocks: Iterable[int], origin: Origin | None) -> bool:
         return all(self._origins.get(block) == origin for block in blocks)
+
+    def encodes_media(self, generation: int) -> bool:
+        """Notes a request with media. Returns whether all cached embeddings are of these weights."""
+        if self._media_generation is None:
+            self._media_generation = generation
+        return self._media_generation == generation
+
+    def forget_media(self) -> None:
+        self._media_generation = None

@@ -1,74 +1,34 @@
 """The scheduler's half: decides what each step loads, saves and hands over."""
 
 import dataclasses
-import time
 from collections.abc import Callable
 from concurrent import futures
-from dataclasses import dataclass, field
 from typing import Any
 
 from vllm.logger import init_logger
 from vllm.v1.core.kv_cache_utils import resolve_kv_cache_block_sizes
 
 from kvferry._background import Background
-from kvferry._cache import Cache, fingerprint, leading
+from kvferry._cache import Cache, leading
 from kvferry.vllm import _params, _releases
 from kvferry.vllm._engine_core import Engine
-from kvferry.vllm._identity import lora_config_digest
 from kvferry.vllm._messages import Chunk, Handoff, Introduction, Keys, Load, Report, Save, Step
 from kvferry.vllm._metrics import Tally
+from kvferry.vllm._naming import Naming
 from kvferry.vllm._pins import Pins
+from kvferry.vllm._progress import Attempt, Progress
 from kvferry.vllm._prompt import Prompt, names_media_by_counter
-from kvferry.vllm._provenance import Origin, Provenance
 from kvferry.vllm._settings import Options
 from kvferry.vllm._weights import Weights
-from kvferry.vllm._workers import AdapterQuery, Workers
+from kvferry.vllm._workers import Workers
 
 _log = init_logger("vllm.kvferry")
 
 # A healthy master answers within this, which saves the request a whole step of waiting.
 _BLOCKING_SECONDS = 0.002
-# After this, computing is the better bet. The first requests wait as long for the checkpoint's digest.
+# After this, computing is the better bet.
 _LOOKUP_SECONDS = 2.0
 _UNNAMED = "its weights are still being hashed, or have changed under the request"
-
-
-@dataclass
-class _Attempt:
-    """A request's state from one admission to the next. A preemption or new weights begin another."""
-
-    preemptions: int
-    generation: int
-    query: AdapterQuery | None
-    #: None if the request's KV may not be shared, since no single set of weights would compute it.
-    origin: Origin | None = None
-    #: Gives, for each leading block, whether the store has it.
-    lookup: "futures.Future[list[bool]] | None" = None
-    #: For each leading block, whether the store has it, or will get it from the prefill server.
-    stored: list[bool] = field(default_factory=list)
-    #: A request whose load failed is matched again, and must not try the store for ever.
-    tried_store: bool = False
-    #: The block at which the last match began. Those before it came from vLLM's own cache.
-    first: int = 0
-    #: The blocks whose origin has been recorded, or None before the request's first step.
-    recorded: int | None = None
-    saved: int = 0
-
-
-@dataclass
-class _Progress:
-    request: Any
-    uses_store: bool = True
-    #: A prefill server has this request's cache, and has yet to be asked for it.
-    incoming: Handoff | None = None
-    outgoing: Handoff | None = None
-    job: int = -1
-    offered: int = 0
-    loading: bool = False
-    #: These two are set by the first lookup. The digest is taken only for a hand-off.
-    prompt: Prompt | None = None
-    digest: str = ""
-    attempt: _Attempt = field(default_factory=lambda: _Attempt(-1, -1, None))
 
 
 class Scheduler:
@@ -77,12 +37,9 @@ class Scheduler:
         self._block, self._hashed = map(int, resolve_kv_cache_block_sizes(cache, config))
         self._unusable_blocks = _releases.unusable_last_blocks(config)
         self._renames_media = names_media_by_counter(config)
-        self._lora_config = lora_config_digest(config)
-        self._requests: dict[str, _Progress] = {}
+        self._requests: dict[str, Progress] = {}
         self._saving: set[int] = set()
         self._step = Step()
-        self._provenance = Provenance()
-        self._first_match: float | None = None
         self._cache = None
         if options.store.master:
             settings = dataclasses.replace(options.store, lend=0)
@@ -91,6 +48,7 @@ class Scheduler:
         self._engine = Engine(config, is_saving=lambda: self.saving)
         self._weights = Weights(self._engine)
         self._workers = Workers(options.workers, self._weights)
+        self._naming = Naming(config, self._engine, self._weights, self._workers, self._blocks)
 
     def bind(self, manager: Any) -> None:
         self._manager = manager
@@ -99,7 +57,7 @@ class Scheduler:
     def add(self, request: Any) -> None:
         if self._engine.shares_model and not self._requests:
             self._weights.may_change()
-        progress = self._requests[request.request_id] = _Progress(request)
+        progress = self._requests[request.request_id] = Progress(request)
         is_prefill = bool((request.kv_transfer_params or {}).get("do_remote_decode"))
         try:
             params = _params.read(request, self._options)
@@ -120,12 +78,12 @@ class Scheduler:
     def match(self, request: Any, computed: int) -> int | None:
         """How many tokens after `computed` can be loaded, or None while that is being looked up."""
         progress = self._requests[request.request_id]
-        if (attempt := self._identified(progress)) is None:
+        if (attempt := self._naming.identify(progress)) is None:
             return None
         attempt.first = computed // self._block
         if not (progress.uses_store or progress.incoming or progress.outgoing):
             return 0
-        prefix = self._prefix(attempt)
+        prefix = self._naming.prefix(attempt)
         if attempt.lookup is None:
             asks_store = progress.incoming is None and self._may_look_up(progress)
             attempt.lookup = self._background.submit(self._look_up(progress, prefix if asks_store else None))
@@ -146,8 +104,7 @@ class Scheduler:
     def allocated(self, request: Any, tokens: int) -> None:
         progress = self._requests[request.request_id]
         attempt, handoff, progress.incoming = progress.attempt, progress.incoming, None
-        # Other requests can hit loaded blocks before this one has been scheduled.
-        self._provenance.record(self._blocks(request, attempt.first, None), attempt.origin)
+        self._naming.allocated(progress)
         if not tokens:
             if handoff is not None:
                 self._decline(handoff, attempt)
@@ -156,14 +113,11 @@ class Scheduler:
         wanted = range(attempt.first, attempt.first + -(-tokens // self._block))
         source: Handoff | Keys
         if handoff is None:
-            source, attempt.tried_store = self._keys(progress, wanted), True
+            source, attempt.tried_store = self._naming.keys(progress, wanted), True
         else:
+            source, attempt.stored = self._naming.with_content(handoff, progress), [True] * wanted.stop
             # If the hand-off fails, the next match asks the store.
-            source, attempt.stored, attempt.lookup = (
-                self._named(handoff, progress),
-                [True] * wanted.stop,
-                None,
-            )
+            attempt.lookup = None
         progress.loading = True
         blocks = self._blocks(request, wanted.start, wanted.stop)
         self._step.loads.append(
@@ -180,7 +134,7 @@ class Scheduler:
         for name, scheduled in output.num_scheduled_tokens.items():
             progress = self._requests[name]
             computed = progress.request.num_computed_tokens + scheduled
-            self._record_origin(progress, computed)
+            self._naming.scheduled(progress, computed // self._block)
             computed = min(computed, progress.request.num_prompt_tokens)
             self._plan_chunk(progress, computed)
             self._plan_save(progress, computed)
@@ -210,9 +164,9 @@ class Scheduler:
             return None
         aborted = str(request.get_finished_reason()) in ("abort", "error")
         self._withdraw(progress, "the prefill request was aborted", even_if_whole=aborted)
-        return (
-            _params.for_decode(progress.outgoing, self._workers.senders) if self._workers.are_known else None
-        )
+        if not self._workers.are_known:
+            return None
+        return _params.for_decode(progress.outgoing, self._workers.senders)
 
     @property
     def busy(self) -> bool:
@@ -230,11 +184,12 @@ class Scheduler:
         self._workers.meet(it for answer in self._engine.ask_workers(introduce) for it in answer)
         if not self._engine.is_asleep:
             self._weights.refresh()
-        if self._saving or self._weights.name is None:
+        prefix = self._naming.model_prefix
+        if self._saving or prefix is None:
             why = "saves are under way" if self._saving else "the weights have not been hashed yet"
             _log.warning("kvferry: the store was not cleared, because %s; try again", why)
             return False
-        return self._cache.clear(f"vllm/{self._weights.name}/")
+        return self._cache.clear(prefix)
 
     def close(self) -> None:
         self._engine.close()
@@ -242,50 +197,10 @@ class Scheduler:
         if self._cache is not None:
             self._cache.close()
 
-    def _identified(self, progress: _Progress) -> _Attempt | None:
-        """The request's attempt with its origin set, or None until the workers have answered."""
-        request, attempt = progress.request, progress.attempt
-        self._weights.refresh()
-        now = request.num_preemptions, self._weights.generation
-        if (attempt.preemptions, attempt.generation) != now:
-            query = request.lora_request and self._workers.ask_for_adapter(request.lora_request)
-            attempt = progress.attempt = _Attempt(*now, query)
-        self._first_match = self._first_match or time.monotonic()
-        may_wait = time.monotonic() < self._first_match + _LOOKUP_SECONDS
-        if not self._workers.are_known or (self._weights.name is None and may_wait):
-            return None
-        if attempt.query is None:
-            attempt.origin = Origin(attempt.generation, None)
-        elif not attempt.query.is_answered:
-            return None
-        elif (adapter := attempt.query.adapter) is not None:
-            attempt.origin = Origin(attempt.generation, adapter)
-        return attempt
-
-    def _prefix(self, attempt: _Attempt) -> str | None:
-        """What the request's keys begin with, or None if its KV has no name."""
-        if attempt.origin is None or self._weights.name is None:
-            return None
-        if (adapter := attempt.origin.adapter) is None:
-            return f"vllm/{self._weights.name}/base/"
-        digests = sorted({version.digest for version in adapter.versions})
-        return f"vllm/{self._weights.name}/{fingerprint(digests, self._lora_config)}/"
-
-    def _keys(self, progress: _Progress, indexes: range | list[int]) -> Keys:
-        prefix, prompt = self._prefix(progress.attempt), progress.prompt
-        assert prefix is not None
-        assert prompt is not None
-        return Keys(prefix, [prompt.block_hash(index) for index in indexes])
-
-    def _named(self, handoff: Handoff, progress: _Progress) -> Handoff:
-        return dataclasses.replace(
-            handoff, content=fingerprint(self._prefix(progress.attempt), progress.digest)
-        )
-
-    def _may_look_up(self, progress: _Progress) -> bool:
+    def _may_look_up(self, progress: Progress) -> bool:
         return progress.uses_store and not _releases.may_not_load(progress.request)
 
-    async def _look_up(self, progress: _Progress, prefix: str | None) -> list[bool]:
+    async def _look_up(self, progress: Progress, prefix: str | None) -> list[bool]:
         """Runs in the background. Without a prefix it only names the prompt."""
         if (prompt := progress.prompt) is None:
             prompt = Prompt(progress.request, self._block, self._hashed, rename_media=self._renames_media)
@@ -303,30 +218,13 @@ class Scheduler:
     def _blocks(self, request: Any, start: int, end: int | None) -> list[int]:
         return [block.block_id for block in self._manager.get_blocks(request.request_id).blocks[0][start:end]]
 
-    def _decline(self, handoff: Handoff, attempt: _Attempt) -> None:
+    def _decline(self, handoff: Handoff, attempt: Attempt) -> None:
         self._step.declined.append(handoff)
-        if self._prefix(attempt) is None:
+        if self._naming.prefix(attempt) is None:
             self._tally.add(failed_loads=1)
             _log.warning("kvferry: this server takes no hand-off, since %s", _UNNAMED)
 
-    def _record_origin(self, progress: _Progress, computed: int) -> None:
-        attempt, request = progress.attempt, progress.request
-        if attempt.generation != self._weights.generation:
-            attempt.origin = None
-        if attempt.recorded is None:
-            # Not at the match, since it can hit blocks that another request computes in this step.
-            if not self._provenance.all_from(self._blocks(request, 0, attempt.first), attempt.origin):
-                attempt.origin = None
-                _log.warning_once(
-                    "kvferry: requests that hit vLLM's own prefix cache from before a change of weights or "
-                    "of an adapter are not saved or handed over. Reset the prefix cache after such a change"
-                )
-            attempt.recorded = attempt.first
-        if (end := computed // self._block) > attempt.recorded:
-            self._provenance.record(self._blocks(request, attempt.recorded, end), attempt.origin)
-            attempt.recorded = end
-
-    def _plan_chunk(self, progress: _Progress, computed: int) -> None:
+    def _plan_chunk(self, progress: Progress, computed: int) -> None:
         if progress.outgoing is None or progress.job not in self._pins:
             return
         whole = computed == progress.request.num_prompt_tokens
@@ -337,13 +235,13 @@ class Scheduler:
             self._withdraw(progress, f"the prefill server cannot name the KV, since {_UNNAMED}")
             return
         if not progress.offered:
-            self._step.offered[progress.job] = self._named(progress.outgoing, progress)
+            self._step.offered[progress.job] = self._naming.with_content(progress.outgoing, progress)
         blocks = self._blocks(progress.request, progress.offered, end)
         self._pins.pin(progress.job, blocks)
         self._step.chunks.append(Chunk(progress.job, progress.offered, blocks, origin.adapter))
         progress.offered = end
 
-    def _withdraw(self, progress: _Progress, reason: str, *, even_if_whole: bool = False) -> None:
+    def _withdraw(self, progress: Progress, reason: str, *, even_if_whole: bool = False) -> None:
         if progress.outgoing is None or progress.job not in self._pins:
             return
         if progress.offered * self._block >= progress.request.num_prompt_tokens and not even_if_whole:
@@ -353,7 +251,7 @@ class Scheduler:
         self._step.withdrawn[progress.job] = reason
         progress.job = -1
 
-    def _plan_save(self, progress: _Progress, computed: int) -> None:
+    def _plan_save(self, progress: Progress, computed: int) -> None:
         attempt, request = progress.attempt, progress.request
         if not (progress.uses_store and self._options.saves) or progress.prompt is None:
             return
@@ -365,10 +263,8 @@ class Scheduler:
         start, attempt.saved = attempt.saved, end
         if new := [n for n in range(start, end) if n >= trusted or not attempt.stored[n]]:
             blocks = self._blocks(request, start, end)
-            job = self._pins.new_job()
-            save = Save(
-                job, [blocks[n - start] for n in new], self._keys(progress, new), attempt.origin.adapter
-            )
+            job, keys = self._pins.new_job(), self._naming.keys(progress, new)
+            save = Save(job, [blocks[n - start] for n in new], keys, attempt.origin.adapter)
             self._pins.pin(job, save.blocks)
             self._saving.add(job)
             self._step.saves.append(save)

@@ -1,0 +1,48 @@
+"""What the scheduler's half remembers of each request."""
+
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any
+
+from kvferry.vllm._messages import Handoff
+from kvferry.vllm._prompt import Prompt
+from kvferry.vllm._provenance import Origin
+from kvferry.vllm._workers import AdapterQuery
+
+
+@dataclass
+class Attempt:
+    """A request's state from one admission to the next. A preemption or new weights begin another."""
+
+    preemptions: int = -1
+    generation: int = -1
+    query: AdapterQuery | None = None
+    #: None if the request's KV may not be shared, since no single set of weights would compute it.
+    origin: Origin | None = None
+    #: Gives, for each leading block, whether the store has it.
+    lookup: "Future[list[bool]] | None" = None
+    #: For each leading block, whether the store has it, or will get it from the prefill server.
+    stored: list[bool] = field(default_factory=list)
+    #: A request whose load failed is matched again, and must not try the store for ever.
+    tried_store: bool = False
+    #: The block at which the last match began. Those before it came from vLLM's own cache.
+    first: int = 0
+    #: The blocks whose origin has been recorded, or None before the request's first step.
+    recorded: int | None = None
+    saved: int = 0
+
+
+@dataclass
+class Progress:
+    request: Any
+    uses_store: bool = True
+    #: A prefill server has this request's cache, and has yet to be asked for it.
+    incoming: Handoff | None = None
+    outgoing: Handoff | None = None
+    job: int = -1
+    offered: int = 0
+    loading: bool = False
+    #: These two are set by the first lookup. The digest is taken only for a hand-off.
+    prompt: Prompt | None = None
+    digest: str = ""
+    attempt: Attempt = field(default_factory=Attempt)
