@@ -8,7 +8,7 @@ SOURCES := Cargo.toml Cargo.lock pyproject.toml $(shell find core transports mas
 CARGO := PYO3_PYTHON=$(abspath $(BIN))/python cargo
 
 .PHONY: demo test test-rdma test-gpu test-engines test-dist bench bench-master bench-rdma bench-ttft bench-hits \
-	bench-disk bench-recovery soak simulate simulate-bugs fuzz engines lint wire dist install clean
+	bench-startup bench-disk bench-recovery soak simulate simulate-bugs fuzz engines lint wire dist install clean
 
 demo: install
 	$(BIN)/kvferry demo
@@ -54,10 +54,11 @@ test-gpu: install
 # Real vLLM, SGLang and LMCache on the CPU. Needs micromamba, `ip`, AVX2 and 12 GB of memory.
 # The newest release of vLLM gets every test. Those in OLDER_VLLM get the ones that are marked `every_release`.
 NEWEST_VLLM := 0.36.0
+export KVFERRY_TEST_VLLM = $(NEWEST_VLLM)
 OLDER_VLLM ?= 0.32.0
 ISOLATED := tools/engines/isolated.sh
 test-engines: install engines
-	KVFERRY_TEST_VLLM=$(NEWEST_VLLM) $(ISOLATED) $(BIN)/pytest py/engine_tests $(ARGS)
+	$(ISOLATED) $(BIN)/pytest py/engine_tests $(ARGS)
 	for release in $(OLDER_VLLM); do \
 		KVFERRY_TEST_VLLM=$$release $(ISOLATED) $(BIN)/pytest py/engine_tests -m every_release $(ARGS) || \
 		test $$? = 5 || exit; \
@@ -94,6 +95,9 @@ bench-ttft: install
 
 bench-hits: install engines
 	@$(call mooncake_for,$(CACHE)/engines/vllm-$(NEWEST_VLLM)/env/bin/python); $(TTFT) hits --mooncake $$folder $(ARGS)
+
+bench-startup: install engines
+	PYTHONPATH=tools/engines $(ISOLATED) $(BIN)/python bench/startup.py $(ARGS)
 
 NIXL := nixl-cu12==1.5.1
 nixl_for = folder=$(CACHE)/nixl-1.5.1-$$($(1) -c 'import sys; print(sys.implementation.cache_tag)'); \

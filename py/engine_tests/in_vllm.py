@@ -100,10 +100,16 @@ def change_weights_under(tokens, folder):
         steps.step()
 
 
+def hide_a_weight():
+    """As a kernel does that packs its weights into an object of its own."""
+    packed = torch.nn.Module()
+    packed.weight = torch.nn.Parameter(torch.empty(0))
+    _core().model_executor.driver_worker.get_model().packed = packed
+
+
 def scale_weights(part, factor):
-    for name, parameter in _core().model_executor.driver_worker.get_model().named_parameters():
-        if part in name:
-            parameter.data *= factor
+    parameters = _core().model_executor.driver_worker.get_model().named_parameters()
+    next(it for name, it in parameters if part in name and it.ndim == 2).data *= factor
 
 
 def reset_encoder_cache():

@@ -4,6 +4,7 @@ import dataclasses
 import importlib
 import pkgutil
 import sys
+from types import SimpleNamespace
 
 import vllm
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
@@ -85,6 +86,61 @@ def verdict(model, settings=None, window=None, changes=(), **options):
         )._options.store.transport
     except kvferry.InvalidArgumentError as error:
         return str(error)
+
+
+def sees_all_weights(model):
+    """Whether a worker's digest is complete, and whether it follows a load that leaves no visible trace."""
+    import torch
+
+    from kvferry.vllm._parameters import hash_parameters
+
+    def outcome(change=lambda module, config: None):
+        config, module = make_config(model, CONSUMER), torch.nn.Linear(4, 4)
+        module.load_weights = lambda weights: None
+        change(module, config)
+        worker = SimpleNamespace(vllm_config=config, get_model=lambda: module)
+        before = hash_parameters(worker)
+        module.load_weights([])
+        return before.is_complete, hash_parameters(worker).digest != before.digest
+
+    changes = {
+        "packed": lambda it, _: setattr(it, "weight", torch.nn.Parameter(torch.empty(0))),
+        "no experts": lambda it, _: it.register_parameter("w13_weight", None),
+        "experts in an object": lambda it, _: setattr(it, "w2_weight", object()),
+        "experts in other engines": lambda _, it: vars(it.parallel_config).update(
+            data_parallel_size=2, is_moe_model=True
+        ),
+        "offloaded": lambda _, it: setattr(it.offload_config.prefetch, "offload_group_size", 2),
+    }
+    return outcome(), {name: outcome(change) for name, change in changes.items()}
+
+
+def hashing_begins_with_the_first_call(model):
+    """How often a worker has begun to hash, as vLLM asks about the cache before and after the load."""
+    from vllm.distributed import parallel_state
+    from vllm.v1.worker.worker_base import WorkerBase
+
+    from kvferry.vllm import KVFerryConnector, _worker_weights
+
+    class Worker(WorkerBase):
+        def __init__(self):
+            self.vllm_config, self.model_runner = make_config(model, CONSUMER), SimpleNamespace()
+
+        def get_model(self):
+            return self.model_runner.model
+
+        def start(self):
+            for loaded in (None, object()):
+                self.model_runner.model = loaded
+                self.vllm_config.kv_transfer_config.registers_kv_cache_memory()
+                yield len(begun)
+            KVFerryConnector(self.vllm_config, KVConnectorRole.WORKER, make_cache(["a"], 8))
+            yield len(begun)
+
+    parallel_state._WORLD = SimpleNamespace(rank_in_group=0, local_rank=0)
+    begun, begin = [], _worker_weights.checkpoint_in_background
+    _worker_weights.checkpoint_in_background = lambda config: begun.append(1) or begin(config)
+    return list(Worker().start())
 
 
 def tensor_digests():

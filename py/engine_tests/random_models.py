@@ -38,6 +38,10 @@ def build(folder):
     tensors[KEYS][[0, 70]] = tensors[KEYS][[70, 0]]
     save_file(tensors, folder / "llama-changed/model.safetensors", {"format": "pt"})
 
+    transformers.LlamaConfig(
+        **SIZES, max_position_embeddings=128, architectures=["LlamaForCausalLM"]
+    ).save_pretrained(folder / "short")
+
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 32, "long_factor": [8.0] * 32, "rope_theta": 1e4}
     lengths = {"original_max_position_embeddings": 256, "max_position_embeddings": 1024}
     phi = transformers.Phi3Config(**SIZES, **lengths, rope_parameters=rope)

@@ -99,6 +99,24 @@ def test_only_settings_that_shape_the_kv_are_in_the_key(probe, models):
     assert len(set(digests)) == 1 + len(shaping)
 
 
+def test_a_drafts_copy_of_the_context_length_is_not_in_the_key(probe, models):
+    draft = {"method": "eagle", "model": str(models / "short"), "num_speculative_tokens": 2}
+    variants = [{"speculative_config": draft, "max_model_len": length} for length in (300, 400)]
+    one, other, without = probe("digests", models / "llama", [*variants, {}])
+    assert one == other != without
+
+
+def test_weights_that_a_worker_cannot_see_make_its_digest_incomplete(probe, models):
+    plain, hidden = probe("sees_all_weights", models / "llama")
+    assert plain == (True, False)
+    assert hidden == dict.fromkeys(hidden, (False, True))
+
+
+@pytest.mark.skipif(RELEASE < "0.34", reason="older releases make the connector before their warm-up")
+def test_hashing_begins_once_the_model_is_loaded(probe, models):
+    assert probe("hashing_begins_with_the_first_call", models / "llama") == [0, 1, 1]
+
+
 def test_servers_that_would_give_wrong_output_are_refused(probe, models):
     def verdict(*changes, **more):
         return probe("verdict", models / "llama", changes=changes, **more)

@@ -62,6 +62,34 @@ def test_dummy_weights_share_only_with_their_like(llm, models):
         assert checked(server.generate, TOKENS).cached == cached
 
 
+def test_an_operator_can_name_the_weights(llm, models, store):
+    def named(weights_id, **options):
+        return llm(
+            models / "llama",
+            kvferry_config("kv_both", master=store.address, weights_id=weights_id),
+            **options,
+        )
+
+    named("run 1").generate(TOKENS)
+    # No file is read, so the setting holds for loaders that have none.
+    other = named("run 1", load_format="dummy")
+    assert other.generate(TOKENS).cached == HIT
+    other.scale_weights("qkv_proj", 2)
+    assert other.generate(TOKENS).cached == named("run 2").generate(TOKENS).cached == 0
+
+
+def test_with_hidden_weights_any_unknown_call_ends_the_sharing(llm, models):
+    servers = [llm(models / "llama") for _ in range(2)]
+    for server, cached in zip(servers, (0, HIT), strict=True):
+        server.hide_a_weight()
+        server.call("sleep")
+        server.call("wake_up")
+        assert server.generate(TOKENS).cached == cached
+    for server in servers:
+        server.call("collective_rpc", "check_health")
+        assert server.generate(TOKENS).cached == 0
+
+
 def test_kv_on_top_of_a_stale_prefix_cache_is_not_saved(llm, models):
     stale, clean = llm(models / "llama", enable_prefix_caching=True), llm(models / "llama")
     stale.generate(TOKENS[:70])

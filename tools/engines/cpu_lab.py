@@ -18,7 +18,7 @@ from typing import Any
 
 HOME = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kvferry", "engines")
 MODEL = HOME / "SmolLM2-135M-Instruct"
-#: The Makefile sets it, and lists the supported ones.
+#: The Makefile sets it for each release that it tests.
 RELEASE = os.environ.get("KVFERRY_TEST_VLLM", "0.36.0")
 VLLM_SOURCE = HOME / f"vllm-{RELEASE}/source"
 VLLM_PYTHON, OTHERS_PYTHON = HOME / f"vllm-{RELEASE}/env/bin/python", HOME / "others/bin/python"

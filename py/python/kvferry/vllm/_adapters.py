@@ -1,6 +1,7 @@
 """Names the LoRA adapters of a worker by their tensors, since a name or a path can be pointed at others."""
 
 import itertools
+import uuid
 import weakref
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,9 @@ from typing import Any
 from vllm.logger import init_logger
 from vllm.lora.request import LoRARequest
 
-from kvferry.vllm import _interface, _tensors
+from kvferry import _checkpoint
+from kvferry._cache import fingerprint
+from kvferry.vllm import _tensors
 from kvferry.vllm._messages import Adapter, AdapterVersion
 
 _log = init_logger("vllm.kvferry")
@@ -18,7 +21,6 @@ class Adapters:
     """Hashes each adapter as vLLM's LoRA manager loads it. Use it on vLLM's thread."""
 
     def __init__(self, manager: Any) -> None:
-        _interface.check_lora()
         self._manager, self._load_unhashed = manager, manager._load_adapter
         manager._load_adapter = self._load
         self._serials = itertools.count()
@@ -52,17 +54,31 @@ class Adapters:
     def _load(self, request: Any) -> Any:
         before = _file_states(request)
         adapter = self._load_unhashed(request)
-        files = before if before == _file_states(request) else None
-        version = self._known(request, files)
+        version = self._known(request, before if before == _file_states(request) else None)
         if version is None:
-            # At this point the tensors are whole, so the digest is the same for any parallel layout.
-            digest = _tensors.digest({name: it for name, it in vars(adapter).items() if name != "id"})
-            latest = self._latest.get(request.lora_int_id)
+            digest, latest = self._digest(request, adapter, before), self._latest.get(request.lora_int_id)
             is_same = latest is not None and latest[1].digest == digest
             version = latest[1] if latest and is_same else AdapterVersion(digest, next(self._serials))
+        files = before if before == _file_states(request) else None
         self._latest[request.lora_int_id] = files, version
         self._versions[adapter] = version
         return adapter
+
+    def _digest(self, request: Any, adapter: Any, files: object) -> str:
+        """An adapter that cannot be hashed gets a name that no other has."""
+        try:
+            if self._manager._adapter_manager.moe_ep_load_spec is None:
+                return _tensors.digest({name: it for name, it in vars(adapter).items() if name != "id"})
+            # With expert parallelism, a worker has loaded only its own experts.
+            folder = Path(request.lora_path).expanduser()
+            found = _checkpoint.digest(folder, None), (folder / "adapter_config.json").read_bytes()
+            if files and files == _file_states(request):
+                return fingerprint(found, request.is_3d_lora_weight)
+        except Exception as error:
+            _log.warning(
+                "kvferry: the adapter %s shares KV with no other server: %r", request.lora_path, error
+            )
+        return uuid.uuid4().hex
 
 
 def _file_states(request: Any) -> object:

@@ -14,7 +14,7 @@ from kvferry.vllm._metrics import Prometheus, Stats, Tally
 from kvferry.vllm._scheduler import Scheduler
 from kvferry.vllm._settings import Options, check_server
 from kvferry.vllm._worker import Worker
-from kvferry.vllm._worker_weights import WorkerWeights
+from kvferry.vllm._worker_weights import WorkerWeights, start_hashing
 
 
 class KVFerryConnector(KVConnectorBase_V1):  # type: ignore[misc]
@@ -63,6 +63,8 @@ class KVFerryConnector(KVConnectorBase_V1):  # type: ignore[misc]
         """Asks for a cache that a network card can register."""
         from vllm.distributed.kv_transfer.kv_connector.v1.base import KVCacheAccess
 
+        # With the extensible cache, a worker calls only this before its warm-up, which hides the hashing.
+        start_hashing(kv_transfer_config)
         return KVCacheAccess.REGISTERS
 
     @classmethod

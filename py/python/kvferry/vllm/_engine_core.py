@@ -16,12 +16,6 @@ from kvferry.vllm._callers import enclosing
 
 T = TypeVar("T")
 
-#: The workers' methods that are known to leave the weights alone. Some are called for each readiness probe.
-_READ_ONLY_CALLS = frozenset(
-    """compute_weight_checksums flush_aux_output get_model_inspection has_incomplete_weight_update
-    init_weight_transfer_engine notify_kv_cache_ready release_late_interaction_query_cache
-    shutdown_weight_transfer_engine synchronize_device update_max_model_len""".split()  # noqa: SIM905
-)
 #: The pause between steps that only wait for saves. It lets the threads that finish them have the GIL.
 _POLL_SECONDS = 0.001
 
@@ -52,28 +46,14 @@ class Engine:
         """Calls a function with each of vLLM's workers, after the steps that they have been sent."""
         return [] if self._core is None else list(self._core.model_executor.collective_rpc(question))
 
-    def before_weights_may_change(self, notify: Callable[[], None]) -> None:
-        def call_workers(call: Callable[..., Any], method: object, *args: Any, **kwargs: Any) -> Any:
-            if not (isinstance(method, str) and method in _READ_ONLY_CALLS):
-                notify()
-            return call(method, *args, **kwargs)
+    def before(self, name: str, notify: Callable[..., None]) -> None:
+        """From now on, each call of this method of the engine's first calls `notify` with its arguments."""
 
-        def other(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            notify()
+        def notified(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            notify(*args, **kwargs)
             return call(*args, **kwargs)
 
-        self._wrap("collective_rpc", call_workers)
-        self._wrap("sleep", other)
-        self._wrap("wake_up", other)
-        if self.shares_model:
-            self._wrap("reset_prefix_cache", other)
-
-    def after_encoder_cache_reset(self, notify: Callable[[], None]) -> None:
-        def reset(call: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-            call(*args, **kwargs)
-            notify()
-
-        self._wrap("reset_encoder_cache", reset)
+        self._wrap(name, notified)
 
     def close(self) -> None:
         while self._wrapped:

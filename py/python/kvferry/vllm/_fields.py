@@ -13,6 +13,17 @@ class Fields:
 #: Environment variables that change the order or the precision of the bytes, and show in no field.
 VARIABLES = ("VLLM_BATCH_INVARIANT", "VLLM_FP8_MOE_REQUANT", "VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT")
 
+#: Fields that are in the key with the contents of the file that they name.
+FILES = ("mm_encoder_fp8_scale_path",)
+#: What vLLM copies into a draft's Hugging Face configuration from harmless fields.
+COPIED_TO_DRAFT = (
+    "dspark_draft_topk",
+    "index_share_for_mtp_iteration",
+    "max_position_embeddings",
+    "num_lookahead_tokens",
+    "xpress_topc",
+)
+
 FIELDS = {
     # `load_config` and `quant_config` show in the weights' name and in the model's configuration. Compilers
     # and kernels differ only in rounding, and prefill and decode servers choose different ones.

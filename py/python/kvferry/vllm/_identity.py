@@ -32,6 +32,8 @@ _FILE_FORMATS = (
 )
 #: vLLM's hash of an image covers neither these files nor what they make of it.
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+#: In a Hugging Face configuration, these say where it was read, what wrote it, and how it is served.
+_NOT_THE_MODEL = ("_", "transformers_version", "max_model_len")
 #: The kinds of RoPE whose frequencies do not depend on `max_model_len`.
 _FIXED_ROPE = {"default", "mrope", "linear", "llama3", "ntk", "proportional", "yarn", "deepseek_yarn"}
 #: The kinds that depend only on whether it is above a length in the model's configuration.
@@ -46,6 +48,8 @@ def config_digest(config: Any) -> str:
     if draft_of(config) is None:
         # Speculation without a draft model writes no KV of its own.
         del described["speculative_config"]
+    else:
+        described["speculative_config"] = _without(described["speculative_config"], _fields.COPIED_TO_DRAFT)
     variables = {name: value for name in _fields.VARIABLES if (value := getattr(envs, name, None))}
     return fingerprint(described, variables)
 
@@ -103,7 +107,7 @@ def _snapshot(model: Any, load: Any) -> Path:
 def _describe(value: Any) -> Any:
     """Plain data whose `repr` is the same in every process."""
     if hasattr(value, "to_diff_dict"):
-        return _describe(_without_paths(value.to_dict()))
+        return _describe(_without(value.to_dict(), _NOT_THE_MODEL))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return _describe_fields(value)
     if isinstance(value, Mapping):
@@ -127,7 +131,8 @@ def _describe_fields(config: Any) -> dict[str, Any]:
             _log.info_once(
                 "kvferry: the unknown setting %s.%s is part of the keys", type(config).__name__, name
             )
-        described[name] = _describe(getattr(config, name, None))
+        value = getattr(config, name, None)
+        described[name] = Path(value).read_bytes() if value and name in _fields.FILES else _describe(value)
     if classified is _fields.FIELDS["ModelConfig"]:
         described["max_model_len"] = _length_for_rope(config)
         if config.multimodal_config is not None:
@@ -136,12 +141,13 @@ def _describe_fields(config: Any) -> dict[str, Any]:
     return described
 
 
-def _without_paths(value: Any) -> Any:
-    """A Hugging Face configuration without where it was read and what wrote it."""
+def _without(value: Any, beginnings: tuple[str, ...]) -> Any:
+    """Drops from nested dictionaries the names that begin with one of these."""
     if not isinstance(value, dict):
         return value
-    hidden = ("_", "transformers_version")
-    return {name: _without_paths(it) for name, it in value.items() if not str(name).startswith(hidden)}
+    return {
+        name: _without(it, beginnings) for name, it in value.items() if not str(name).startswith(beginnings)
+    }
 
 
 def _length_for_rope(model: Any) -> object:

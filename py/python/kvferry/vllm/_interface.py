@@ -33,7 +33,7 @@ USED = {
     "vllm.config:MultiModalConfig": "mm_processor_cache_gb",
     "vllm.config:ParallelConfig": """world_size local_world_size tensor_parallel_size pipeline_parallel_size
         decode_context_parallel_size prefill_context_parallel_size distributed_executor_backend
-        use_ubatching""",
+        use_ubatching data_parallel_size is_moe_model""",
     "vllm.config:SpeculativeConfig": "draft_model_config target_model_config draft_load_config",
     "vllm.config:VllmConfig": """model_config cache_config parallel_config attention_config load_config
         lora_config offload_config speculative_config kv_transfer_config instance_id""",
@@ -43,7 +43,8 @@ USED = {
     "vllm.distributed.parallel_state": "get_pp_group/0 get_tp_group/0 get_world_group/0",
     "vllm.distributed.parallel_state:GroupCoordinator": "rank_in_group local_rank world_size",
     "vllm.logger": "init_logger/1",
-    "vllm.lora.request:LoRARequest": "lora_int_id lora_path load_inplace",
+    "vllm.logger:_VllmLogger": "info_once warning_once",
+    "vllm.lora.request:LoRARequest": "lora_int_id lora_path load_inplace is_3d_lora_weight",
     "vllm.multimodal.inputs:MultiModalFeatureSpec": "data identifier",
     "vllm.multimodal.inputs:MultiModalKwargsItem": "get_data/0",
     "vllm.transformers_utils.repo_utils": "get_hf_file_to_dict/3",
@@ -69,9 +70,14 @@ USED = {
         lora_request cache_salt resumable block_hashes update_block_hashes/0 get_finished_reason/0""",
     "vllm.v1.worker.worker_base:WorkerBase": "get_model/0 model_runner vllm_config",
 }
-#: Checked only in the workers of a server with LoRA, since these modules load kernels.
+#: These two are checked only in the workers that need them, since their modules load kernels.
+USED_IN_WORKERS = {
+    "vllm.model_executor.model_loader.default_loader:DefaultModelLoader": """secondary_weights
+        allow_patterns_overrides""",
+}
 USED_FOR_LORA = {
-    "vllm.lora.model_manager:LoRAModelManager": "list_adapters/0",
+    "vllm.v1.worker.lora_model_runner_mixin:LoRAModelRunnerMixin": "lora_manager",
+    "vllm.lora.model_manager:LoRAModelManager": "list_adapters/0 moe_ep_load_spec",
     "vllm.lora.worker_manager:WorkerLoRAManager": "_load_adapter/1 _adapter_manager",
 }
 
@@ -90,8 +96,8 @@ def check_release() -> None:
     _refuse([*_missing(USED), *_missing(_releases.used())])
 
 
-def check_lora() -> None:
-    _refuse(list(_missing(USED_FOR_LORA)))
+def check_worker(*, has_lora: bool) -> None:
+    _refuse(list(_missing(USED_IN_WORKERS | USED_FOR_LORA if has_lora else USED_IN_WORKERS)))
 
 
 def check_hooks(connector: type) -> None:
@@ -147,7 +153,7 @@ def _has(owner: Any, name: str) -> bool:
     for kind in getattr(owner, "__mro__", ()):
         methods = [inspect.unwrap(it) for it in vars(kind).values() if inspect.isfunction(it)]
         if name in getattr(kind, "__annotations__", ()) or any(
-            inspect.isfunction(method) and name in method.__code__.co_names for method in methods
+            name in it.__code__.co_names + it.__code__.co_consts for it in methods if inspect.isfunction(it)
         ):
             return True
     return False

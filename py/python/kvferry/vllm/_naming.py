@@ -32,7 +32,7 @@ class Naming:
         self._weights, self._workers, self._blocks = weights, workers, blocks
         self._lora_config = lora_config_digest(config)
         self._provenance = Provenance()
-        engine.after_encoder_cache_reset(self._provenance.forget_media)
+        engine.before("reset_encoder_cache", self._provenance.forget_media)
         self._first_request: float | None = None
 
     @property

@@ -22,9 +22,8 @@ class Prompt:
     def __init__(self, request: Any, block: int, hashed: int, *, rename_media: bool) -> None:
         """`block` is the tokens in a block, and `hashed` those that each of vLLM's hashes adds."""
         self._request, self._block, self._hashed = request, block, hashed
-        # A streaming request can get its first media later.
-        rename_media = rename_media and bool(request.mm_features or request.resumable)
-        if rename_media or request.lora_request is not None:
+        # A streaming request is copied too, since vLLM rewrites its hashes and can add media later.
+        if (rename_media and request.mm_features) or request.lora_request is not None or request.resumable:
             renamed = self._request = copy.copy(request)
             # vLLM hashes an adapter's name and path. Keys have the digest of its tensors in their place.
             renamed.lora_request = None

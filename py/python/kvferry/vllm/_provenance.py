@@ -35,5 +35,5 @@ class Provenance:
             self._media_generation = generation
         return self._media_generation == generation
 
-    def forget_media(self) -> None:
+    def forget_media(self, *_: object, **__: object) -> None:
         self._media_generation = None

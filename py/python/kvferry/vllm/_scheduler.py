@@ -90,6 +90,10 @@ class Scheduler:
             futures.wait([attempt.lookup], _BLOCKING_SECONDS)
         if not attempt.lookup.done():
             return None
+        if (error := attempt.lookup.exception()) is not None:
+            _log.warning("kvferry: request %s shares no KV: %r", request.request_id, error)
+            attempt.origin = None
+            return 0
         attempt.stored = attempt.lookup.result()
         if prefix is None:
             return 0

@@ -22,9 +22,10 @@ class Options:
     def of(cls, config: Any, *, has_siblings: bool = False) -> "Options":
         transfer = config.kv_transfer_config
         given = transfer.kv_connector_extra_config or {}
-        store = Settings.parse(given, others=("handoff_timeout",))
+        store = Settings.parse(given, others=("handoff_timeout", "weights_id"))
         timeout = given.get("handoff_timeout", 60)
         require("handoff_timeout", timeout, "seconds above 0", int, float, positive=True)
+        require("weights_id", given.get("weights_id"), "text", str, type(None))
         if not store.master and (store.lend or transfer.kv_role == "kv_both"):
             why = "to lend memory" if store.lend else "for the kv_role 'kv_both', which shares prefixes"
             raise InvalidArgumentError(f"kvferry needs the setting 'master' {why}")

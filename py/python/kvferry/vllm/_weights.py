@@ -7,21 +7,21 @@ from what was loaded, or there were no files, the parameters' digest is part of 
 
 import uuid
 from collections.abc import Collection
-from typing import Any, NamedTuple
 
 from vllm.logger import init_logger
 
 from kvferry._cache import fingerprint
-from kvferry.vllm import _tensors
 from kvferry.vllm._engine_core import Engine
+from kvferry.vllm._parameters import hash_parameters
 
 _log = init_logger("vllm.kvferry")
 
-
-class Parameters(NamedTuple):
-    digest: str
-    #: False if the model keeps some weights elsewhere, so that the digest could miss a change.
-    is_complete: bool
+#: The workers' methods that are known to leave the weights alone. Some are called for each readiness probe.
+_READ_ONLY_CALLS = frozenset(
+    """compute_weight_checksums flush_aux_output get_model_inspection has_incomplete_weight_update
+    init_weight_transfer_engine notify_kv_cache_ready release_late_interaction_query_cache
+    shutdown_weight_transfer_engine synchronize_device update_max_model_len""".split()  # noqa: SIM905
+)
 
 
 class Weights:
@@ -39,8 +39,12 @@ class Weights:
         self._may_differ = False
         #: Stands for the weights that no digest covers.
         self._unseen = ""
-        engine.before_weights_may_change(self._before_call)
+        self._sleep_discards = False
+        engine.before("collective_rpc", self._before_call)
+        engine.before("sleep", self._before_sleep)
+        engine.before("wake_up", self._before_waking)
         if engine.shares_model:
+            engine.before("reset_prefix_cache", lambda *_, **__: self.may_change())
             self.may_change()
 
     def loaded_from(self, checkpoints: Collection[str | None]) -> None:
@@ -56,14 +60,13 @@ class Weights:
 
     def may_change(self) -> None:
         """Call it before the change, and while the weights are mapped."""
-        if self._loaded is None:
-            self._loaded = self._current = self._hash_parameters()
+        self._hash_as_loaded()
         self._may_differ = True
 
     def refresh(self) -> None:
         """Brings `name` and `generation` up to date. Call it only while the weights are mapped."""
         if self._loaded is None and self._is_hashed and self._checkpoint is None:
-            self._loaded = self._current = self._hash_parameters()
+            self._hash_as_loaded()
         elif self._may_differ:
             before, self._current = self._current, self._hash_parameters()
             self.generation += self._current != before
@@ -78,9 +81,27 @@ class Weights:
             self.name = name
             _log.info("kvferry: this server shares KV with those whose weights are %s", name)
 
-    def _before_call(self) -> None:
+    def _before_call(self, method: object, *_: object, **__: object) -> None:
+        if not (isinstance(method, str) and method in _READ_ONLY_CALLS):
+            self._may_be_rewritten()
+
+    def _before_sleep(self, level: int = 1, *_: object, **__: object) -> None:
+        # A call could come while the weights are unmapped.
+        self._hash_as_loaded()
+        self._sleep_discards |= level >= 2
+
+    def _before_waking(self, *_: object, **__: object) -> None:
+        if self._sleep_discards:
+            self._may_be_rewritten()
+        self._sleep_discards = False
+
+    def _may_be_rewritten(self) -> None:
         self.may_change()
         self._unseen = uuid.uuid4().hex
+
+    def _hash_as_loaded(self) -> None:
+        if self._loaded is None:
+            self._loaded = self._current = self._hash_parameters()
 
     def _hash_parameters(self) -> str:
         answers = self._engine.ask_workers(hash_parameters)
@@ -88,23 +109,8 @@ class Weights:
             return uuid.uuid4().hex
         if not all(it.is_complete for it in answers) and self._unseen:
             _log.warning_once(
-                "kvferry: some of this model's weights are not among its parameters, so a change to them "
-                "cannot be seen. This server now shares KV with no other"
+                "kvferry: this server shares KV with no other, since its workers cannot hash all of the "
+                "weights in memory. Start it on files of these weights, or set 'weights_id'"
             )
             return self._unseen
         return fingerprint([it.digest for it in answers])
-
-
-def hash_parameters(worker: Any) -> Parameters:
-    """Runs in a worker, where an exception would end the engine."""
-    try:
-        draft = getattr(worker, "get_draft_model", lambda: None)()
-        states = [model.state_dict() for model in (worker.get_model(), draft) if model is not None]
-        # A CPU packs weights into objects of its own, and offloading by prefetch lets layers share buffers.
-        is_complete = worker.vllm_config.offload_config.prefetch.offload_group_size == 0 and all(
-            tensor.numel() for state in states for name, tensor in state.items() if name.endswith("weight")
-        )
-        return Parameters(_tensors.digest(states), is_complete)
-    except Exception:
-        _log.exception("kvferry: the weights cannot be hashed, so this server now shares KV with no other")
-        return Parameters(uuid.uuid4().hex, True)
