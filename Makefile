@@ -7,8 +7,9 @@ SOURCES := Cargo.toml Cargo.lock pyproject.toml $(shell find core transports mas
 	-not -path '*examples/*' -not -path 'bench/*.py' -not -path 'tools/engines/*' -not -path 'tools/simulator/*' -not -path 'tools/fuzz/*')
 CARGO := PYO3_PYTHON=$(abspath $(BIN))/python cargo
 
-.PHONY: demo test test-rdma test-gpu test-engines test-dist bench bench-master bench-rdma bench-ttft bench-hits \
-	bench-startup bench-disk bench-recovery soak simulate simulate-bugs fuzz engines lint wire dist install clean
+.PHONY: demo test test-rdma test-gpu test-engines test-newest-engines test-dist bench bench-master bench-rdma \
+	bench-ttft bench-hits bench-startup bench-disk bench-recovery soak simulate simulate-bugs fuzz engines lint wire \
+	dist install clean
 
 demo: install
 	$(BIN)/kvferry demo
@@ -57,12 +58,14 @@ NEWEST_VLLM := 0.36.0
 export KVFERRY_TEST_VLLM = $(NEWEST_VLLM)
 OLDER_VLLM ?= 0.32.0
 ISOLATED := tools/engines/isolated.sh
-test-engines: install engines
+test-engines: test-newest-engines $(OLDER_VLLM:%=test-older-vllm-%)
+
+test-newest-engines: install engines
 	$(ISOLATED) $(BIN)/pytest py/engine_tests $(ARGS)
-	for release in $(OLDER_VLLM); do \
-		KVFERRY_TEST_VLLM=$$release $(ISOLATED) $(BIN)/pytest py/engine_tests -m every_release $(ARGS) || \
-		test $$? = 5 || exit; \
-	done
+
+# pytest ends with 5 if ARGS leaves it no test.
+test-older-vllm-%: install engines
+	KVFERRY_TEST_VLLM=$* $(ISOLATED) $(BIN)/pytest py/engine_tests -m every_release $(ARGS) || test $$? = 5
 
 engines:
 	tools/engines/install.sh $(NEWEST_VLLM) $(OLDER_VLLM)

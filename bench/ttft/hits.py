@@ -20,8 +20,6 @@ if store.setup("127.0.0.1", "P2PHANDSHAKE", 2 << 30, 16 << 20, "tcp", "", sys.ar
     print("lending", flush=True)
     signal.pause()
 """
-# Triton's interpreter would add a third of a second to every step. vLLM then uses its model runner for CPUs.
-_NO_INTERPRETER = {"TRITON_INTERPRET": "0"}
 # Saves go on in the background, and no metric of their end is common to the connectors.
 _SAVE_SECONDS = 1.5
 
@@ -33,15 +31,13 @@ def measure(options: argparse.Namespace, folder: Path) -> dict[str, Any]:
         servers = {}
         if options.mooncake:
             program = options.mooncake / "mooncake/mooncake_master"
-            servers["Mooncake"] = _on_mooncake(
-                lab, program, lab.environment(options.mooncake) | _NO_INTERPRETER
-            )
-        drop_in = lab.environment("kvferry", "mooncake") | _NO_INTERPRETER
+            servers["Mooncake"] = _on_mooncake(lab, program, lab.environment(options.mooncake))
+        drop_in = lab.environment("kvferry", "mooncake")
         servers["kvferry, as mooncake"] = _on_mooncake(lab, command("mooncake_master"), drop_in)
         master = lab.master()
         lab.node(master, "2GiB")
         transfer = kvferry_config("kv_both", master=master.address)
-        servers["kvferry.vllm"] = lab.vllm(transfer, lab.environment("kvferry") | _NO_INTERPRETER)
+        servers["kvferry.vllm"] = lab.vllm(transfer, lab.environment("kvferry"))
         for server in servers.values():
             _miss_and_hit(server.ready("/health"), 257)
         # In turns, so that a noisy minute costs them all alike.

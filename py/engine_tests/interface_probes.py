@@ -143,12 +143,15 @@ def hashing_begins_with_the_first_call(model):
     return list(Worker().start())
 
 
-def tensor_digests():
+def tensor_digests(as_on_a_device):
     """Of tensors that all differ, most of them in a way that a sum or a sample would miss."""
     import torch
 
+    from kvferry.vllm import _tensors
     from kvferry.vllm._tensors import digest
 
+    if as_on_a_device:
+        _tensors._HOST = None
     base = torch.randn(3 << 20, generator=torch.Generator().manual_seed(0)).to(torch.bfloat16)
     variants = [
         base,

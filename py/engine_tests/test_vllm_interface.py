@@ -135,7 +135,8 @@ def test_servers_that_would_give_wrong_output_are_refused(probe, models):
         assert verdict(sleep) == "auto"
 
 
-def test_the_digest_of_a_tensor_covers_every_bit_and_its_place(probe):
-    digests, of_a_copy = probe("tensor_digests")
+@pytest.mark.parametrize("as_on_a_device", [False, True])
+def test_the_digest_of_a_tensor_covers_every_bit_and_its_place(probe, as_on_a_device):
+    digests, of_a_copy = probe("tensor_digests", as_on_a_device)
     assert len(set(digests)) == len(digests)
     assert of_a_copy == digests[0]

@@ -57,15 +57,11 @@ avx2_only() {
   grep -rlZE --include='*.py' "$asks" "$installed" | xargs -0 sed -Ei "s/$asks/False/g"
 }
 
-# On x86 vLLM wants triton-cpu, which no registry has. With TRITON_INTERPRET=1, Triton's interpreter runs the
-# kernels of the GPU's own model runner instead, with async scheduling as on a GPU. Without it, releases from
-# 0.34 on use the faster runner that they have for other processors.
+# On x86 vLLM wants triton-cpu, which no registry has. Triton's interpreter runs the same kernels, so vLLM is
+# told that it has Triton. It then uses the GPU's own model runner, and is allowed async scheduling as on a GPU.
 runners() {
-  sed -i 's/^if not HAS_TRITON:$/HAS_TRITON = os.environ.get("TRITON_INTERPRET") == "1"\n&/' \
-    "$installed/triton_utils/importing.py"
-  sed -Ei -e '/scheduler_config.async_scheduling = False/d' \
-    -e 's/cls.get_cpu_architecture\(\) == CpuArchEnum.X86 and not HAS_TRITON/False/' \
-    -e 's/(return not HAS_TRITON) and .*X86/\1/' "$installed/platforms/cpu.py"
+  sed -i 's/^if not HAS_TRITON:$/HAS_TRITON = True\n&/' "$installed/triton_utils/importing.py"
+  sed -i '/scheduler_config.async_scheduling = False/d' "$installed/platforms/cpu.py"
 }
 
 model() {

@@ -10,13 +10,15 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 #: The words that one kernel takes. Its keys and its products each take 16 MiB of the device while it runs.
 _CHUNK_WORDS = 1 << 20
+_HOST = "cpu"
 
 
 def digest(value: object) -> str:
     """Covers every byte of every tensor in nested lists, mappings and plain objects, and all other values.
 
-    Each chunk of 32-bit words is multiplied by two vectors of random 64-bit keys and summed (multilinear
-    hashing). Two different chunks then have the same pair of sums with a probability of at most 2^-64.
+    On the host that is SHA-256. On a device, each chunk of 32-bit words is multiplied by two vectors of
+    random 64-bit keys and summed (multilinear hashing). Two chunks that differ then have the same pair of
+    sums with a probability of at most 2^-64.
     """
     result = hashlib.sha256()
     sums: dict[Any, list[Any]] = {}
@@ -27,6 +29,9 @@ def digest(value: object) -> str:
                 result.update(f"{leaf!r},".encode())
                 continue
             result.update(f"{leaf.dtype}{tuple(leaf.shape)}{leaf.stride()},".encode())
+            if leaf.device.type == _HOST:
+                result.update(_words(leaf).numpy())
+                continue
             keys = keys_on(leaf.device)
             chunks = _words(leaf).split(_CHUNK_WORDS)
             sums.setdefault(leaf.device, []).extend((keys[:, : len(it)] * it).sum(1) for it in chunks)
