@@ -126,7 +126,7 @@ fn serve(mut arguments: Arguments) -> Result<()> {
         master.serve_pages(&network, bind, arguments.mooncake_metrics)
     });
     match &pages {
-        Some(Ok(pages)) => tracing::info!("pages at http://{}", Address::from(pages.address())),
+        Some(Ok(pages)) => tracing::info!("pages at {}", pages.url()),
         Some(Err(error)) if arguments.admin_port.is_some() => return Err(error.clone()),
         // Several masters may share a host.
         Some(Err(error)) => tracing::warn!("serving no pages: {error}; choose another --admin-port"),

@@ -9,6 +9,7 @@
 //! Below it, `eviction` adapts the order of victims, and `storage` has containers that never pause to grow.
 
 mod admin;
+mod authorisation;
 pub mod cli;
 mod directory;
 mod election;
@@ -44,8 +45,6 @@ use crate::events::Publisher;
 use crate::handle::DirectoryHandle;
 use crate::service::MasterService;
 
-/// What quotas and reports call the tenant with no name, as Mooncake does.
-const DEFAULT_TENANT: &str = "default";
 /// How long a stopping leader tries to resign. If that fails, the standbys wait for its lease to lapse.
 const RESIGN_TIMEOUT: Duration = Duration::from_secs(2);
 

@@ -17,6 +17,9 @@ pub struct Overview {
     /// The tenants with a quota and the 1,024 largest without one, in order of their names.
     #[serde(default)]
     pub tenants: Vec<TenantOverview>,
+    /// What became of the prompts, in order of tenant and model.
+    #[serde(default)]
+    pub prompts: Vec<PromptOverview>,
     /// Recent faults, the latest first.
     pub faults: Vec<Fault>,
 }
@@ -85,6 +88,57 @@ pub struct TenantOverview {
     pub quota_bytes: Option<u64>,
     /// `file` or `command`.
     pub quota_from: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct PromptOverview {
+    pub tenant: String,
+    /// With a model, the counts are the tokens that its engines have reported. With none, they are the blocks that other
+    /// clients have checked.
+    pub model: Option<String>,
+    #[serde(flatten)]
+    pub counts: PromptCounts,
+}
+
+/// Each token or block of a prompt is in exactly one of these.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct PromptCounts {
+    /// Loaded from the store.
+    pub served: u64,
+    /// Found in the engine's own cache.
+    pub in_engine: u64,
+    pub never_stored: u64,
+    /// Twice the memory would still have had these.
+    pub evicted_recently: u64,
+    pub evicted_earlier: u64,
+    /// Lost with a node.
+    pub lost: u64,
+    pub removed: u64,
+    /// Stored, but behind a block that was not.
+    pub after_gap: u64,
+    /// Stored, but computed because the store was slower or the load failed.
+    pub too_slow: u64,
+}
+
+impl PromptCounts {
+    /// Each count with its field's name.
+    pub fn named(&self) -> [(&'static str, u64); 9] {
+        [
+            ("served", self.served),
+            ("in_engine", self.in_engine),
+            ("never_stored", self.never_stored),
+            ("evicted_recently", self.evicted_recently),
+            ("evicted_earlier", self.evicted_earlier),
+            ("lost", self.lost),
+            ("removed", self.removed),
+            ("after_gap", self.after_gap),
+            ("too_slow", self.too_slow),
+        ]
+    }
+
+    pub fn total(&self) -> u64 {
+        self.named().iter().map(|(_, count)| count).sum()
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

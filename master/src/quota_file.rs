@@ -9,10 +9,8 @@ use std::time::Duration;
 use kvferry_config::read_text;
 use kvferry_memory::ByteSize;
 use kvferry_shard::block_on;
-use kvferry_wire::{Error, Result, limits};
+use kvferry_wire::{DEFAULT_TENANT, Error, Result, limits};
 use yaml_rust2::parser::{Event, Parser};
-
-use crate::DEFAULT_TENANT;
 
 /// The second version adds only a quota for a kind of disk that kvferry does not have.
 const VERSIONS: [&str; 2] = ["1", "2"];

@@ -13,6 +13,7 @@ use kvferry_wire::{
 use parking_lot::Mutex;
 
 use crate::Directory;
+use crate::authorisation::authorise;
 use crate::handle::DirectoryHandle;
 
 /// Long enough for a lost SYN to be sent again.
@@ -30,8 +31,11 @@ pub(crate) struct MasterService {
 impl Service for MasterService {
     const ROLE: Role = Role::Master;
 
-    async fn serve(&self, request: Message, connection: &mut Connection) -> Result<()> {
+    async fn serve(&self, mut request: Message, connection: &mut Connection) -> Result<()> {
         connection.discard(connection.unread_bytes()).await?;
+        if let Some(tenant) = connection.tenant() {
+            Box::pin(authorise(&self.handle, tenant, &mut request)).await?;
+        }
         let reply = match request {
             Message::CallBack(request) => Box::pin(self.call_back(request.node)).await?,
             request => self.handle.ask(request).await?,

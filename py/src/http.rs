@@ -86,6 +86,12 @@ impl Exchange {
     }
 }
 
+/// The folder with this process's certificates, if it uses TLS.
+#[pyfunction]
+pub(crate) fn tls_folder() -> PyResult<Option<std::path::PathBuf>> {
+    kvferry_tls::folder_from_variable(kvferry_tls::VARIABLE).or_raise()
+}
+
 /// Returns the `Authorization` header that answers a challenge, or `None` if the challenge is not kvferry's.
 #[pyfunction]
 pub(crate) fn answer_challenge(token: &str, method: &str, target: &str, challenge: &str) -> Option<String> {

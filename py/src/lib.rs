@@ -39,7 +39,7 @@ mod _native {
         engine::Engine,
         etcd::Etcd,
         handoff::{Claim, Handoffs},
-        http::{Exchange, HttpServer, answer_challenge},
+        http::{Exchange, HttpServer, answer_challenge, tls_folder},
         operation::{Inbox, Operation, Pending},
         store::{Client, Location, Master, Node},
         warnings::warn,

@@ -135,6 +135,12 @@ impl Location {
         self.0.names().collect()
     }
 
+    /// Whether each of those has the value only on its disk.
+    #[getter]
+    fn on_disk(&self) -> Vec<bool> {
+        self.0.on_disk().collect()
+    }
+
     fn __repr__(&self) -> String {
         format!("Location(size={}, nodes={:?})", self.size(), self.nodes())
     }
@@ -293,6 +299,32 @@ impl Client {
 
     fn remove_matching(&self, pattern: String, force: bool) -> Operation {
         Operation::plain(self.inner.remove_matching(pattern, force))
+    }
+
+    fn begin_reporting_prompts(&self) {
+        self.inner.begin_reporting_prompts();
+    }
+
+    /// `tokens` are those in the engine's own cache, those served, those that were too slow to come, and those missed.
+    fn report_prompt(
+        &self,
+        model: String,
+        tokens: [u32; 4],
+        keys: &Bound<'_, PyAny>,
+        block_tokens: u32,
+    ) -> PyResult<Operation> {
+        let ([in_engine, served, too_slow, missed], keys) = (tokens, to_keys(keys)?);
+        let prompt = kvferry_wire::Prompt {
+            prefix: Vec::new(),
+            model,
+            in_engine,
+            served,
+            too_slow,
+            missed,
+            keys,
+            block_tokens,
+        };
+        Ok(Operation::plain(self.inner.report_prompt(prompt)))
     }
 
     fn nodes(&self) -> Operation {

@@ -56,6 +56,13 @@ def test_the_page_follows_the_store_and_says_when_it_cannot(processes, browser):
     eventually(lambda: f"node {lost.address} was expelled" in text(browser, "faults"))
     tiles = [text(browser, name) for name in ("serving", "used", "keys", "checks", "gets")]
     assert tiles == ["1 of 1", "1 MiB of 64 MiB", "1", "25%", "100%"]
+    assert [text(browser, name) for name in ("served-title", "served")] == ["Prompt blocks served", "25%"]
+    assert text(browser, "prompts") == "default not reported 4 blocks 25% 0% 75% 0% 0% 0% 0% 0%"
+    with kvferry.Store(master.address) as store:
+        store._client.report_prompt(MARKUP, [10, 60, 20, 10], [], 16).wait(20)
+    eventually(lambda: text(browser, "served") == "60%")
+    assert text(browser, "served-title") == "Prompt tokens served"
+    assert text(browser, "prompts").startswith(f"default {MARKUP} 100 tokens 60% 10% 10% 0% 0% 0% 0% 20%")
     assert text(browser, "nodes").startswith(f"{node.address} serving")
     assert "L" in browser.find_element("css selector", "#throughput .first").get_attribute("d")
     assert browser.get_log("browser") == []

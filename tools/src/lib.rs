@@ -3,9 +3,12 @@
 //! Each subcommand is a module that only puts the other crates together.
 
 mod config;
+mod connect;
 mod demo;
 mod doctor;
+mod keys;
 mod node;
+mod remove;
 mod status;
 mod tenants;
 mod token;
@@ -33,9 +36,17 @@ enum Command {
     /// Lends this host's memory to a store, until SIGTERM or Ctrl-C
     #[command(after_help = "Example:\n  kvferry node --master cache-master:50051 --lend 64GiB")]
     Node(node::Arguments),
-    /// Shows a store's nodes, use, hit rate and recent faults
+    /// Shows a store's nodes and use, how much of the prompts it serves, and recent faults
     #[command(after_help = "Example:\n  kvferry status --master cache-master")]
-    Status(status::Arguments),
+    Status(connect::Target),
+    /// Lists a tenant's keys
+    #[command(
+        after_help = "Example:\n  kvferry keys --master cache-master --tenant team-a --match llama --limit 20"
+    )]
+    Keys(keys::Arguments),
+    /// Removes keys, so that no client can read them again
+    #[command(after_help = "Example:\n  kvferry remove --master cache-master --tenant team-a --match llama")]
+    Remove(remove::Arguments),
     /// Lists each tenant's use of memory and its quota, or changes a quota
     #[command(
         after_help = "Examples:\n  kvferry tenants --master cache-master\n  kvferry tenants set team-a 200GiB --master cache-master"
@@ -49,7 +60,7 @@ enum Command {
     Config(config::Arguments),
     /// Prints the cluster token, which is created if there is none, or saves another host's
     #[command(
-        after_help = "Examples:\n  kvferry token\n  ssh cache-master kvferry token | kvferry token --set"
+        after_help = "Examples:\n  kvferry token\n  ssh cache-master kvferry token | kvferry token --set\n  kvferry token --tenant team-a"
     )]
     Token(token::Arguments),
     /// The doctor's check of one GPU
@@ -75,7 +86,15 @@ fn run(words: impl IntoIterator<Item = OsString>, launcher: &[OsString]) -> anyh
         }
         Command::Status(arguments) => {
             log::init(Level::ERROR);
-            status::run(arguments)
+            status::run(&arguments)
+        }
+        Command::Keys(arguments) => {
+            log::init(Level::ERROR);
+            keys::run(arguments)
+        }
+        Command::Remove(arguments) => {
+            log::init(Level::ERROR);
+            remove::run(arguments)
         }
         Command::Tenants(arguments) => {
             log::init(Level::ERROR);

@@ -30,6 +30,9 @@ pub(crate) struct Arguments {
     /// The most that it may hold [default: half of what is free there]
     #[arg(long, requires = "disk")]
     disk_size: Option<ByteSize>,
+    /// A file on tmpfs or hugetlbfs for the memory; the next node with it takes over the values, even after a crash
+    #[arg(long)]
+    pool_file: Option<PathBuf>,
     /// Where clients find this node [default: this host's address on its route to the master]
     #[arg(long)]
     host: Option<String>,
@@ -77,14 +80,19 @@ pub(crate) fn run(arguments: Arguments) -> anyhow::Result<()> {
     raise_descriptor_limit();
     let mut network = Host::start(&shards)?.network(&arguments.choice)?;
     exit_on_panic();
+    network.is_dedicated = true;
     network.listening.bind = arguments.bind.or(network.listening.bind.take());
     network.listening.ports = arguments.ports.or(network.listening.ports);
     let disk =
         arguments.disk.map(|folder| DiskConfig { folder, bytes: arguments.disk_size.map(|size| size.0) });
-    let node = Node::start_on(&network, config, disk.map_or(Storage::Memory, Storage::WithDisk))?;
+    let mut storage = disk.map_or(Storage::Memory, Storage::WithDisk);
+    if let Some(path) = arguments.pool_file {
+        storage = Storage::InFile(path, storage.into());
+    }
+    let node = Node::start_on(&network, config, storage)?;
     let serve = |port| serve_metrics((node.bound().ip(), port).into(), network.meters.clone());
     let pages = arguments.admin_port.map(serve).transpose()?;
-    pages.iter().for_each(|pages| tracing::info!("pages at http://{}", Address::from(pages.address())));
+    pages.iter().for_each(|pages| tracing::info!("pages at {}", pages.url()));
     if termination.wait() == Stop::Politely {
         node.drain_unless(arguments.drain_timeout, || termination.is_pending());
     }

@@ -10,13 +10,16 @@ pub(crate) struct Arguments {
     /// Read the cluster's token from standard input, and save it as this user's
     #[arg(long)]
     set: bool,
+    /// Print the token that opens only this tenant's keys
+    #[arg(long, conflicts_with = "set")]
+    tenant: Option<String>,
 }
 
 pub(crate) fn run(arguments: &Arguments) -> Result<()> {
-    if arguments.set { save() } else { print() }
+    if arguments.set { save() } else { print(arguments.tenant.as_deref()) }
 }
 
-fn print() -> Result<()> {
+fn print(tenant: Option<&str>) -> Result<()> {
     let missing = TokenFile::of_user().filter(|file| !file.path().exists());
     let admission = Admission::from_env()?;
     if let Some(file) = missing.filter(|file| file.path().exists()) {
@@ -25,8 +28,12 @@ fn print() -> Result<()> {
             file.path().display()
         );
     }
+    let derived = admission.token().zip(tenant).map(|(token, name)| token.for_tenant(name)).transpose()?;
     let value = match &admission {
-        Admission::Token(token) => token.secret(),
+        Admission::Token(token) => derived.as_ref().unwrap_or(token).secret(),
+        Admission::Open if tenant.is_some() => {
+            bail!("a tenant's token is made from the cluster token, and {admission}")
+        }
         // What is printed is always the value of `KVFERRY_TOKEN` with which another process can join this one.
         Admission::Open => Admission::NO_TOKEN,
         Admission::LoopbackOnly(_) => {

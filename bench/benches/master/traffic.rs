@@ -60,12 +60,12 @@ impl LookupFrame {
 
 /// What a scheduler asks: whether keys are there, with a lease.
 pub fn exists(keys: Keys) -> Lookup {
-    Lookup { keys, intent: Intent::Lease, locate: false }
+    Lookup::new(keys, Intent::Lease, false)
 }
 
 /// What a get asks: where keys are.
 pub fn locate(keys: Keys) -> Lookup {
-    Lookup { keys, intent: Intent::Use, locate: true }
+    Lookup::new(keys, Intent::Use, true)
 }
 
 pub fn claim(keys: Keys, size: u64) -> Claim {

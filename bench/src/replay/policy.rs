@@ -70,10 +70,9 @@ impl PolicyAlone {
 
 impl Cache for PolicyAlone {
     fn request(&mut self, blocks: &[u32]) -> Result<usize> {
-        let Statuses { statuses } =
-            self.ask(Lookup { keys: keys(blocks), intent: Intent::Use, locate: false })?;
+        let Statuses { statuses } = self.ask(Lookup::new(keys(blocks), Intent::Use, false))?;
         let hits = statuses.iter().take_while(|status| **status == Status::Ok).count();
-        self.ask::<Placements>(Lookup { keys: keys(&blocks[..hits]), intent: Intent::Use, locate: true })?;
+        self.ask::<Placements>(Lookup::new(keys(&blocks[..hits]), Intent::Use, true))?;
         self.put(keys(&blocks[hits..]), BLOCK_BYTES).map(|()| hits)
     }
 }

@@ -10,12 +10,14 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Method, header};
 use hyper_util::rt::{TokioIo, TokioTimer};
-use kvferry_shard::CloseOnFork;
-use tokio::io::{AsyncWriteExt, copy, sink};
+use kvferry_shard::{CloseOnFork, warn_throttled};
+use kvferry_tls::{Certificates, explain};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, copy, sink};
 use tokio::net::TcpStream;
 use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
+use tokio_rustls::TlsAcceptor;
 
 use crate::{Options, Request, Response};
 
@@ -27,6 +29,7 @@ const LINGER: Duration = Duration::from_secs(1);
 /// What the connections of one server share.
 pub(crate) struct Service {
     pub(crate) options: Options,
+    certificates: Option<Arc<Certificates>>,
     handler: Box<dyn Fn(Request) -> Response + Send + Sync>,
     /// Limits the running handlers, which outlive their connections if those are closed.
     permits: Arc<Semaphore>,
@@ -35,15 +38,46 @@ pub(crate) struct Service {
 impl Service {
     pub(crate) fn new(
         options: Options,
+        certificates: Option<Arc<Certificates>>,
         handler: impl Fn(Request) -> Response + Send + Sync + 'static,
     ) -> Arc<Self> {
         let permits = Arc::new(Semaphore::new(options.max_connections));
-        Arc::new(Self { options, handler: Box::new(handler), permits })
+        Arc::new(Self { options, certificates, handler: Box::new(handler), permits })
     }
 
     pub(crate) async fn serve(self: Arc<Self>, mut stream: CloseOnFork<TcpStream>) {
-        let respond = |request| async {
-            let response = self.respond(request).await.unwrap_or_else(|refusal| refusal);
+        match &self.certificates {
+            None => self.serve_http(&mut *stream, true).await,
+            Some(certificates) => self.serve_https(&mut stream, certificates).await,
+        }
+        _ = timeout(LINGER, copy(&mut *stream, &mut sink())).await;
+    }
+
+    async fn serve_https(self: &Arc<Self>, stream: &mut TcpStream, certificates: &Certificates) {
+        match timeout(self.options.timeout, TlsAcceptor::from(certificates.for_pages()).accept(stream)).await
+        {
+            Ok(Ok(stream)) => {
+                let is_trusted = stream.get_ref().1.peer_certificates().is_some();
+                self.serve_http(stream, is_trusted).await
+            }
+            Ok(Err(cause)) => {
+                let why = cause.get_ref().and_then(|inner| explain(inner.downcast_ref()?));
+                let why = why.unwrap_or_else(|| format!("{cause}; its pages are at https://"));
+                warn_throttled!("the HTTP server drops a client: {why}");
+            }
+            Err(_) => {}
+        }
+    }
+
+    /// A client that is not trusted gets only what a probe asks for.
+    async fn serve_http(self: &Arc<Self>, mut stream: impl AsyncRead + AsyncWrite + Unpin, is_trusted: bool) {
+        let respond = |request: hyper::Request<Incoming>| async move {
+            let response = match is_trusted || request.uri().path() == "/health" {
+                true => self.respond(request).await.unwrap_or_else(|refusal| refusal),
+                false => {
+                    Response::text(403, "this needs a client certificate: curl --cert tls.crt --key tls.key")
+                }
+            };
             Ok::<_, Infallible>(response.into_http())
         };
         // An error is the client's doing, and hyper has told it so if it could.
@@ -54,10 +88,9 @@ impl Service {
             .keep_alive(!self.options.is_read_only())
             .half_close(true)
             .title_case_headers(true)
-            .serve_connection(TokioIo::new(&mut *stream), service_fn(respond))
+            .serve_connection(TokioIo::new(&mut stream), service_fn(respond))
             .await;
         _ = stream.shutdown().await;
-        _ = timeout(LINGER, copy(&mut *stream, &mut sink())).await;
     }
 
     /// The error is the response to a request that the handler has not answered.

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use futures_lite::future::or;
 use kvferry_rpc::Address;
 use kvferry_shard::{CloseOnFork, Process, block_signals, warn_throttled};
+use kvferry_tls::Certificates;
 use kvferry_wire::{Error, ErrorKind, Result};
 use socket2::{Domain, Socket, Type};
 use tokio::net::TcpListener;
@@ -29,12 +30,13 @@ const BACKLOG: i32 = 1024;
 /// Serves until it is dropped. Dropping it closes every socket, and does not wait for running handlers.
 pub struct HttpServer {
     address: SocketAddr,
+    is_encrypted: bool,
     running: Option<(oneshot::Sender<()>, JoinHandle<()>)>,
     process: Process,
 }
 
 impl HttpServer {
-    /// The handler may block, because each call of it has a thread.
+    /// The handler may block, because each call of it has a thread. If the process has certificates, it serves HTTPS.
     pub fn start(
         address: SocketAddr,
         options: Options,
@@ -45,6 +47,8 @@ impl HttpServer {
             let kind = if is_taken { ErrorKind::AddressInUse } else { ErrorKind::System };
             Error::new(kind, format!("cannot serve pages on {}: {cause}", Address::from(address)))
         };
+        let certificates = Certificates::from_env()?;
+        let is_encrypted = certificates.is_some();
         let listener = listen(address, options.timeout).map_err(failure)?;
         let address = listener.local_addr().map_err(failure)?;
         options.auth.iter().try_for_each(|auth| auth.check_listener(address))?;
@@ -63,15 +67,24 @@ impl HttpServer {
             block_signals();
             runtime.block_on(or(
                 async { drop(stopped.await) },
-                accept_all(listener, Service::new(options, handler)),
+                accept_all(listener, Service::new(options, certificates, handler)),
             ));
             runtime.shutdown_background();
         });
-        Ok(Self { address, running: Some((stop, thread.map_err(failure)?)), process: Process::current() })
+        Ok(Self {
+            address,
+            is_encrypted,
+            running: Some((stop, thread.map_err(failure)?)),
+            process: Process::current(),
+        })
     }
 
     pub fn address(&self) -> SocketAddr {
         self.address
+    }
+
+    pub fn url(&self) -> String {
+        format!("{}://{}", if self.is_encrypted { "https" } else { "http" }, Address::from(self.address))
     }
 }
 

@@ -214,7 +214,7 @@ impl<'a> Get<'a> {
     /// Asks one holder for each key. Leaves the searches that go on. False if every holder was busy.
     async fn read(&mut self, searches: &mut Vec<Search>) -> Result<bool> {
         let (mut step, sick) = (Step::new(Values::to_read), self.session.sick_nodes());
-        for Search { key, location: Location { value, holders }, .. } in &mut *searches {
+        for Search { key, location: Location { value, holders, .. }, .. } in &mut *searches {
             if let Some(healthy @ 1..) = holders.iter().position(|node| !sick.contains(&node.id)) {
                 holders[..=healthy].rotate_right(1);
             }

@@ -18,7 +18,8 @@ mod transfer;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::Duration;
 
 pub use fetch::Fetched;
@@ -28,8 +29,9 @@ use kvferry_memory::{Buffers, Region};
 use kvferry_rpc::{Call, MasterAddress, Masters, Operation, Peer, Peers, Priority, RequestOptions, Scope};
 use kvferry_shard::{HostId, Readable, Writable, now};
 use kvferry_wire::{
-    Body, Done, Inspect, Intent, Keys, ListNodes, Lookup, NodeId, NodeInfo, Nodes, Remove, RemoveAll,
-    RemoveMatching, Reply, Report, Result, Role, SetQuota, limits,
+    Body, DEFAULT_TENANT, Done, Error, ErrorKind, Inspect, Intent, KeyList, Keys, ListKeys, ListNodes,
+    Lookup, NodeId, NodeInfo, Nodes, Prompt, Remove, RemoveAll, RemoveMatching, Reply, Report, Result, Role,
+    SetQuota, limits,
 };
 pub use lookup::Location;
 use parking_lot::{Mutex, RwLock};
@@ -45,7 +47,7 @@ pub type Outcomes<T> = Vec<Result<T>>;
 #[derive(Clone, Debug)]
 pub struct ClientConfig {
     pub master: MasterAddress,
-    /// Tenants share the pool and see only their own keys.
+    /// Tenants share the pool and see only their own keys. If it is empty, a tenant's token gives the name.
     pub tenant: String,
     /// How long the start waits for the master.
     pub connect_timeout: Duration,
@@ -73,6 +75,7 @@ struct Session {
     host: HostId,
     /// How many claims it has sent.
     claims: AtomicU32,
+    reports_prompts: AtomicBool,
     dataplane: Dataplane,
     meters: ClientMeters,
 }
@@ -90,7 +93,7 @@ impl Client {
 
     /// Does not wait for the master.
     pub fn new(network: &Stack, config: ClientConfig) -> Result<Self> {
-        let prefix = kvferry_wire::tenant_prefix(&config.tenant)?;
+        let prefix = kvferry_wire::tenant_prefix(tenant_for(&config.tenant, network.admission.tenant())?)?;
         let scope = Scope::new("store", network.shards.clone());
         Ok(Self(Arc::new(Session {
             prefix,
@@ -100,6 +103,7 @@ impl Client {
             aborts: Mutex::default(),
             host: HostId::current(),
             claims: AtomicU32::default(),
+            reports_prompts: AtomicBool::default(),
             dataplane: Dataplane::new(network, &scope, ["client"; 2]),
             meters: ClientMeters::new(&network.meters),
             scope,
@@ -170,7 +174,8 @@ impl Client {
 
     pub fn exists(&self, keys: Keys, intent: Intent) -> Operation<Outcomes<bool>> {
         self.operation(async move |session, call| {
-            let request = |keys| Lookup { keys, intent, locate: false }.into();
+            let is_reported = session.reports_prompts.load(Relaxed);
+            let request = |keys| Lookup { keys, intent, locate: false, is_reported }.into();
             let (started, outcomes) = (now(), lookup::ask_about(&session, &call, &keys, request).await);
             session.meters.lookup.note(started, keys.len(), &outcomes, |_, found| (*found, 0));
             outcomes
@@ -210,6 +215,30 @@ impl Client {
             limits::within(pattern.len() as u64, limits::PATTERN_BYTES, "bytes in a pattern")?;
             let request = RemoveMatching { prefix: session.prefix.clone(), pattern, force };
             Ok(session.ask_master::<Done>(&call, request).await?.count)
+        })
+    }
+
+    /// Lists some of this tenant's keys in which a regular expression occurs, or of all if that is empty. The first
+    /// cursor is zero, and so is the one after the last. Keys that come or go between two calls may be missed.
+    pub fn list_keys(&self, pattern: String, cursor: u32) -> Operation<KeyList> {
+        self.operation(async move |session, call| {
+            limits::within(pattern.len() as u64, limits::PATTERN_BYTES, "bytes in a pattern")?;
+            session.ask_master(&call, ListKeys { prefix: session.prefix.clone(), pattern, cursor }).await
+        })
+    }
+
+    /// Says that this client calls [`report_prompt`](Self::report_prompt), so its checks are not counted as prompts.
+    pub fn begin_reporting_prompts(&self) {
+        self.0.reports_prompts.store(true, Relaxed);
+    }
+
+    /// Tells the master what became of a prompt. The tenant's prefix is added here, also to the keys.
+    pub fn report_prompt(&self, prompt: Prompt) -> Operation<()> {
+        self.operation(async move |session, call| {
+            let batch = batch::Batch::<()>::new(&session, &prompt.keys)?;
+            let (prefix, keys) = (session.prefix.clone(), batch.qualified(&batch.open()));
+            drop(batch);
+            session.ask_master::<Done>(&call, Prompt { prefix, keys, ..prompt }).await.map(drop)
         })
     }
 
@@ -271,6 +300,20 @@ impl Client {
     }
 }
 
+/// The tenant of a client that was configured with one name and has the token of another, or the cluster's.
+fn tenant_for<'a>(configured: &'a str, of_token: Option<&'a str>) -> Result<&'a str> {
+    match of_token {
+        Some(name) if configured.is_empty() && name != DEFAULT_TENANT => Ok(name),
+        Some(name) if !configured.is_empty() && name != configured => {
+            let message = format!(
+                "the token opens only the keys of the tenant {name:?}, and not those of {configured:?}"
+            );
+            Err(Error::new(ErrorKind::Denied, message))
+        }
+        _ => Ok(configured),
+    }
+}
+
 impl Drop for Client {
     fn drop(&mut self) {
         self.close();
@@ -280,7 +323,11 @@ impl Drop for Client {
 impl Session {
     async fn ask_master<R: Reply>(&self, call: &Call, request: impl Body) -> Result<R> {
         // A lookup must not wait behind claims and removals, which the master may hold.
-        let priority = if request.name() == "Lookup" { Priority::Load } else { Priority::Control };
+        let priority = match request.name() {
+            "Lookup" => Priority::Load,
+            "Prompt" => Priority::Background,
+            _ => Priority::Control,
+        };
         self.masters.ask(call, RequestOptions { priority, ..self.masters.patiently() }, request).await
     }
 

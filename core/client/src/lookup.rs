@@ -20,6 +20,8 @@ const LEASED: &str = "a reader has a lease on the key; wait, or use force";
 pub struct Location {
     pub(crate) value: Value,
     pub(crate) holders: SmallVec<[Arc<NodeInfo>; 2]>,
+    /// Bit n is set if the nth holder, in the master's order, has the value only on its disk.
+    on_disk: u16,
 }
 
 impl Location {
@@ -32,6 +34,11 @@ impl Location {
         self.holders.iter().map(|node| node.address.as_str())
     }
 
+    /// Whether each of those has it only on its disk.
+    pub fn on_disk(&self) -> impl Iterator<Item = bool> {
+        (0..self.holders.len()).map(|holder| self.on_disk >> holder & 1 == 1)
+    }
+
     /// The name that each of those was given, or else its address.
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.holders.iter().map(|node| if node.name.is_empty() { &*node.address } else { &*node.name })
@@ -42,10 +49,15 @@ impl Location {
 pub(crate) fn locations(mut reply: Placements, asked: usize) -> Result<Vec<(Status, Location)>> {
     check_answers(asked, reply.placements.len())?;
     let nodes: Vec<_> = reply.nodes.drain(..).map(Arc::new).collect();
+    let (mut position, mut on_disks) = (0, reply.on_disk.iter().peekable());
     let locate = |(&Placement { status, value, .. }, indexes): (&Placement, &[u32])| {
-        let mut holders = SmallVec::new();
-        indexes.iter().for_each(|index| holders.push(nodes[*index as usize].clone()));
-        (status, Location { value, holders })
+        let (mut holders, mut on_disk) = (SmallVec::new(), 0);
+        for index in indexes {
+            on_disk |= u16::from(on_disks.next_if_eq(&&position).is_some()) << holders.len();
+            holders.push(nodes[*index as usize].clone());
+            position += 1;
+        }
+        (status, Location { value, holders, on_disk })
     };
     Ok(reply.iter().map(locate).collect())
 }
@@ -60,7 +72,7 @@ pub(crate) async fn locate(
     if asked == 0 {
         return Ok(Vec::new());
     }
-    let reply = session.ask_master(call, Lookup { keys, intent, locate: true }).await?;
+    let reply = session.ask_master(call, Lookup::new(keys, intent, true)).await?;
     let found = locations(reply, asked)?.into_iter();
     Ok(found.map(|(status, location)| (status == Status::Ok).then_some(location)).collect())
 }

@@ -226,7 +226,7 @@ impl Put<'_> {
     async fn write(&mut self, claims: &[(usize, Location)], has_choice: bool) -> Result<Vec<u16>> {
         let mut step =
             Step::new(|node| Values::to_write(node, self.options.pin, self.options.replicas as u8));
-        for (key, Location { value, holders }) in claims {
+        for (key, Location { value, holders, .. }) in claims {
             let span = Span { offset: 0, length: value.size, local: self.starts[*key] };
             holders
                 .iter()

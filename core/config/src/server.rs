@@ -67,7 +67,11 @@ impl Server {
     pub(crate) fn etcd(text: &str) -> Result<Self> {
         let server = Self::parse(&text.replace("http://", ""))?.or_scheme(Scheme::Etcd);
         check_election(server.members.len(), &server.path)?;
-        let refusal = || Error::invalid(format!("{text:?} is no plain etcd; use host:port,host:port"));
+        let refusal = || {
+            Error::invalid(format!(
+                "{text:?} is no plain etcd; use host:port,host:port, and KVFERRY_ETCD_TLS_DIR for TLS"
+            ))
+        };
         Some(server).filter(|server| server.scheme == Some(Scheme::Etcd)).ok_or_else(refusal)
     }
 

@@ -25,6 +25,7 @@ table![
         .keys(&["global_segment_size"]),
     DISK = Setting::new("disk", Node, Kind::Path),
     DISK_SIZE = Setting::new("disk_size", Node, Kind::Size).otherwise("half of what is free there"),
+    POOL_FILE = Setting::new("pool_file", Node, Kind::Path),
     HOST = Setting::new("host", Node, Kind::Address)
         .variables(&["KVFERRY_HOST", "MOONCAKE_LOCAL_HOSTNAME"])
         .keys(&["local_hostname"])
@@ -84,6 +85,10 @@ table![
     TOKEN = Setting::new("token", Process, Kind::Token).otherwise("the one in token_file"),
     TOKEN_FILE = Setting::new("token_file", Process, Kind::Path)
         .otherwise("~/.config/kvferry/token, which is created if it is missing"),
+    TLS_DIR = Setting::new("tls_dir", Process, Kind::Path).otherwise("none, so nothing is encrypted"),
+    ETCD_TLS_DIR = Setting::new("etcd_tls_dir", Process, Kind::Path),
+    ETCD_USER = Setting::new("etcd_user", Process, Kind::Text),
+    ETCD_PASSWORD = Setting::new("etcd_password", Process, Kind::Password),
     LOG = Setting::new("log", Process, Kind::OneOf(&["off", "error", "warn", "info", "debug", "trace"]))
         .otherwise("info for servers and the choice of RDMA rails, else warn"),
     METRICS = Setting::new("metrics", Process, Kind::Text),

@@ -21,6 +21,7 @@ pub(crate) enum Kind {
     /// It may start with `~` or `~user`.
     Path,
     Token,
+    Password,
     OneOf(&'static [&'static str]),
     Transport,
     /// Mooncake has many, and all but two mean `auto` here.
@@ -87,6 +88,7 @@ impl Kind {
         Ok(Some(match self {
             Self::Text => Value::Text(text.to_owned()),
             Self::Path => Value::Text(expand_home(text.as_ref())?.to_string_lossy().into_owned()),
+            Self::Password => Value::Secret(text.to_owned()),
             Self::Token if Admission::means_no_token(text) => Value::Text(lower),
             Self::Token => Value::Secret(Token::parse(text.as_bytes())?.secret().to_owned()),
             Self::OneOf(names) if names.contains(&lower.as_str()) => Value::Text(lower),

@@ -3,6 +3,7 @@
 //! - [`Buffers`] are a caller's, lent for one call. They are a list of pieces, or blocks of a [`PagedMemory`].
 //! - [`Regions`] are a program's, registered so that peers can address them.
 //! - A [`Pool`] is a node's own, cut into values by an [`Allocator`]. A client on its host has a [`PoolView`].
+//!   A pool in a named file outlasts its process, and a [`PoolIndex`] then says what it holds.
 //!
 //! Each hands out pieces that borrow from a guard, so memory cannot be released or reused while a
 //! transfer still has a piece of it.
@@ -24,8 +25,10 @@ mod host_copy;
 mod layout;
 mod locate;
 mod mapping;
+mod memfd;
 mod packing_buffer;
 mod paged_memory;
+mod piece_io;
 mod pipeline;
 mod pool;
 mod pool_file;
@@ -55,8 +58,10 @@ pub use locate::{Place, PointerCache, is_on_host};
 pub use mapping::Mapping;
 pub use packing_buffer::PackingBuffer;
 pub use paged_memory::PagedMemory;
+pub use piece_io::{PieceReader, PieceWriter};
 pub use pipeline::Pipeline;
 pub use pool::{Allocation, Pool};
+pub use pool_file::{Inherited, PoolIndex, Record, WriteLock};
 pub use pool_lock::is_locking_pools;
 pub use pool_view::PoolView;
 pub use ranges::joined;

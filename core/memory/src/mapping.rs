@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::path::Path;
 use std::ptr;
+use std::sync::atomic::AtomicU64;
 
 use kvferry_shard::{Piece, Process};
 use kvferry_wire::limits::MIB;
@@ -36,7 +37,7 @@ impl Mapping {
 
     /// Committed memory of the kind that a client maps from a node, for finding out whether a driver can lock that.
     pub fn like_pool(length: u64) -> Result<Self> {
-        let mapping = Self::of_file(crate::pool_file::PoolFile::new(length)?.as_fd(), length)?;
+        let mapping = Self::of_file(crate::memfd::Memfd::new(length)?.as_fd(), length)?;
         mapping.commit(0..length);
         Ok(mapping)
     }
@@ -53,13 +54,26 @@ impl Mapping {
         Ok(())
     }
 
-    /// All of a file in memory, which must not be able to shrink.
+    /// All of a file in memory, which must never shrink.
     pub(crate) fn of_file(file: BorrowedFd<'_>, length: u64) -> Result<Self> {
+        Self::of_file_with(file, length, MapFlags::empty())
+    }
+
+    /// The same for a file of which little is used. On hugetlbfs no pages are reserved, so allocate each before its use.
+    pub(crate) fn of_sparse_file(file: BorrowedFd<'_>, length: u64) -> Result<Self> {
+        Self::of_file_with(file, length, MapFlags::NORESERVE)
+    }
+
+    fn of_file_with(file: BorrowedFd<'_>, length: u64, flags: MapFlags) -> Result<Self> {
         // A huge page of the file can be mapped as one only at an address that is aligned alike.
-        let mut mapping = Self::reserve(length.saturating_add(HUGE_PAGE_BYTES), ProtFlags::empty())?;
-        mapping.address = mapping.address.next_multiple_of(HUGE_PAGE_BYTES);
+        let page_bytes =
+            rustix::fs::fstat(file).map_err(|cause| unmappable(length, cause))?.st_blksize as u64;
+        let alignment = page_bytes.max(HUGE_PAGE_BYTES);
+        let mut mapping = Self::reserve(length.saturating_add(alignment), ProtFlags::empty())?;
+        mapping.address = mapping.address.next_multiple_of(alignment);
         (mapping.length, mapping.is_shared) = (length, true);
-        let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);
+        let (access, flags) =
+            (ProtFlags::READ | ProtFlags::WRITE, flags | MapFlags::SHARED | MapFlags::FIXED);
         // SAFETY: it replaces a part of the address space that was just reserved.
         unsafe { mmap(mapping.pointer(0), length as usize, access, flags, file, 0) }
             .map_err(|cause| unmappable(length, cause))?;
@@ -99,6 +113,14 @@ impl Mapping {
         assert!(!self.is_shared, "another process could change the slice");
         // SAFETY: the bytes are mapped and initialised, and every piece borrows from `self`.
         unsafe { std::slice::from_raw_parts_mut(self.pointer(0).cast(), self.length as usize) }
+    }
+
+    /// Words of a file's mapping, counted from its start. Other processes may use them at the same time.
+    pub(crate) fn words(&self, range: Range<usize>) -> &[AtomicU64] {
+        assert!(self.is_shared && self.process.is_current());
+        assert!(range.start <= range.end && range.end as u64 <= self.length / 8);
+        // SAFETY: the words are mapped and aligned while `self` is borrowed, and a shared mapping gives no other slices.
+        unsafe { std::slice::from_raw_parts(self.pointer(8 * range.start as u64).cast(), range.len()) }
     }
 
     pub(crate) fn piece<Access>(&self, offset: u64, length: u64) -> Piece<'_, Access> {

@@ -7,13 +7,13 @@ use std::sync::{Arc, OnceLock};
 
 use kvferry_shard::{Cursor, Piece, Sink, Source};
 use kvferry_wire::limits::KIB;
-use kvferry_wire::{Error, Range, Result};
+use kvferry_wire::{Error, ErrorKind, Range, Result};
 use rustix::fs::{self, SealFlags};
 
 use crate::gather::{TURN_BYTES, copy_in_turns, copy_one_turn};
 use crate::mapping::{HUGE_PAGE_BYTES, Mapping};
 use crate::pool_lock::PoolLock;
-use crate::{DeviceAccess, Ordinal, Pipeline, Window, streaming};
+use crate::{DeviceAccess, Ordinal, Pipeline, Window, WriteLock, pool_file, streaming};
 
 /// Fewer bytes are left in the CPU's caches, where their reader finds them.
 const LEAST_BULK_BYTES: u64 = 256 * KIB;
@@ -21,6 +21,8 @@ const LEAST_BULK_BYTES: u64 = 256 * KIB;
 /// The client may touch only the extents that the node holds for it.
 pub struct PoolView {
     mapping: Arc<Mapping>,
+    /// Whether it is a pool file, which another process may take over at any time.
+    is_named: bool,
     /// The most that the node has said is committed.
     committed_bytes: AtomicU64,
     lock: OnceLock<PoolLock>,
@@ -33,19 +35,45 @@ impl PoolView {
     pub const TURN_BYTES: u64 = TURN_BYTES;
 
     pub fn new(file: BorrowedFd<'_>) -> Result<Self> {
-        // Touching what was cut off a file would kill this process.
-        if !fs::fcntl_get_seals(file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK)) {
-            return Err(Error::protocol("what it shared is not a sealed memfd"));
+        // Touching what was cut off a file would kill this process. No node ever shortens a pool file.
+        let is_named = !fs::fcntl_get_seals(file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
+        if is_named && !(pool_file::is_in_memory(file) && fs::fstat(file).is_ok_and(|it| it.st_nlink > 0)) {
+            return Err(Error::protocol("what it shared is neither a sealed memfd nor a pool file"));
         }
         let length = fs::fstat(file).map_err(|cause| Error::system("size a pool", cause))?.st_size as u64;
         let mapping = Mapping::of_file(file, length)?;
         let populated = (0..length.div_ceil(64 * HUGE_PAGE_BYTES)).map(|_| AtomicU64::new(0)).collect();
         Ok(Self {
             mapping: Arc::new(mapping),
+            is_named,
             committed_bytes: AtomicU64::new(0),
             lock: OnceLock::new(),
             populated,
         })
+    }
+
+    /// Read it before the node is asked for extents. It is `None` unless the pool is a pool file.
+    pub fn generation(&self) -> Option<u64> {
+        self.is_named.then(|| pool_file::generation(&self.mapping))
+    }
+
+    /// Fails if another process has taken the pool over since `generation`, and so may have reused the extents.
+    pub fn check_generation(&self, generation: Option<u64>) -> Result<()> {
+        if self.generation() != generation {
+            return Err(Error::new(ErrorKind::Unreachable, "it has restarted during the copy"));
+        }
+        Ok(())
+    }
+
+    /// Keeps a process that takes the pool over from reusing the extents. `file` is the descriptor of one connection.
+    pub fn lock_for_write<'a>(
+        &self,
+        file: BorrowedFd<'a>,
+        generation: Option<u64>,
+        extents: &[Range],
+    ) -> Result<Option<WriteLock<'a>>> {
+        let lock = generation.map(|it| pool_file::lock_for_write(file, it, extents)).transpose()?;
+        self.check_generation(generation).map(|()| lock)
     }
 
     pub fn committed_bytes(&self) -> u64 {

@@ -4,11 +4,12 @@
 //! only when all of it has arrived, and checks every read, so a stale location costs a retry and never a
 //! wrong byte. It asks the master for orders to drop values, and that request is also its heartbeat. A new
 //! master gets the node's inventory. The orders may also have it fetch values from other nodes, or move them to
-//! and from its disk.
+//! and from its disk. With a pool file, the next process takes over the values in memory.
 
 mod announce;
 mod continuity;
 mod disk;
+mod label;
 mod membership;
 mod replication;
 mod service;
@@ -16,6 +17,7 @@ mod table;
 mod tier;
 
 use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
@@ -24,7 +26,9 @@ pub use disk::{DiskConfig, format as disk_format, medium as disk_medium};
 use futures_channel::mpsc;
 use kvferry_dataplane::{Dataplane, Stack};
 use kvferry_memory::{ByteSize, Pool, Region, RemoteAccess};
-use kvferry_rpc::{Address, Call, MasterAddress, Masters, Operation, Peers, RequestOptions, Scope, Server};
+use kvferry_rpc::{
+    Address, Call, MasterAddress, Masters, Operation, Peers, RequestOptions, Scope, Server, expand_home,
+};
 use kvferry_shard::{Driver, block_on, is_simulated, now};
 use kvferry_wire::{
     Configuration, Configure, Done, Drain, Draining, Error, ErrorKind, Leave, NodeId, NodeInfo, Range,
@@ -40,6 +44,8 @@ use crate::table::Table;
 
 /// If the goodbye is lost, the master only notices later, so the goodbye is not worth a long wait.
 const LEAVE_TIMEOUT: Duration = Duration::from_millis(500);
+/// How long a killed process may take to unmap a large pool and exit.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(10);
 const DRAIN_PAUSE: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Debug)]
@@ -69,6 +75,9 @@ pub enum Storage {
     WithDisk(DiskConfig),
     /// The same with a disk that is open already, and its limit as in [`DiskConfig`].
     WithMedium(Backing, Option<u64>),
+    /// As the other storage, but its memory is in this file on tmpfs or hugetlbfs. The next node with that file takes over
+    /// the values.
+    InFile(PathBuf, Box<Storage>),
 }
 
 /// A running node. Dropping it leaves the store, with its values.
@@ -126,6 +135,12 @@ impl Node {
         config: &NodeConfig,
         storage: Storage,
     ) -> Result<Storage> {
+        if let Storage::InFile(path, rest) = storage {
+            return Ok(Storage::InFile(
+                path,
+                Box::pin(Self::configure(masters, scope, config, *rest)).await?.into(),
+            ));
+        }
         let Storage::Memory = storage else { return Ok(storage) };
         let (call, give_up) = (scope.call(2 * config.connect_timeout)?, now() + config.connect_timeout);
         masters.greet(&call, config.connect_timeout).await?;
@@ -150,13 +165,19 @@ impl Node {
         let disk = Disk::open(&storage, config.capacity_bytes, network.shards.driver() == Driver::IoUring)?;
         let dataplane = Arc::new(Dataplane::new(network, scope, ["node"; 2]));
         let bytes = config.capacity_bytes.saturating_add(disk.as_ref().map_or(0, |disk| disk.transit_bytes));
-        let pool = match storage {
-            Storage::Borrowed(memory) => Pool::on(memory, registrar(dataplane.clone()))?,
-            _ => Pool::new(bytes, network.local.is_some(), registrar(dataplane.clone()))?,
+        let (id, prepare) = (NodeId::random(), registrar(dataplane.clone()));
+        let table = match storage {
+            Storage::Borrowed(memory) => Table::new(id, Pool::on(memory, prepare)?),
+            Storage::InFile(path, _) => take_over(id, &path, bytes, config.connect_timeout, prepare)
+                .map_err(|error| error.during(format_args!("the pool file {path:?}")))?,
+            _ => Table::new(id, Pool::new(bytes, network.local.is_some(), prepare)?),
         };
         Ok(Arc::new(NodeState {
-            table: Mutex::new(Table::new(NodeId::random(), pool.clone())),
-            pool,
+            pool: table.pool.clone(),
+            index: table.index.clone(),
+            table: Mutex::new(table),
+            opens_rdma_to_tenants: network.is_dedicated,
+            drain_end: Mutex::default(),
             dataplane,
             disk,
             masters,
@@ -224,6 +245,7 @@ impl Node {
     /// Close the node afterwards, whatever the outcome.
     pub fn drain(&self) -> Operation<u64> {
         self.operation(async |state, call| {
+            *state.drain_end.lock() = now().checked_add(call.remaining());
             loop {
                 let node = state.table.lock().id();
                 match state.masters.ask(&call, state.masters.patiently(), Drain { node }).await {
@@ -246,17 +268,24 @@ impl Node {
 
     /// Drains for a limited time or until `interrupted`, and logs the outcome.
     pub fn drain_unless(&self, limit: Duration, interrupted: impl FnMut() -> bool) {
-        if limit.is_zero() {
+        if limit.is_zero() || !self.scope.process().is_current() {
             return;
         }
+        let kept = self.state.lock().as_ref().map_or("", |state| match (&state.index, &state.disk) {
+            (Some(_), _) => ", which stay in its pool file",
+            (None, Some(_)) => ", which go to its disk",
+            (None, None) => "",
+        });
         let address = &self.address;
         match self.drain().timeout(limit).wait_unless(interrupted) {
             Ok(0) => tracing::info!("node {address} leaves, and other nodes have all of its values"),
             Ok(stranded) => {
-                tracing::warn!("node {address} leaves with {stranded} values that no other has room for")
+                tracing::warn!(
+                    "node {address} leaves with {stranded} values that no other has room for{kept}"
+                )
             }
             Err(error) => {
-                tracing::warn!("node {address} leaves with values that have not been moved: {error}")
+                tracing::warn!("node {address} leaves with values that have not been moved{kept}: {error}")
             }
         }
     }
@@ -285,7 +314,8 @@ impl Node {
         self.scope.close();
         let Some(state) = state else { return };
         state.dataplane.close();
-        state.disk.iter().for_each(Disk::close);
+        let drain_end = *state.drain_end.lock();
+        state.disk.iter().for_each(|disk| disk.close(drain_end));
         state.masters.disconnect();
         state.nodes.disconnect();
     }
@@ -299,6 +329,22 @@ impl Node {
         let closed = || Error::new(ErrorKind::Closed, "the node is closed");
         self.scope.operation(async move |call| work(state.ok_or_else(closed)?, call).await)
     }
+}
+
+/// Opens a pool file, and lists the values that the last process left there.
+fn take_over(
+    id: NodeId,
+    path: &Path,
+    bytes: u64,
+    wait: Duration,
+    prepare: impl FnMut(Range) + Send + 'static,
+) -> Result<Table> {
+    // A simulated node's predecessor cannot run while this one waits.
+    let (path, wait) =
+        (expand_home(path)?, if is_simulated() { Duration::ZERO } else { wait.max(EXIT_TIMEOUT) });
+    let (pool, index, values) = Pool::in_file(&path, bytes, wait, prepare)?;
+    tracing::info!("the pool file {path:?} has {} values", values.len());
+    Ok(Table::inherit(id, pool, index, values))
 }
 
 /// Registers the pool's memory with the backends as it grows. It is never open to RDMA peers, since the node drives

@@ -19,7 +19,7 @@ use crate::continuity::Continuity;
 use crate::disk::Disk;
 use crate::replication::Assignment;
 use crate::service::NodeState;
-use crate::table::{SLICE, Table};
+use crate::table::SLICE;
 
 /// How long a poll waits for the disk to erase what was removed, unless the TTL is too short for that.
 const ERASE_TIMEOUT: Duration = Duration::from_secs(3);
@@ -33,6 +33,8 @@ pub(crate) struct Membership {
     /// How the node describes itself. Each join takes the id from the table, since a new table has a new one.
     info: NodeInfo,
     host: HostId,
+    /// What its pool file goes by in this membership, or `NONE` if it has none.
+    pool_name: NodeId,
     continuity: Continuity,
     /// The epoch of the master that last took this node in, or zero if none has since the node was empty.
     epoch: u64,
@@ -71,6 +73,10 @@ pub(crate) async fn until_served<T>(
     }
 }
 
+fn new_pool_name(state: &NodeState) -> NodeId {
+    if state.index.is_some() { NodeId::random() } else { NodeId::NONE }
+}
+
 impl Membership {
     pub(crate) fn new(
         state: Arc<NodeState>,
@@ -79,6 +85,7 @@ impl Membership {
         info: NodeInfo,
     ) -> Self {
         Self {
+            pool_name: new_pool_name(&state),
             state,
             replicator,
             promoter,
@@ -135,8 +142,10 @@ impl Membership {
         }
         let state = self.state.clone();
         // The master would have to judge this node's memory and its disk from different epochs, which it cannot.
-        if self.epoch != 0 && state.disk.as_ref().is_some_and(|disk| disk.inherited().is_some()) {
-            self.start_afresh("it lost its master before its disk had caught up").await;
+        let is_behind =
+            self.inherited_pool().is_some() || state.disk.as_ref().and_then(Disk::inherited).is_some();
+        if self.epoch != 0 && is_behind {
+            self.start_afresh("it lost its master before its disk or its pool file had caught up").await;
         }
         let mut listed_in = state.listed_in.lock().await;
         while let Err(error) = self.join(call).await {
@@ -174,9 +183,16 @@ impl Membership {
         self.state.disk.as_ref().map_or(NodeId::NONE, Disk::name)
     }
 
+    /// The pool file's previous name and its epoch, until the file has caught up under its present name.
+    fn inherited_pool(&self) -> Option<(NodeId, u64)> {
+        let (name, epoch) = self.state.index.as_ref()?.stamp()?;
+        (NodeId(name) != self.pool_name).then_some((NodeId(name), epoch))
+    }
+
     async fn join(&mut self, call: &Call) -> Result<()> {
         let id = self.state.table.lock().id();
         let inherited = self.state.disk.as_ref().and_then(Disk::inherited);
+        let (inherited_pool, pool_epoch) = self.inherited_pool().unwrap_or_default();
         let request = Join {
             node: NodeInfo { id, ..self.info.clone() },
             capacity: self.state.capacity_bytes(),
@@ -192,8 +208,11 @@ impl Membership {
             is_continuous: self.continuity.is_unbroken(),
             largest_spill: self.state.disk.as_ref().map_or(0, |disk| disk.largest_bytes),
             has_lapsed: now() >= *self.state.serving_until.lock(),
+            pool: self.pool_name,
+            inherited_pool,
+            pool_epoch,
         };
-        let Joined { epoch, floor, ttl_ms, needs_continuity, uptime_ms, requires_spill } =
+        let Joined { epoch, floor, ttl_ms, needs_continuity, uptime_ms, requires_spill, takes_pool } =
             self.ask(call, request).await?;
         if needs_continuity
             && !self.continuity.reaches(now(), Duration::from_millis(uptime_ms.min(u32::MAX.into())))
@@ -201,9 +220,17 @@ impl Membership {
             let why = "its master has no record of the time in which it was out of touch";
             // Otherwise the master would take the disk back, as a disk that has only just left it.
             self.state.disk.iter().for_each(|disk| disk.give_up(why));
+            self.state.index.iter().for_each(|index| index.set_stamp(None));
             self.start_afresh(why).await;
             self.ask::<Done>(call, Leave { node: id }).await?;
             return Box::pin(self.join(call)).await;
+        }
+        if inherited_pool != NodeId::NONE && !takes_pool {
+            tracing::warn!(
+                "node {} empties its pool file: the master cannot tell what was removed meanwhile",
+                self.info.address
+            );
+            self.drop_values().await;
         }
         self.state.disk.iter().for_each(|disk| disk.require_spill(requires_spill));
         if self.epoch == 0 {
@@ -245,6 +272,7 @@ impl Membership {
             // This master has taken in what the node knew, and its epoch may be less than an earlier one's.
             (self.current_epoch, self.removal_epoch) = (self.epoch, orders.removal_epoch);
             self.state.disk.iter().for_each(|disk| disk.note_caught_up(self.current_epoch));
+            self.state.index.iter().for_each(|index| index.set_stamp(Some((self.pool_name.0, self.epoch))));
         }
         if let Some(replication) = orders.replication {
             self.replication = replication.number;
@@ -263,7 +291,7 @@ impl Membership {
     }
 
     async fn apply_orders(&self, orders: &Orders) {
-        let (disk, mut promoted) = (self.state.disk.as_ref(), Vec::new());
+        let (disk, mut promoted, mut expected) = (self.state.disk.as_ref(), Vec::new(), Vec::new());
         for (versions, moves) in orders.drops.chunks(SLICE).zip(orders.moves.chunks(SLICE)) {
             // The table stays locked, so that a reader finds a value either in memory or on the disk.
             let mut table = self.state.table.lock();
@@ -276,6 +304,7 @@ impl Membership {
                         table.begin_promotion(version);
                         promoted.push(version);
                     }
+                    (Move::Prefetch, _) => expected.push(version),
                     _ => {
                         table.drop_version(version);
                         disk.iter().for_each(|disk| disk.drop_version(version));
@@ -288,6 +317,7 @@ impl Membership {
             let _ = self.promoter.unbounded_send(promoted);
         }
         if let Some(disk) = disk {
+            disk.prefetch(&self.state.pool, &expected);
             disk.await_erasures(ERASE_TIMEOUT.min(self.ttl / 3)).await;
         }
     }
@@ -322,15 +352,25 @@ impl Membership {
         self.last_awake
     }
 
+    /// Ends the membership. The values in memory stay only if a pool file's stamp lets the master judge them.
     async fn start_afresh(&mut self, reason: &str) {
-        tracing::warn!("node {} drops the values in its memory and joins again: {reason}", self.info.address);
-        let empty = Table::new(NodeId::random(), self.state.pool.clone());
-        let mut old = std::mem::replace(&mut *self.state.table.lock(), empty);
+        let is_stamped = self.state.index.as_ref().is_some_and(|index| index.stamp().is_some());
+        let loss = if is_stamped { "" } else { "drops the values in its memory and " };
+        tracing::warn!("node {} {loss}joins again: {reason}", self.info.address);
+        self.state.table.lock().rename(NodeId::random());
+        self.pool_name = new_pool_name(&self.state);
         self.state.disk.iter().for_each(Disk::rename);
-        while old.drop_some(SLICE) {
-            yield_now().await;
+        if !is_stamped {
+            self.drop_values().await;
         }
         (self.epoch, self.current_epoch, self.was_paused, self.last_awake) = (0, 0, false, now());
         self.continuity.note_joining();
+    }
+
+    async fn drop_values(&self) {
+        self.state.index.iter().for_each(|index| index.set_stamp(None));
+        while self.state.table.lock().drop_some(SLICE) {
+            yield_now().await;
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! Fetching values from other nodes, when the master says so.
+//! Fetching values from other nodes, for memory or for the disk, when the master says so.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,7 +10,7 @@ use kvferry_dataplane::{Payload, Span, Values};
 use kvferry_memory::{Allocation, Buffers};
 use kvferry_rpc::{Call, Priority, RequestOptions};
 use kvferry_shard::{now, sleep, timeout, warn_throttled};
-use kvferry_wire::{Copied, ErrorKind, NodeId, NodeInfo, ReplicationTask, Result, Status, Version};
+use kvferry_wire::{Copied, ErrorKind, Move, NodeId, NodeInfo, ReplicationTask, Result, Status, Version};
 
 use crate::service::{NodeState, REPORT_PAUSE, ROOM_TIMEOUT};
 use crate::table::{Object, PutOptions};
@@ -45,6 +45,9 @@ impl NodeState {
     }
 
     async fn replicate(&self, call: &Call, Assignment { node, epoch, replication }: Assignment) {
+        if replication.moves.contains(&Move::Spill) {
+            self.await_short_backlog().await;
+        }
         let fetches = (0..).zip(&replication.nodes).map(async |(source, info)| {
             let rooms = self.allocate(&replication, source).await;
             self.fetch(call, &replication, rooms, info).await.unwrap_or_else(|error| {
@@ -91,6 +94,9 @@ impl NodeState {
             let options = PutOptions { pin: replication.pins[index], replicas: replication.replicas[index] };
             if status == Status::Ok && table.adopt(version, Object { key, options, memory }) {
                 adopted.push(version);
+                if let Some(disk) = self.disk.as_ref().filter(|_| replication.moves[index] == Move::Spill) {
+                    table.spill(version).into_iter().for_each(|object| disk.spill(version, object));
+                }
             }
         }
         Ok(adopted)

@@ -6,8 +6,8 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
 use kvferry_dataplane::{Dataplane, HeldValues, ValueStore, Work};
-use kvferry_memory::{Allocation, Pool};
-use kvferry_rpc::{Call, Connection, Masters, Peers, RequestOptions, Service};
+use kvferry_memory::{Allocation, Pool, PoolIndex};
+use kvferry_rpc::{Call, Connection, Masters, Peers, RequestOptions, Service, Tenant, unserved};
 use kvferry_shard::now;
 use kvferry_wire::{Access, Body, Done, Error, ErrorKind, Message, Part, Result, Role, Served, Status};
 use parking_lot::{Mutex, MutexGuard};
@@ -25,7 +25,11 @@ pub(crate) const REPORT_PAUSE: Duration = Duration::from_millis(250);
 /// What a node's shards share. Each takes the lock a few times a batch, and never during I/O.
 pub(crate) struct NodeState {
     pub(crate) pool: Arc<Pool>,
+    /// That of its pool file, if it has one.
+    pub(crate) index: Option<Arc<PoolIndex>>,
     pub(crate) dataplane: Arc<Dataplane>,
+    /// Whether a caller with a tenant's token may use RDMA.
+    pub(crate) opens_rdma_to_tenants: bool,
     pub(crate) masters: Masters,
     /// The other nodes, which it fetches values from.
     pub(crate) nodes: Arc<Peers>,
@@ -38,12 +42,33 @@ pub(crate) struct NodeState {
     pub(crate) has_left: AtomicBool,
     /// Other nodes have all of the values in its memory.
     pub(crate) is_drained: AtomicBool,
+    /// When the time for its drain is up, once it has begun one.
+    pub(crate) drain_end: Mutex<Option<Instant>>,
     pub(crate) disk: Option<Disk>,
     /// The epoch of the last master that the node has joined. It is locked while the node lists its values.
     pub(crate) listed_in: async_lock::Mutex<u64>,
 }
 
+impl Drop for NodeState {
+    /// The table's values stay in the pool file, for the next process.
+    fn drop(&mut self) {
+        self.index.iter().for_each(|index| index.close());
+    }
+}
+
 impl NodeState {
+    /// A tenant may move its own values, but never through a mapping of the pool, which has everyone's.
+    fn authorise(&self, tenant: &Tenant, request: &Message) -> Result<()> {
+        match request {
+            Message::Access(access) if !access.mapped => tenant.check_keys(access.keys.iter()),
+            Message::ExchangePorts(_) | Message::ConnectQp(_) | Message::Disconnect(_) => {
+                // This is the answer of a node that has no RDMA.
+                if self.opens_rdma_to_tenants { Ok(()) } else { Err(unserved(request, Role::Node)) }
+            }
+            other => Err(tenant.refusal(other)),
+        }
+    }
+
     /// What the master may fill. A stalled client keeps dropped values in the pool, and others must then make
     /// way in their place.
     pub(crate) fn capacity_bytes(&self) -> u64 {
@@ -187,6 +212,7 @@ impl Service for NodeState {
     const ROLE: Role = Role::Node;
 
     async fn serve(&self, request: Message, connection: &mut Connection) -> Result<()> {
+        connection.tenant().map(|tenant| self.authorise(tenant, &request)).transpose()?;
         match request {
             Message::Access(access) if access.parts.is_empty() && !access.write => {
                 connection.send(&self.confirm(&access)?, &[]).await

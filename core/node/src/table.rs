@@ -4,9 +4,11 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
-use kvferry_memory::{Allocation, Pool};
+use kvferry_memory::{Allocation, Inherited, Pool, PoolIndex, Record};
 use kvferry_wire::{Inventory, NodeId, Part, Pin, Status, Value, Version, VersionMap};
 use smallvec::SmallVec;
+
+use crate::label;
 
 /// How many values are handled under one hold of the table's lock, and sent to the master in one message.
 pub(crate) const SLICE: usize = 2048;
@@ -40,11 +42,13 @@ impl Object {
     }
 }
 
-/// The table's share of an object.
-struct Listed(Arc<Object>);
+/// The table's share of an object, and its record if it is sealed in a pool file.
+struct Listed(Arc<Object>, Option<Record>);
 
 impl Drop for Listed {
     fn drop(&mut self) {
+        // The record goes first, since the memory may be reused at once.
+        self.1 = None;
         self.0.memory.linger();
     }
 }
@@ -77,7 +81,8 @@ pub(crate) type Held = Result<Arc<Object>, Status>;
 
 pub(crate) struct Table {
     id: NodeId,
-    pool: Arc<Pool>,
+    pub(crate) pool: Arc<Pool>,
+    pub(crate) index: Option<Arc<PoolIndex>>,
     sealed: VersionMap<Listed>,
     arriving: VersionMap<Arriving>,
     /// The least version that may be written. Versions of other epochs may not be written at all.
@@ -93,7 +98,39 @@ pub(crate) struct Table {
 impl Table {
     pub(crate) fn new(id: NodeId, pool: Arc<Pool>) -> Self {
         let (sealed, arriving, floor, revoked, expected, promoting) = Default::default();
-        Self { id, pool, sealed, arriving, floor, revoked, expected, promoting }
+        Self { id, pool, index: None, sealed, arriving, floor, revoked, expected, promoting }
+    }
+
+    /// A table on a pool file, with the values that the last process left there.
+    pub(crate) fn inherit(
+        id: NodeId,
+        pool: Arc<Pool>,
+        index: Arc<PoolIndex>,
+        values: Vec<Inherited>,
+    ) -> Self {
+        let parse = |Inherited { record, label, memory }| {
+            let Some((version, options, key)) = label::parse(&label) else {
+                drop(record);
+                return None;
+            };
+            Some((version, Listed(Arc::new(Object { key: key.into(), options, memory }), Some(record))))
+        };
+        let mut values: Vec<_> = values.into_iter().filter_map(parse).collect();
+        values.sort_unstable_by_key(|(version, _)| *version);
+        let mut table = Self { index: Some(index), ..Self::new(id, pool) };
+        values.into_iter().for_each(|(version, listed)| table.sealed.insert(version, listed));
+        table
+    }
+
+    /// Ends the membership. It keeps only the sealed values, and admits none until its floor is raised.
+    pub(crate) fn rename(&mut self, id: NodeId) {
+        self.id = id;
+        (self.arriving, self.floor, self.revoked, self.expected, self.promoting) = Default::default();
+    }
+
+    fn seal(&mut self, version: Version, mut listed: Listed) {
+        listed.1 = self.index.as_ref().and_then(|index| label::record(index, version, &listed.0));
+        self.sealed.insert(version, listed);
     }
 
     pub(crate) fn id(&self) -> NodeId {
@@ -107,10 +144,10 @@ impl Table {
     /// Returns the memory to write the value to. The status is `Exists` if the value is whole already.
     pub(crate) fn admit(&mut self, key: &[u8], value: Value, options: PutOptions) -> Held {
         let version = value.version;
-        if let Some(Listed(object)) = self.sealed.get(version) {
+        if let Some(Listed(object, _)) = self.sealed.get(version) {
             return Err(if object.is(key, value) { Status::Exists } else { Status::Revoked });
         }
-        if let Some(Arriving { object: Listed(object), .. }) = self.arriving.get(version) {
+        if let Some(Arriving { object: Listed(object, _), .. }) = self.arriving.get(version) {
             return if object.is(key, value) { Ok(object.clone()) } else { Err(Status::Revoked) };
         }
         if version.epoch != self.floor.epoch || version < self.floor || self.revoked.contains(&version) {
@@ -118,7 +155,8 @@ impl Table {
         }
         let memory = self.pool.allocate(value.size).ok_or(Status::NoSpace)?;
         let object = Arc::new(Object { key: key.into(), options, memory });
-        self.arriving.insert(version, Arriving { object: Listed(object.clone()), received: SmallVec::new() });
+        self.arriving
+            .insert(version, Arriving { object: Listed(object.clone(), None), received: SmallVec::new() });
         Ok(object)
     }
 
@@ -140,7 +178,7 @@ impl Table {
         if arriving.completes_with(part.offset..part.offset + part.length)
             && let Some(whole) = self.arriving.remove(version)
         {
-            self.sealed.insert(version, whole.object);
+            self.seal(version, whole.object);
         }
         Status::Ok
     }
@@ -154,7 +192,7 @@ impl Table {
     pub(crate) fn adopt(&mut self, version: Version, object: Object) -> bool {
         let is_expected = self.expected.remove(&version);
         if is_expected {
-            self.sealed.insert(version, Listed(Arc::new(object)));
+            self.seal(version, Listed(Arc::new(object), None));
         }
         is_expected
     }
@@ -169,10 +207,12 @@ impl Table {
         self.sealed.remove(version).map(|listed| listed.0.clone())
     }
 
-    /// Takes the oldest value out, for the disk.
-    pub(crate) fn spill_oldest(&mut self) -> Option<(Version, Arc<Object>)> {
-        let version = self.sealed.first()?;
-        self.spill(version).map(|object| (version, object))
+    /// The sealed values whose versions come after `after`, in order.
+    pub(crate) fn sealed_after(
+        &self,
+        after: Option<Version>,
+    ) -> impl Iterator<Item = (Version, &Arc<Object>)> {
+        self.sealed.after(after).map(|(version, listed)| (version, &listed.0))
     }
 
     pub(crate) fn begin_promotion(&mut self, version: Version) {
@@ -187,7 +227,7 @@ impl Table {
     pub(crate) fn promote(&mut self, version: Version, object: Arc<Object>) {
         if self.promoting.remove(&version) && !self.has(version) {
             object.memory.stay();
-            self.sealed.insert(version, Listed(object));
+            self.seal(version, Listed(object, None));
         }
     }
 
@@ -218,7 +258,7 @@ impl Table {
     pub(crate) fn inventory(&self, after: Option<Version>, most: usize) -> Inventory {
         let (keys, values, pins, replicas) = Default::default();
         let mut inventory = Inventory { node: self.id, keys, values, pins, replicas, on_disk: false };
-        for (version, Listed(object)) in self.sealed.after(after).take(most) {
+        for (version, object) in self.sealed_after(after).take(most) {
             object.options.list(&mut inventory, &object.key, Value { version, size: object.memory.size() });
         }
         inventory

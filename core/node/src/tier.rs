@@ -24,6 +24,7 @@ const REQUEST_DIVISOR: u64 = 4;
 const LOAD_TIMEOUT: Duration = Duration::from_secs(1);
 /// Keeps a client that retries at once from spinning on loads that fail at once, as they do without descriptors.
 const RETRY_PAUSE: Duration = Duration::from_millis(20);
+const BACKLOG_TIMEOUT: Duration = Duration::from_secs(2);
 const PROMOTIONS_AT_ONCE: usize = 16;
 
 impl NodeState {
@@ -132,17 +133,33 @@ impl NodeState {
         }
     }
 
-    /// Hands every value to the disk, which writes them while it closes.
+    /// Hands every value to the disk, which writes them while it closes. They also stay in a pool file, which alone is
+    /// enough for a node that was told to leave at once.
     pub(crate) async fn spill_all(&self) {
-        let Some(disk) = self.disk.as_ref().filter(|_| !self.is_drained.load(SeqCst)) else { return };
-        // The table stays locked, so that an order to drop a value finds it either in memory or on the disk.
-        let spill_slice = || {
-            let mut table = self.table.lock();
-            (0..SLICE)
-                .all(|_| table.spill_oldest().map(|(version, object)| disk.spill(version, object)).is_some())
+        let is_needed =
+            !self.is_drained.load(SeqCst) && (self.index.is_none() || self.drain_end.lock().is_some());
+        let Some(disk) = self.disk.as_ref().filter(|_| is_needed) else { return };
+        // The table stays locked, so that an order to drop a value finds it in memory or on the disk too.
+        let spill_slice = |after| {
+            let table = self.table.lock();
+            table.sealed_after(after).take(SLICE).fold(None, |_, (version, object)| {
+                disk.spill(version, object.clone());
+                Some(version)
+            })
         };
-        while spill_slice() {
+        let mut after = None;
+        while let Some(last) = spill_slice(after) {
+            after = Some(last);
             yield_now().await;
+        }
+    }
+
+    /// Waits for a limited time until the disk has written most of what waits, so that other nodes' values leave memory
+    /// for this node's own.
+    pub(crate) async fn await_short_backlog(&self) {
+        let (Some(disk), give_up) = (&self.disk, now() + BACKLOG_TIMEOUT) else { return };
+        while disk.backlog_bytes() > disk.transit_bytes / REQUEST_DIVISOR && now() < give_up {
+            timeout(SHED_INTERVAL, self.pool.next_release()).await;
         }
     }
 

@@ -72,6 +72,11 @@ impl Admission {
         if let Self::Token(token) = self { Some(token) } else { None }
     }
 
+    /// The tenant to whose keys this process is limited, if its token is a tenant's.
+    pub fn tenant(&self) -> Option<&str> {
+        self.token()?.tenant()
+    }
+
     /// Fails if a server must not listen at this address. Call it before the first connection is accepted.
     pub fn check_listener(&self, server: impl fmt::Display, address: SocketAddr) -> Result<()> {
         static WARNED: Once = Once::new();

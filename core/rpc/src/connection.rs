@@ -11,9 +11,9 @@ use kvferry_metrics::Path;
 use kvferry_shard::{Cursor, Pipe, Sink, Source, sleep};
 use kvferry_wire::{Body, Error, FrameDecoder, FrameError, Message, Progress, Reply, Result, encode, limits};
 
-use crate::Stream;
 use crate::limiter::{ConnectionState, Limiter, Permit};
 use crate::watchdog::Watchdog;
+use crate::{Stream, Tenant};
 
 /// A peer that is at work on a request says so this often.
 pub const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
@@ -48,6 +48,7 @@ pub struct Connection {
     pub(crate) headers: Option<(Arc<Limiter>, Arc<ConnectionState>)>,
     /// That of the request that is arriving or being served.
     pub(crate) header_permit: Option<Permit>,
+    pub(crate) tenant: Option<Tenant>,
 }
 
 impl Connection {
@@ -66,6 +67,7 @@ impl Connection {
             local_disabled: None,
             headers: None,
             header_permit: None,
+            tenant: None,
         }
     }
 
@@ -75,6 +77,11 @@ impl Connection {
 
     pub fn stream(&self) -> &dyn Stream {
         &*self.stream
+    }
+
+    /// At a server: the tenant whose token the peer has shown, unless it has the cluster's.
+    pub fn tenant(&self) -> Option<&Tenant> {
+        self.tenant.as_ref()
     }
 
     pub(crate) fn is_mid_frame(&self) -> bool {

@@ -15,7 +15,7 @@ use kvferry_wire::{
 };
 
 use crate::token::{HOW_TO_SET, Side, nonce};
-use crate::{Admission, Connection};
+use crate::{Admission, Connection, Tenant};
 
 /// The dialler's part. Gives the listener's hello.
 pub(crate) async fn dial(
@@ -26,6 +26,7 @@ pub(crate) async fn dial(
     let Some(token) = admission.token() else { return connection.ask(&ours, &[]).await };
     let our_nonce = nonce();
     ours.nonce.clone_from(&our_nonce);
+    ours.tenant = token.tenant().unwrap_or_default().into();
     let Greeting(Some(challenge)) = connection.ask(&ours, &[]).await? else {
         return Err(denied("it has no cluster token, and this process has one"));
     };
@@ -52,20 +53,34 @@ impl TryFrom<Message> for Greeting {
 }
 
 /// The listener's part, up to its own hello. Gives the dialler's hello, and the proof for the listener's.
-pub(crate) async fn answer(connection: &mut Connection, admission: &Admission) -> Result<(Hello, Vec<u8>)> {
+pub(crate) async fn answer(
+    connection: &mut Connection,
+    admission: &Admission,
+    role: Role,
+) -> Result<(Hello, Vec<u8>)> {
     let theirs: Hello = expect(connection, "a hello").await?;
     check_version(&theirs)?;
     let Some(token) = admission.token() else { return Ok((theirs, Vec::new())) };
     if theirs.nonce.is_empty() {
         return Err(denied("the cluster token is required, and the caller has none"));
     }
-    let our_nonce = nonce();
+    let tenant = Some(theirs.tenant.as_str()).filter(|name| !name.is_empty());
+    let derived = match tenant {
+        _ if tenant == token.tenant() => None,
+        // An engine's memory belongs to no tenant, so only the same token opens it.
+        Some(name) if role != Role::Engine => {
+            Some(token.for_tenant(name).map_err(|error| denied(&error.to_string()))?)
+        }
+        _ => return Err(denied("the two ends' tokens are not those of one tenant")),
+    };
+    let (token, our_nonce) = (derived.as_ref().unwrap_or(token), nonce());
     connection.send(&Challenge { nonce: our_nonce.clone() }, &[]).await?;
     let (Prove { proof }, nonces) = (expect(connection, "a proof").await?, [&theirs.nonce[..], &our_nonce]);
     if !token.accepts(Side::Dialler, nonces, &proof) {
         return Err(denied("the two ends have different cluster tokens"));
     }
     let proof = token.prove(Side::Listener, nonces);
+    connection.tenant = tenant.map(Tenant::new);
     Ok((theirs, proof))
 }
 
@@ -80,10 +95,10 @@ fn denied(why: &str) -> Error {
 
 /// Adds to a refusal where this end has its token from. Other errors stay as they are.
 pub(crate) fn with_own_token(error: Error, admission: &Admission) -> Error {
-    if error.kind() != ErrorKind::Denied {
+    let text = error.to_string();
+    if error.kind() != ErrorKind::Denied || !text.ends_with(HOW_TO_SET) {
         return error;
     }
-    let text = error.to_string();
     denied(&format!("{} ({admission})", text.split("; ").next().unwrap_or_default()))
 }
 

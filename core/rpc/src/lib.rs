@@ -5,6 +5,7 @@
 //!
 //! - A [`Server`] accepts connections, greets them, and hands their requests to a [`Service`].
 //! - With a [`Token`], each end proves that it has it before any request. [`Admission`] says where it is from.
+//!   A caller whose token is a [`Tenant`]'s is limited to that tenant's keys.
 //! - Requests to a peer queue by [`Priority`].
 //! - A [`Peer`] keeps lasting connections to one address, and replaces those that break or whose name has moved.
 //! - [`Masters`] finds the master, through an [`Election`] if there are standbys.
@@ -33,6 +34,7 @@ mod resolver;
 mod server;
 mod splicing;
 mod staging;
+mod tenant;
 mod token;
 mod token_file;
 mod transport;
@@ -56,6 +58,7 @@ pub use queue::Priority;
 pub use request::{LARGE_REQUEST_BYTES, RequestOptions};
 pub use resolver::Resolver;
 pub use server::{Server, Service, unserved};
+pub use tenant::Tenant;
 pub use token::{HOW_TO_SET, Side, Token, nonce};
 pub use token_file::TokenFile;
 pub use transport::{Listener, LocalTransport, Network, Stream, Transport};

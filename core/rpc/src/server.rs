@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 
 use crate::connection::STALL_TIMEOUT;
 use crate::limiter::{Activity, ConnectionState, Permit};
-use crate::{Address, Connection, Listener, Network, Scope, alternates, handshake};
+use crate::{Address, Connection, Listener, Network, Scope, Tenant, alternates, handshake};
 
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
 /// Closing at once would reset the connection and could destroy the explanation on its way.
@@ -50,6 +50,13 @@ pub struct Server {
 impl Server {
     /// Listens at `bind`, unless the network's settings for [`Listening`](crate::Listening) say otherwise.
     pub fn start<S: Service>(network: &Network, bind: SocketAddr, service: Arc<S>) -> Result<Self> {
+        if let Some(name) = network.admission.tenant().filter(|_| S::ROLE != Role::Engine) {
+            let (role, admission) = (S::ROLE, &network.admission);
+            let why = format!(
+                "a {role} needs the cluster token, but {admission}, and that is the tenant {name:?}'s"
+            );
+            return Err(Error::new(ErrorKind::Denied, why));
+        }
         let (listener, address) = network.listen(bind)?;
         network.admission.check_listener(S::ROLE, address)?;
         let scope = Scope::new("server", network.shards.clone());
@@ -103,8 +110,14 @@ struct Host<S> {
     hello: Hello,
     accepted: AtomicU64,
     meter: CallMeter,
-    /// A gate for each connection by its number, so that it can be retired from another.
-    open: Mutex<HashMap<u64, Arc<Gate>>>,
+    /// Each connection by its number, so that it can be retired from another of the same tenant.
+    open: Mutex<HashMap<u64, Open>>,
+}
+
+#[derive(Clone)]
+struct Open {
+    gate: Arc<Gate>,
+    tenant: Option<Tenant>,
 }
 
 /// An accepted connection.
@@ -155,7 +168,7 @@ impl<S: Service> Host<S> {
 
     /// Returns the dialler's hello and this end's proof.
     async fn greet(&self, accepted: &mut Accepted) -> Result<(Hello, Vec<u8>)> {
-        let greeted = handshake::answer(&mut accepted.connection, &self.network.admission).await?;
+        let greeted = handshake::answer(&mut accepted.connection, &self.network.admission, S::ROLE).await?;
         accepted.connection.greeted();
         accepted.permit = self.network.limiters.connections.enter(&accepted.state, 1).await;
         let moved = accepted.connection.stream().detach();
@@ -171,7 +184,7 @@ impl<S: Service> Host<S> {
     ) {
         let Accepted { mut connection, state, permit: _permit } = accepted;
         let number = self.accepted.fetch_add(1, Relaxed) + 1;
-        self.open.lock().insert(number, state.gate.clone());
+        self.open.lock().insert(number, Open { gate: state.gate.clone(), tenant: connection.tenant.clone() });
         connection.headers = Some((self.network.limiters.headers.clone(), state.clone()));
         let hello = Hello { connection: number, proof, ..self.hello.clone() };
         self.service.note_connection(peer, true);
@@ -226,7 +239,10 @@ impl<S: Service> Host<S> {
             Message::Ping(_) => {}
             Message::Retire(retire) => {
                 for number in retire.connections {
-                    let Some(gate) = self.open.lock().get(&number).cloned() else { continue };
+                    let open = self.open.lock().get(&number).cloned();
+                    let Some(Open { gate, .. }) = open.filter(|open| open.tenant == connection.tenant) else {
+                        continue;
+                    };
                     gate.abort();
                     gate.drained().await;
                 }

@@ -1,17 +1,20 @@
-//! The cluster token, and the proofs that show it without giving it away.
+//! The cluster token, the tenants' tokens, and the proofs that show one without giving it away.
+//!
+//! A tenant's token is its name with a MAC under the cluster token. So every server can check it, and none stores it.
 
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
 use hmac::{Hmac, KeyInit, Mac};
-use kvferry_wire::{Error, Result};
+use kvferry_wire::{Error, Result, limits};
 use sha2::Sha256;
 
 /// Whoever overhears a handshake can try guesses against it at leisure.
 const LEAST_BYTES: usize = 16;
 const MOST_BYTES: usize = 4096;
 const NONCE_BYTES: usize = 32;
+const TENANT_MARK: &str = "kvferry-tenant:";
 
 /// The remedy in every refusal.
 pub const HOW_TO_SET: &str = "copy the cluster's token to ~/.config/kvferry/token on the host that lacks it, \
@@ -60,6 +63,26 @@ impl Token {
         Err(Error::invalid(format!("{why}; make one with `openssl rand -hex 32`")))
     }
 
+    /// Derives the token that opens only this tenant's keys.
+    pub fn for_tenant(&self, name: &str) -> Result<Self> {
+        if let Some(own) = self.tenant() {
+            return Err(Error::invalid(format!(
+                "that needs the cluster token, and this one is the tenant {own:?}'s"
+            )));
+        }
+        limits::within(name.len() as u64, limits::TENANT_BYTES, "bytes in the tenant's name")?;
+        if name.is_empty() || name.contains(char::is_control) {
+            return Err(Error::invalid(format!("{name:?} cannot have a token; a name is one line of text")));
+        }
+        let mac = self.keyed().chain_update("kvferry tenant\0").chain_update(name).finalize().into_bytes();
+        Ok(Self { secret: format!("{TENANT_MARK}{name}:{}", hex(&mac)), origin: self.origin.clone() })
+    }
+
+    /// The tenant whose token this is, or `None` for the cluster token.
+    pub fn tenant(&self) -> Option<&str> {
+        Some(self.secret.strip_prefix(TENANT_MARK)?.rsplit_once(':')?.0)
+    }
+
     /// For the ports that Python serves.
     pub fn secret(&self) -> &str {
         &self.secret
@@ -80,9 +103,16 @@ impl Token {
             Side::Dialler => "kvferry dialler\0",
             Side::Listener => "kvferry listener\0",
         };
-        let mac = Hmac::new_from_slice(self.secret.as_bytes()).expect("a key may have any length");
-        mac.chain_update(label).chain_update(diallers).chain_update(listeners)
+        self.keyed().chain_update(label).chain_update(diallers).chain_update(listeners)
     }
+
+    fn keyed(&self) -> Hmac<Sha256> {
+        Hmac::new_from_slice(self.secret.as_bytes()).expect("a key may have any length")
+    }
+}
+
+pub(crate) fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 fn unreadable(cause: std::io::Error) -> Error {
@@ -112,5 +142,17 @@ mod tests {
         assert!(!token.accepts(Side::Dialler, [&first, &second], &[]));
         let both = [first, second].concat();
         assert!(!token.accepts(Side::Dialler, [&both[..1], &both[1..]], &proof));
+    }
+
+    #[test]
+    fn a_tenants_token_keeps_its_name_as_text_and_makes_no_other() {
+        let cluster = Token::parse(b"0123456789abcdef").unwrap();
+        assert_eq!(cluster.tenant(), None);
+        for name in ["a", " team: a ", "équipe"] {
+            let token = Token::parse(cluster.for_tenant(name).unwrap().secret().as_bytes()).unwrap();
+            assert_eq!(token.tenant(), Some(name));
+            assert!(token.for_tenant("b").is_err());
+        }
+        assert!(cluster.for_tenant("").is_err() && cluster.for_tenant("a\nb").is_err());
     }
 }

@@ -12,6 +12,7 @@ use nix::unistd::Uid;
 use tempfile::NamedTempFile;
 
 use crate::home::{expand_home, own_home};
+use crate::token::hex;
 use crate::{Token, nonce};
 
 /// An NFS client may remember for a moment that a file was missing, after another host has created it.
@@ -41,8 +42,7 @@ impl TokenFile {
         if self.path.symlink_metadata().is_ok() {
             return Ok(());
         }
-        let secret: String = nonce().iter().map(|byte| format!("{byte:02x}")).collect();
-        match self.draft(&secret)?.persist_noclobber(&self.path) {
+        match self.draft(&hex(&nonce()))?.persist_noclobber(&self.path) {
             Ok(_) => tracing::info!("created the cluster token in {}", self.path.display()),
             Err(lost) if lost.error.kind() == io::ErrorKind::AlreadyExists => self.await_visible(),
             Err(failed) => return Err(failed.error),

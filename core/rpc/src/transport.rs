@@ -41,7 +41,8 @@ pub trait Listener: Send {
     fn accept(&self) -> LocalBoxFuture<'_, io::Result<Box<dyn Stream>>>;
 }
 
-/// Dropping one of its futures must stop all access to the pieces before the drop returns.
+/// Dropping one of its futures must stop all access to the pieces before the drop returns. A failure that has an
+/// [`Error`](kvferry_wire::Error) inside reaches the caller as that.
 pub trait Stream: Any + Send {
     fn local_address(&self) -> SocketAddr;
     fn peer_address(&self) -> SocketAddr;
@@ -83,14 +84,26 @@ pub struct Network {
     pub listening: Listening,
     /// With a token, every connection starts with both ends showing that they have it.
     pub admission: Admission,
+    /// The process is a node and nothing else, so it has no other memory that a tenant could reach by guessing RDMA's keys.
+    pub is_dedicated: bool,
     pub limiters: Arc<Limiters>,
     pub meters: Arc<Meters>,
 }
 
 impl Network {
     pub fn new(shards: Shards, transport: Arc<dyn Transport>, admission: Admission) -> Self {
-        let (local, listens_everywhere, listening, limiters, meters) = Default::default();
-        Self { shards, transport, local, listens_everywhere, listening, admission, limiters, meters }
+        let (local, listens_everywhere, listening, is_dedicated, limiters, meters) = Default::default();
+        Self {
+            shards,
+            transport,
+            local,
+            listens_everywhere,
+            listening,
+            admission,
+            is_dedicated,
+            limiters,
+            meters,
+        }
     }
 
     /// A shard's own number. Any other thread keeps to one shard, whose connections are then warm, and threads differ.

@@ -89,7 +89,9 @@ impl Watchdog {
 }
 
 fn explain(cause: io::Error) -> Error {
-    if cause.raw_os_error() == Some(EFAULT) {
+    if let Some(explained) = cause.get_ref().and_then(|inner| inner.downcast_ref::<Error>()) {
+        explained.clone()
+    } else if cause.raw_os_error() == Some(EFAULT) {
         Error::invalid("a local buffer is not mapped host memory or CUDA memory, or is read-only")
     } else if cause.kind() == io::ErrorKind::UnexpectedEof {
         Error::new(ErrorKind::Unreachable, "it closed the connection")

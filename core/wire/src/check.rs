@@ -124,8 +124,13 @@ fn check_lists(message: &Message) -> Result<()> {
             let longest = claim.name.len().max(claim.prompt.len());
             within(longest as u64, limits::KEY_BYTES, "bytes in a hand-off's id or digest")
         }
-        Message::RemoveMatching(request) => {
-            within(request.pattern.len() as u64, limits::PATTERN_BYTES, "bytes in a pattern")
+        Message::RemoveMatching(RemoveMatching { pattern, .. })
+        | Message::ListKeys(ListKeys { pattern, .. }) => {
+            within(pattern.len() as u64, limits::PATTERN_BYTES, "bytes in a pattern")
+        }
+        Message::KeyList(list) => same_length(("keys", list.keys.len()), ("sizes", list.sizes.len())),
+        Message::Prompt(prompt) => {
+            within(prompt.model.len() as u64, limits::NAME_BYTES, "bytes in a model's name")
         }
         Message::Placements(placements) => check_placements(placements),
         Message::Commit(commit) => {
@@ -185,6 +190,7 @@ fn check_replication_task(replication: &ReplicationTask) -> Result<()> {
         ("pins", replication.pins.len()),
         ("replicas", replication.replicas.len()),
         ("sources", replication.sources.len()),
+        ("moves", replication.moves.len()),
     ];
     lists.into_iter().try_for_each(|list| same_length(("keys", replication.keys.len()), list))?;
     if replication.sources.iter().any(|source| *source as usize >= replication.nodes.len()) {

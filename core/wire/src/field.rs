@@ -62,7 +62,7 @@ fixed!(Option<Role> => u64, |value| value.map_or(0, |role| role as u64), |read| 
 enumeration!(Status { Ok, Missing, Exists, Busy, NoSpace, Revoked, Leased });
 enumeration!(Pin { None, Soft, Hard });
 enumeration!(Intent { Probe, Use, Lease });
-enumeration!(Move { Drop, Spill, Promote });
+enumeration!(Move { Drop, Spill, Promote, Prefetch });
 enumeration!(Order { ByBlock, ByLane });
 enumeration!(HandoffStep { Wait, Read, Confirm, Decline, Abandon });
 enumeration!(GidKind { InfiniBand, RoceV1, RoceV2 });

@@ -79,14 +79,37 @@ impl fmt::Debug for Keys {
     }
 }
 
+/// What quotas, tokens and reports call the tenant with no name, as Mooncake does.
+pub const DEFAULT_TENANT: &str = "default";
+
 /// What goes in front of each of a tenant's keys: its name's length, and its name.
 pub fn tenant_prefix(tenant: &str) -> Result<Vec<u8>> {
     limits::within(tenant.len() as u64, limits::TENANT_BYTES, "bytes in the tenant's name")?;
     Ok([&[tenant.len() as u8], tenant.as_bytes()].concat())
 }
 
-/// The name in front of a key. It is empty if the key does not begin with a [`tenant_prefix`].
+/// Undoes [`tenant_prefix`]: returns the tenant's name, which may be [`DEFAULT_TENANT`], and the key itself.
+#[inline]
+pub fn split_tenant(key: &[u8]) -> Option<(&[u8], &[u8])> {
+    let (length, rest) = key.split_first()?;
+    let (name, key) = rest.split_at_checked(usize::from(*length))?;
+    Some((if name.is_empty() { DEFAULT_TENANT.as_bytes() } else { name }, key))
+}
+
+/// The tenant that a key counts for. A key with no [`tenant_prefix`] counts for the default one.
 #[inline]
 pub fn tenant_of(key: &[u8]) -> &[u8] {
-    key.split_first().and_then(|(length, rest)| rest.get(..usize::from(*length))).unwrap_or_default()
+    split_tenant(key).map_or(DEFAULT_TENANT.as_bytes(), |(name, _)| name)
+}
+
+/// A key as text. It may be any bytes, and must not pass for two or drive a terminal.
+pub fn printable_key(key: &[u8]) -> String {
+    let mut line = String::with_capacity(key.len());
+    for chunk in key.utf8_chunks() {
+        for c in chunk.valid().chars() {
+            if c.is_control() { line.extend(c.escape_default()) } else { line.push(c) }
+        }
+        line.extend(chunk.invalid().escape_ascii().map(char::from));
+    }
+    line
 }

@@ -29,7 +29,7 @@ pub use check::{check_replicas, check_value_size, total_length};
 pub use descriptor::{Descriptor, Lane, Order, Pages, check_lanes};
 pub use error::{Error, ErrorKind, Result};
 pub use frame::{Frame, FrameDecoder, FrameError, encode, encode_spliced};
-pub use keys::{Keys, tenant_of, tenant_prefix};
+pub use keys::{DEFAULT_TENANT, Keys, printable_key, split_tenant, tenant_of, tenant_prefix};
 pub use message::*;
 pub use tables::*;
 pub use types::*;

@@ -64,7 +64,7 @@ pub const SAMPLE_BYTES: u64 = 4 * MIB;
 pub const SAMPLE_LANES: u64 = 4;
 /// A DNS name and a port.
 pub const ADDRESS_BYTES: u64 = 264;
-/// What a program calls its node.
+/// What a program calls its node, or its model.
 pub const NAME_BYTES: u64 = KIB;
 /// The largest batch takes 64 MiB for its keys and 31 MiB for its descriptors.
 pub const HEADER_BYTES: u64 = 128 * MIB;

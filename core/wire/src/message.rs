@@ -27,6 +27,8 @@ messages! {
         nonce: Vec<u8>,
         /// From a listener that has a token: shows that it does.
         proof: Vec<u8>,
+        /// From a dialler whose token is a tenant's: the name of that tenant.
+        tenant: String,
     }
 
     /// The listener's random bytes. The dialler goes on with [`Prove`].
@@ -106,7 +108,41 @@ messages! {
     HandoffEvents(HandoffEventsArgs, body_as_handoff_events) { events: Vec<HandoffEvent> }
 
     /// Answered by [`Placements`] with `locate`, and otherwise by [`Statuses`].
-    Lookup(LookupArgs, body_as_lookup) { keys: Keys, intent: Intent, locate: bool }
+    Lookup(LookupArgs, body_as_lookup) {
+        keys: Keys,
+        intent: Intent,
+        locate: bool,
+        /// The client sends a [`Prompt`] for each request, so this lookup is not counted as one.
+        is_reported: bool,
+    }
+
+    /// Says how many of one prompt's tokens came from where. Answered by [`Done`].
+    Prompt(PromptArgs, body_as_prompt) {
+        /// The tenant's.
+        prefix: Vec<u8>,
+        model: String,
+        /// The engine's own cache had these.
+        in_engine: u32,
+        served: u32,
+        /// The store had these, and they were computed all the same.
+        too_slow: u32,
+        missed: u32,
+        /// One for each whole block of the missed tokens, from which the master tells why they were missed.
+        keys: Keys,
+        block_tokens: u32,
+    }
+
+    /// Asks for a slice of the keys that [`RemoveMatching`] would remove. Answered by [`KeyList`].
+    ListKeys(ListKeysArgs, body_as_list_keys) {
+        prefix: Vec<u8>,
+        /// If it is empty, every key matches.
+        pattern: String,
+        /// Zero, or the `next` of the last answer.
+        cursor: u32,
+    }
+
+    /// Keys without their prefix, and their values' sizes. `next` is zero after the last slice.
+    KeyList(KeyListArgs, body_as_key_list) { keys: Keys, sizes: Vec<u64>, next: u32 }
 
     /// Asks for versions and nodes to write values to. Answered by [`Placements`].
     #[derive(Default)]
@@ -142,6 +178,8 @@ messages! {
         holders: Vec<u32>,
         /// For a claim: if a node stalls, there is another to turn to.
         has_choice: bool,
+        /// The positions in `holders`, in rising order, of those that have the value only on their disk.
+        on_disk: Vec<u32>,
     }
 
     /// Ends claims. Answered by [`Statuses`].
@@ -354,6 +392,11 @@ messages! {
         largest_spill: u64,
         /// It has been out of touch for a TTL, so it may have been expelled.
         has_lapsed: bool,
+        /// What its pool file goes by from now on, or zero. It is drawn and expelled as a disk's name is.
+        pool: NodeId,
+        /// What that file went by when it last caught up, with the master `pool_epoch`, if the node is new.
+        inherited_pool: NodeId,
+        pool_epoch: u64,
     }
 
     Joined(JoinedArgs, body_as_joined) {
@@ -368,6 +411,8 @@ messages! {
         uptime_ms: u64,
         /// An evicted value waits for the disk, however slow that is.
         requires_spill: bool,
+        /// The node may list the values of its `inherited_pool`. Otherwise it must drop them first.
+        takes_pool: bool,
     }
 
     /// Some of the values that a joining node holds. Answered by [`Done`].
@@ -513,6 +558,12 @@ impl Access {
     /// Where each part is, with the parts laid end to end.
     pub fn part_bytes(&self) -> impl Iterator<Item = std::ops::Range<u64>> {
         self.parts.iter().scan(0, |at, part| Some(std::mem::replace(at, *at + part.length)..*at))
+    }
+}
+
+impl Lookup {
+    pub fn new(keys: Keys, intent: Intent, locate: bool) -> Self {
+        Self { keys, intent, locate, is_reported: false }
     }
 }
 

@@ -74,6 +74,8 @@ tables! {
         /// For each value, the index in `nodes` of one that has it.
         sources: Vec<u32>,
         nodes: Vec<NodeInfo>,
+        /// For each value, [`Move::Spill`] if it goes to the disk, and otherwise [`Move::Promote`].
+        moves: Vec<Move>,
     }
 
     /// A change to one hand-off.

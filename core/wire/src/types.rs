@@ -144,6 +144,8 @@ pub enum Move {
     Spill,
     /// The other way.
     Promote,
+    /// Begins to load it from the disk, for a read that is about to come.
+    Prefetch,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -286,13 +286,14 @@ impl ::flatbuffers::SimpleToVerifyInSlice for Intent {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_MOVE: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_MOVE: u8 = 2;
+pub const ENUM_MAX_MOVE: u8 = 3;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_MOVE: [Move; 3] = [
+pub const ENUM_VALUES_MOVE: [Move; 4] = [
   Move::Drop,
   Move::Spill,
   Move::Promote,
+  Move::Prefetch,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -303,13 +304,15 @@ impl Move {
   pub const Drop: Self = Self(0);
   pub const Spill: Self = Self(1);
   pub const Promote: Self = Self(2);
+  pub const Prefetch: Self = Self(3);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 2;
+  pub const ENUM_MAX: u8 = 3;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::Drop,
     Self::Spill,
     Self::Promote,
+    Self::Prefetch,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -317,6 +320,7 @@ impl Move {
       Self::Drop => Some("Drop"),
       Self::Spill => Some("Spill"),
       Self::Promote => Some("Promote"),
+      Self::Prefetch => Some("Prefetch"),
       _ => None,
     }
   }
@@ -642,10 +646,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for Order {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 70;
+pub const ENUM_MAX_BODY: u8 = 73;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 71] = [
+pub const ENUM_VALUES_BODY: [Body; 74] = [
   Body::NONE,
   Body::Hello,
   Body::Failure,
@@ -717,6 +721,9 @@ pub const ENUM_VALUES_BODY: [Body; 71] = [
   Body::IpcHandle,
   Body::GatheredTransfer,
   Body::SetQuota,
+  Body::ListKeys,
+  Body::KeyList,
+  Body::Prompt,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -795,9 +802,12 @@ impl Body {
   pub const IpcHandle: Self = Self(68);
   pub const GatheredTransfer: Self = Self(69);
   pub const SetQuota: Self = Self(70);
+  pub const ListKeys: Self = Self(71);
+  pub const KeyList: Self = Self(72);
+  pub const Prompt: Self = Self(73);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 70;
+  pub const ENUM_MAX: u8 = 73;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -870,6 +880,9 @@ impl Body {
     Self::IpcHandle,
     Self::GatheredTransfer,
     Self::SetQuota,
+    Self::ListKeys,
+    Self::KeyList,
+    Self::Prompt,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -945,6 +958,9 @@ impl Body {
       Self::IpcHandle => Some("IpcHandle"),
       Self::GatheredTransfer => Some("GatheredTransfer"),
       Self::SetQuota => Some("SetQuota"),
+      Self::ListKeys => Some("ListKeys"),
+      Self::KeyList => Some("KeyList"),
+      Self::Prompt => Some("Prompt"),
       _ => None,
     }
   }
@@ -2996,6 +3012,7 @@ impl<'a> ReplicationTask<'a> {
   pub const VT_REPLICAS: ::flatbuffers::VOffsetT = 12;
   pub const VT_SOURCES: ::flatbuffers::VOffsetT = 14;
   pub const VT_NODES: ::flatbuffers::VOffsetT = 16;
+  pub const VT_MOVES: ::flatbuffers::VOffsetT = 18;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -3008,6 +3025,7 @@ impl<'a> ReplicationTask<'a> {
   ) -> ::flatbuffers::WIPOffset<ReplicationTask<'bldr>> {
     let mut builder = ReplicationTaskBuilder::new(_fbb);
     builder.add_number(args.number);
+    if let Some(x) = args.moves { builder.add_moves(x); }
     if let Some(x) = args.nodes { builder.add_nodes(x); }
     if let Some(x) = args.sources { builder.add_sources(x); }
     if let Some(x) = args.replicas { builder.add_replicas(x); }
@@ -3067,6 +3085,13 @@ impl<'a> ReplicationTask<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<NodeInfo>>>>(ReplicationTask::VT_NODES, None)}
   }
+  #[inline]
+  pub fn moves(&self) -> Option<::flatbuffers::Vector<'a, Move>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, Move>>>(ReplicationTask::VT_MOVES, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for ReplicationTask<'_> {
@@ -3082,6 +3107,7 @@ impl ::flatbuffers::Verifiable for ReplicationTask<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("replicas", Self::VT_REPLICAS, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u32>>>("sources", Self::VT_SOURCES, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<NodeInfo>>>>("nodes", Self::VT_NODES, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Move>>>("moves", Self::VT_MOVES, false)?
      .finish();
     Ok(())
   }
@@ -3094,6 +3120,7 @@ pub struct ReplicationTaskArgs<'a> {
     pub replicas: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
     pub sources: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u32>>>,
     pub nodes: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<NodeInfo<'a>>>>>,
+    pub moves: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Move>>>,
 }
 impl<'a> Default for ReplicationTaskArgs<'a> {
   #[inline]
@@ -3106,6 +3133,7 @@ impl<'a> Default for ReplicationTaskArgs<'a> {
       replicas: None,
       sources: None,
       nodes: None,
+      moves: None,
     }
   }
 }
@@ -3144,6 +3172,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReplicationTaskBuilder<'a, 'b
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ReplicationTask::VT_NODES, nodes);
   }
   #[inline]
+  pub fn add_moves(&mut self, moves: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , Move>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ReplicationTask::VT_MOVES, moves);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReplicationTaskBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ReplicationTaskBuilder {
@@ -3168,6 +3200,7 @@ impl ::core::fmt::Debug for ReplicationTask<'_> {
       ds.field("replicas", &self.replicas());
       ds.field("sources", &self.sources());
       ds.field("nodes", &self.nodes());
+      ds.field("moves", &self.moves());
       ds.finish()
   }
 }
@@ -3196,6 +3229,7 @@ impl<'a> Hello<'a> {
   pub const VT_ADDRESSES: ::flatbuffers::VOffsetT = 16;
   pub const VT_NONCE: ::flatbuffers::VOffsetT = 18;
   pub const VT_PROOF: ::flatbuffers::VOffsetT = 20;
+  pub const VT_TENANT: ::flatbuffers::VOffsetT = 22;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -3210,6 +3244,7 @@ impl<'a> Hello<'a> {
     builder.add_connection(args.connection);
     builder.add_incarnation(args.incarnation);
     builder.add_role(args.role);
+    if let Some(x) = args.tenant { builder.add_tenant(x); }
     if let Some(x) = args.proof { builder.add_proof(x); }
     if let Some(x) = args.nonce { builder.add_nonce(x); }
     if let Some(x) = args.addresses { builder.add_addresses(x); }
@@ -3283,6 +3318,13 @@ impl<'a> Hello<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Hello::VT_PROOF, None)}
   }
+  #[inline]
+  pub fn tenant(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Hello::VT_TENANT, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Hello<'_> {
@@ -3300,6 +3342,7 @@ impl ::flatbuffers::Verifiable for Hello<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("addresses", Self::VT_ADDRESSES, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("nonce", Self::VT_NONCE, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("proof", Self::VT_PROOF, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("tenant", Self::VT_TENANT, false)?
      .finish();
     Ok(())
   }
@@ -3314,6 +3357,7 @@ pub struct HelloArgs<'a> {
     pub addresses: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
     pub nonce: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
     pub proof: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub tenant: Option<::flatbuffers::WIPOffset<&'a str>>,
 }
 impl<'a> Default for HelloArgs<'a> {
   #[inline]
@@ -3328,6 +3372,7 @@ impl<'a> Default for HelloArgs<'a> {
       addresses: None,
       nonce: None,
       proof: None,
+      tenant: None,
     }
   }
 }
@@ -3374,6 +3419,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> HelloBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Hello::VT_PROOF, proof);
   }
   #[inline]
+  pub fn add_tenant(&mut self, tenant: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Hello::VT_TENANT, tenant);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> HelloBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     HelloBuilder {
@@ -3400,6 +3449,7 @@ impl ::core::fmt::Debug for Hello<'_> {
       ds.field("addresses", &self.addresses());
       ds.field("nonce", &self.nonce());
       ds.field("proof", &self.proof());
+      ds.field("tenant", &self.tenant());
       ds.finish()
   }
 }
@@ -5200,6 +5250,7 @@ impl<'a> Lookup<'a> {
   pub const VT_KEYS: ::flatbuffers::VOffsetT = 4;
   pub const VT_INTENT: ::flatbuffers::VOffsetT = 6;
   pub const VT_LOCATE: ::flatbuffers::VOffsetT = 8;
+  pub const VT_IS_REPORTED: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -5212,6 +5263,7 @@ impl<'a> Lookup<'a> {
   ) -> ::flatbuffers::WIPOffset<Lookup<'bldr>> {
     let mut builder = LookupBuilder::new(_fbb);
     if let Some(x) = args.keys { builder.add_keys(x); }
+    builder.add_is_reported(args.is_reported);
     builder.add_locate(args.locate);
     builder.add_intent(args.intent);
     builder.finish()
@@ -5239,6 +5291,13 @@ impl<'a> Lookup<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Lookup::VT_LOCATE, Some(false)).unwrap()}
   }
+  #[inline]
+  pub fn is_reported(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Lookup::VT_IS_REPORTED, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Lookup<'_> {
@@ -5250,6 +5309,7 @@ impl ::flatbuffers::Verifiable for Lookup<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<Keys>>("keys", Self::VT_KEYS, false)?
      .visit_field::<Intent>("intent", Self::VT_INTENT, false)?
      .visit_field::<bool>("locate", Self::VT_LOCATE, false)?
+     .visit_field::<bool>("is_reported", Self::VT_IS_REPORTED, false)?
      .finish();
     Ok(())
   }
@@ -5258,6 +5318,7 @@ pub struct LookupArgs<'a> {
     pub keys: Option<::flatbuffers::WIPOffset<Keys<'a>>>,
     pub intent: Intent,
     pub locate: bool,
+    pub is_reported: bool,
 }
 impl<'a> Default for LookupArgs<'a> {
   #[inline]
@@ -5266,6 +5327,7 @@ impl<'a> Default for LookupArgs<'a> {
       keys: None,
       intent: Intent::Probe,
       locate: false,
+      is_reported: false,
     }
   }
 }
@@ -5288,6 +5350,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> LookupBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<bool>(Lookup::VT_LOCATE, locate, false);
   }
   #[inline]
+  pub fn add_is_reported(&mut self, is_reported: bool) {
+    self.fbb_.push_slot::<bool>(Lookup::VT_IS_REPORTED, is_reported, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> LookupBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     LookupBuilder {
@@ -5308,6 +5374,7 @@ impl ::core::fmt::Debug for Lookup<'_> {
       ds.field("keys", &self.keys());
       ds.field("intent", &self.intent());
       ds.field("locate", &self.locate());
+      ds.field("is_reported", &self.is_reported());
       ds.finish()
   }
 }
@@ -5648,6 +5715,7 @@ impl<'a> Placements<'a> {
   pub const VT_PLACEMENTS: ::flatbuffers::VOffsetT = 6;
   pub const VT_HOLDERS: ::flatbuffers::VOffsetT = 8;
   pub const VT_HAS_CHOICE: ::flatbuffers::VOffsetT = 10;
+  pub const VT_ON_DISK: ::flatbuffers::VOffsetT = 14;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -5659,6 +5727,7 @@ impl<'a> Placements<'a> {
     args: &'args PlacementsArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Placements<'bldr>> {
     let mut builder = PlacementsBuilder::new(_fbb);
+    if let Some(x) = args.on_disk { builder.add_on_disk(x); }
     if let Some(x) = args.holders { builder.add_holders(x); }
     if let Some(x) = args.placements { builder.add_placements(x); }
     if let Some(x) = args.nodes { builder.add_nodes(x); }
@@ -5695,6 +5764,13 @@ impl<'a> Placements<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Placements::VT_HAS_CHOICE, Some(false)).unwrap()}
   }
+  #[inline]
+  pub fn on_disk(&self) -> Option<::flatbuffers::Vector<'a, u32>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u32>>>(Placements::VT_ON_DISK, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Placements<'_> {
@@ -5707,6 +5783,7 @@ impl ::flatbuffers::Verifiable for Placements<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Placement>>>("placements", Self::VT_PLACEMENTS, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u32>>>("holders", Self::VT_HOLDERS, false)?
      .visit_field::<bool>("has_choice", Self::VT_HAS_CHOICE, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u32>>>("on_disk", Self::VT_ON_DISK, false)?
      .finish();
     Ok(())
   }
@@ -5716,6 +5793,7 @@ pub struct PlacementsArgs<'a> {
     pub placements: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Placement>>>,
     pub holders: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u32>>>,
     pub has_choice: bool,
+    pub on_disk: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u32>>>,
 }
 impl<'a> Default for PlacementsArgs<'a> {
   #[inline]
@@ -5725,6 +5803,7 @@ impl<'a> Default for PlacementsArgs<'a> {
       placements: None,
       holders: None,
       has_choice: false,
+      on_disk: None,
     }
   }
 }
@@ -5751,6 +5830,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PlacementsBuilder<'a, 'b, A> 
     self.fbb_.push_slot::<bool>(Placements::VT_HAS_CHOICE, has_choice, false);
   }
   #[inline]
+  pub fn add_on_disk(&mut self, on_disk: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u32>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Placements::VT_ON_DISK, on_disk);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PlacementsBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     PlacementsBuilder {
@@ -5772,6 +5855,7 @@ impl ::core::fmt::Debug for Placements<'_> {
       ds.field("placements", &self.placements());
       ds.field("holders", &self.holders());
       ds.field("has_choice", &self.has_choice());
+      ds.field("on_disk", &self.on_disk());
       ds.finish()
   }
 }
@@ -6815,6 +6899,481 @@ impl ::core::fmt::Debug for SetQuota<'_> {
     let mut ds = f.debug_struct("SetQuota");
       ds.field("tenant", &self.tenant());
       ds.field("bytes", &self.bytes());
+      ds.finish()
+  }
+}
+pub enum ListKeysOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct ListKeys<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ListKeys<'a> {
+  type Inner = ListKeys<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ListKeys<'a> {
+  pub const VT_PREFIX: ::flatbuffers::VOffsetT = 4;
+  pub const VT_PATTERN: ::flatbuffers::VOffsetT = 6;
+  pub const VT_CURSOR: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ListKeys { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ListKeysArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ListKeys<'bldr>> {
+    let mut builder = ListKeysBuilder::new(_fbb);
+    builder.add_cursor(args.cursor);
+    if let Some(x) = args.pattern { builder.add_pattern(x); }
+    if let Some(x) = args.prefix { builder.add_prefix(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn prefix(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(ListKeys::VT_PREFIX, None)}
+  }
+  #[inline]
+  pub fn pattern(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ListKeys::VT_PATTERN, None)}
+  }
+  #[inline]
+  pub fn cursor(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(ListKeys::VT_CURSOR, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ListKeys<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("prefix", Self::VT_PREFIX, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("pattern", Self::VT_PATTERN, false)?
+     .visit_field::<u32>("cursor", Self::VT_CURSOR, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ListKeysArgs<'a> {
+    pub prefix: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub pattern: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub cursor: u32,
+}
+impl<'a> Default for ListKeysArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ListKeysArgs {
+      prefix: None,
+      pattern: None,
+      cursor: 0,
+    }
+  }
+}
+
+pub struct ListKeysBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ListKeysBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_prefix(&mut self, prefix: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ListKeys::VT_PREFIX, prefix);
+  }
+  #[inline]
+  pub fn add_pattern(&mut self, pattern: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ListKeys::VT_PATTERN, pattern);
+  }
+  #[inline]
+  pub fn add_cursor(&mut self, cursor: u32) {
+    self.fbb_.push_slot::<u32>(ListKeys::VT_CURSOR, cursor, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ListKeysBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ListKeysBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ListKeys<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ListKeys<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ListKeys");
+      ds.field("prefix", &self.prefix());
+      ds.field("pattern", &self.pattern());
+      ds.field("cursor", &self.cursor());
+      ds.finish()
+  }
+}
+pub enum KeyListOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct KeyList<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for KeyList<'a> {
+  type Inner = KeyList<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> KeyList<'a> {
+  pub const VT_KEYS: ::flatbuffers::VOffsetT = 4;
+  pub const VT_SIZES: ::flatbuffers::VOffsetT = 6;
+  pub const VT_NEXT: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    KeyList { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args KeyListArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<KeyList<'bldr>> {
+    let mut builder = KeyListBuilder::new(_fbb);
+    builder.add_next(args.next);
+    if let Some(x) = args.sizes { builder.add_sizes(x); }
+    if let Some(x) = args.keys { builder.add_keys(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn keys(&self) -> Option<Keys<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Keys>>(KeyList::VT_KEYS, None)}
+  }
+  #[inline]
+  pub fn sizes(&self) -> Option<::flatbuffers::Vector<'a, u64>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u64>>>(KeyList::VT_SIZES, None)}
+  }
+  #[inline]
+  pub fn next(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(KeyList::VT_NEXT, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for KeyList<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Keys>>("keys", Self::VT_KEYS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u64>>>("sizes", Self::VT_SIZES, false)?
+     .visit_field::<u32>("next", Self::VT_NEXT, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct KeyListArgs<'a> {
+    pub keys: Option<::flatbuffers::WIPOffset<Keys<'a>>>,
+    pub sizes: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u64>>>,
+    pub next: u32,
+}
+impl<'a> Default for KeyListArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    KeyListArgs {
+      keys: None,
+      sizes: None,
+      next: 0,
+    }
+  }
+}
+
+pub struct KeyListBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> KeyListBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_keys(&mut self, keys: ::flatbuffers::WIPOffset<Keys<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Keys>>(KeyList::VT_KEYS, keys);
+  }
+  #[inline]
+  pub fn add_sizes(&mut self, sizes: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u64>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(KeyList::VT_SIZES, sizes);
+  }
+  #[inline]
+  pub fn add_next(&mut self, next: u32) {
+    self.fbb_.push_slot::<u32>(KeyList::VT_NEXT, next, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> KeyListBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    KeyListBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<KeyList<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for KeyList<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("KeyList");
+      ds.field("keys", &self.keys());
+      ds.field("sizes", &self.sizes());
+      ds.field("next", &self.next());
+      ds.finish()
+  }
+}
+pub enum PromptOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Prompt<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Prompt<'a> {
+  type Inner = Prompt<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Prompt<'a> {
+  pub const VT_PREFIX: ::flatbuffers::VOffsetT = 4;
+  pub const VT_MODEL: ::flatbuffers::VOffsetT = 6;
+  pub const VT_IN_ENGINE: ::flatbuffers::VOffsetT = 8;
+  pub const VT_SERVED: ::flatbuffers::VOffsetT = 10;
+  pub const VT_TOO_SLOW: ::flatbuffers::VOffsetT = 12;
+  pub const VT_MISSED: ::flatbuffers::VOffsetT = 14;
+  pub const VT_KEYS: ::flatbuffers::VOffsetT = 16;
+  pub const VT_BLOCK_TOKENS: ::flatbuffers::VOffsetT = 18;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Prompt { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args PromptArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Prompt<'bldr>> {
+    let mut builder = PromptBuilder::new(_fbb);
+    builder.add_block_tokens(args.block_tokens);
+    if let Some(x) = args.keys { builder.add_keys(x); }
+    builder.add_missed(args.missed);
+    builder.add_too_slow(args.too_slow);
+    builder.add_served(args.served);
+    builder.add_in_engine(args.in_engine);
+    if let Some(x) = args.model { builder.add_model(x); }
+    if let Some(x) = args.prefix { builder.add_prefix(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn prefix(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Prompt::VT_PREFIX, None)}
+  }
+  #[inline]
+  pub fn model(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Prompt::VT_MODEL, None)}
+  }
+  #[inline]
+  pub fn in_engine(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Prompt::VT_IN_ENGINE, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn served(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Prompt::VT_SERVED, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn too_slow(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Prompt::VT_TOO_SLOW, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn missed(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Prompt::VT_MISSED, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn keys(&self) -> Option<Keys<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Keys>>(Prompt::VT_KEYS, None)}
+  }
+  #[inline]
+  pub fn block_tokens(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Prompt::VT_BLOCK_TOKENS, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Prompt<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("prefix", Self::VT_PREFIX, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("model", Self::VT_MODEL, false)?
+     .visit_field::<u32>("in_engine", Self::VT_IN_ENGINE, false)?
+     .visit_field::<u32>("served", Self::VT_SERVED, false)?
+     .visit_field::<u32>("too_slow", Self::VT_TOO_SLOW, false)?
+     .visit_field::<u32>("missed", Self::VT_MISSED, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Keys>>("keys", Self::VT_KEYS, false)?
+     .visit_field::<u32>("block_tokens", Self::VT_BLOCK_TOKENS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct PromptArgs<'a> {
+    pub prefix: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub model: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub in_engine: u32,
+    pub served: u32,
+    pub too_slow: u32,
+    pub missed: u32,
+    pub keys: Option<::flatbuffers::WIPOffset<Keys<'a>>>,
+    pub block_tokens: u32,
+}
+impl<'a> Default for PromptArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    PromptArgs {
+      prefix: None,
+      model: None,
+      in_engine: 0,
+      served: 0,
+      too_slow: 0,
+      missed: 0,
+      keys: None,
+      block_tokens: 0,
+    }
+  }
+}
+
+pub struct PromptBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PromptBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_prefix(&mut self, prefix: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Prompt::VT_PREFIX, prefix);
+  }
+  #[inline]
+  pub fn add_model(&mut self, model: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Prompt::VT_MODEL, model);
+  }
+  #[inline]
+  pub fn add_in_engine(&mut self, in_engine: u32) {
+    self.fbb_.push_slot::<u32>(Prompt::VT_IN_ENGINE, in_engine, 0);
+  }
+  #[inline]
+  pub fn add_served(&mut self, served: u32) {
+    self.fbb_.push_slot::<u32>(Prompt::VT_SERVED, served, 0);
+  }
+  #[inline]
+  pub fn add_too_slow(&mut self, too_slow: u32) {
+    self.fbb_.push_slot::<u32>(Prompt::VT_TOO_SLOW, too_slow, 0);
+  }
+  #[inline]
+  pub fn add_missed(&mut self, missed: u32) {
+    self.fbb_.push_slot::<u32>(Prompt::VT_MISSED, missed, 0);
+  }
+  #[inline]
+  pub fn add_keys(&mut self, keys: ::flatbuffers::WIPOffset<Keys<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Keys>>(Prompt::VT_KEYS, keys);
+  }
+  #[inline]
+  pub fn add_block_tokens(&mut self, block_tokens: u32) {
+    self.fbb_.push_slot::<u32>(Prompt::VT_BLOCK_TOKENS, block_tokens, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PromptBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    PromptBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Prompt<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Prompt<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Prompt");
+      ds.field("prefix", &self.prefix());
+      ds.field("model", &self.model());
+      ds.field("in_engine", &self.in_engine());
+      ds.field("served", &self.served());
+      ds.field("too_slow", &self.too_slow());
+      ds.field("missed", &self.missed());
+      ds.field("keys", &self.keys());
+      ds.field("block_tokens", &self.block_tokens());
       ds.finish()
   }
 }
@@ -10070,6 +10629,9 @@ impl<'a> Join<'a> {
   pub const VT_IS_CONTINUOUS: ::flatbuffers::VOffsetT = 30;
   pub const VT_LARGEST_SPILL: ::flatbuffers::VOffsetT = 32;
   pub const VT_HAS_LAPSED: ::flatbuffers::VOffsetT = 34;
+  pub const VT_POOL: ::flatbuffers::VOffsetT = 36;
+  pub const VT_INHERITED_POOL: ::flatbuffers::VOffsetT = 38;
+  pub const VT_POOL_EPOCH: ::flatbuffers::VOffsetT = 40;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -10081,6 +10643,9 @@ impl<'a> Join<'a> {
     args: &'args JoinArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Join<'bldr>> {
     let mut builder = JoinBuilder::new(_fbb);
+    builder.add_pool_epoch(args.pool_epoch);
+    builder.add_inherited_pool(args.inherited_pool);
+    builder.add_pool(args.pool);
     builder.add_largest_spill(args.largest_spill);
     builder.add_network(args.network);
     builder.add_machine(args.machine);
@@ -10197,6 +10762,27 @@ impl<'a> Join<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Join::VT_HAS_LAPSED, Some(false)).unwrap()}
   }
+  #[inline]
+  pub fn pool(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Join::VT_POOL, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn inherited_pool(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Join::VT_INHERITED_POOL, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn pool_epoch(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Join::VT_POOL_EPOCH, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Join<'_> {
@@ -10219,6 +10805,9 @@ impl ::flatbuffers::Verifiable for Join<'_> {
      .visit_field::<bool>("is_continuous", Self::VT_IS_CONTINUOUS, false)?
      .visit_field::<u64>("largest_spill", Self::VT_LARGEST_SPILL, false)?
      .visit_field::<bool>("has_lapsed", Self::VT_HAS_LAPSED, false)?
+     .visit_field::<u64>("pool", Self::VT_POOL, false)?
+     .visit_field::<u64>("inherited_pool", Self::VT_INHERITED_POOL, false)?
+     .visit_field::<u64>("pool_epoch", Self::VT_POOL_EPOCH, false)?
      .finish();
     Ok(())
   }
@@ -10238,6 +10827,9 @@ pub struct JoinArgs<'a> {
     pub is_continuous: bool,
     pub largest_spill: u64,
     pub has_lapsed: bool,
+    pub pool: u64,
+    pub inherited_pool: u64,
+    pub pool_epoch: u64,
 }
 impl<'a> Default for JoinArgs<'a> {
   #[inline]
@@ -10257,6 +10849,9 @@ impl<'a> Default for JoinArgs<'a> {
       is_continuous: false,
       largest_spill: 0,
       has_lapsed: false,
+      pool: 0,
+      inherited_pool: 0,
+      pool_epoch: 0,
     }
   }
 }
@@ -10323,6 +10918,18 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> JoinBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<bool>(Join::VT_HAS_LAPSED, has_lapsed, false);
   }
   #[inline]
+  pub fn add_pool(&mut self, pool: u64) {
+    self.fbb_.push_slot::<u64>(Join::VT_POOL, pool, 0);
+  }
+  #[inline]
+  pub fn add_inherited_pool(&mut self, inherited_pool: u64) {
+    self.fbb_.push_slot::<u64>(Join::VT_INHERITED_POOL, inherited_pool, 0);
+  }
+  #[inline]
+  pub fn add_pool_epoch(&mut self, pool_epoch: u64) {
+    self.fbb_.push_slot::<u64>(Join::VT_POOL_EPOCH, pool_epoch, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> JoinBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     JoinBuilder {
@@ -10354,6 +10961,9 @@ impl ::core::fmt::Debug for Join<'_> {
       ds.field("is_continuous", &self.is_continuous());
       ds.field("largest_spill", &self.largest_spill());
       ds.field("has_lapsed", &self.has_lapsed());
+      ds.field("pool", &self.pool());
+      ds.field("inherited_pool", &self.inherited_pool());
+      ds.field("pool_epoch", &self.pool_epoch());
       ds.finish()
   }
 }
@@ -10379,6 +10989,7 @@ impl<'a> Joined<'a> {
   pub const VT_NEEDS_CONTINUITY: ::flatbuffers::VOffsetT = 12;
   pub const VT_UPTIME_MS: ::flatbuffers::VOffsetT = 14;
   pub const VT_REQUIRES_SPILL: ::flatbuffers::VOffsetT = 16;
+  pub const VT_TAKES_POOL: ::flatbuffers::VOffsetT = 18;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -10394,6 +11005,7 @@ impl<'a> Joined<'a> {
     builder.add_ttl_ms(args.ttl_ms);
     builder.add_floor(args.floor);
     builder.add_epoch(args.epoch);
+    builder.add_takes_pool(args.takes_pool);
     builder.add_requires_spill(args.requires_spill);
     builder.add_needs_continuity(args.needs_continuity);
     builder.finish()
@@ -10442,6 +11054,13 @@ impl<'a> Joined<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Joined::VT_REQUIRES_SPILL, Some(false)).unwrap()}
   }
+  #[inline]
+  pub fn takes_pool(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Joined::VT_TAKES_POOL, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Joined<'_> {
@@ -10456,6 +11075,7 @@ impl ::flatbuffers::Verifiable for Joined<'_> {
      .visit_field::<bool>("needs_continuity", Self::VT_NEEDS_CONTINUITY, false)?
      .visit_field::<u64>("uptime_ms", Self::VT_UPTIME_MS, false)?
      .visit_field::<bool>("requires_spill", Self::VT_REQUIRES_SPILL, false)?
+     .visit_field::<bool>("takes_pool", Self::VT_TAKES_POOL, false)?
      .finish();
     Ok(())
   }
@@ -10467,6 +11087,7 @@ pub struct JoinedArgs {
     pub needs_continuity: bool,
     pub uptime_ms: u64,
     pub requires_spill: bool,
+    pub takes_pool: bool,
 }
 impl<'a> Default for JoinedArgs {
   #[inline]
@@ -10478,6 +11099,7 @@ impl<'a> Default for JoinedArgs {
       needs_continuity: false,
       uptime_ms: 0,
       requires_spill: false,
+      takes_pool: false,
     }
   }
 }
@@ -10512,6 +11134,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> JoinedBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<bool>(Joined::VT_REQUIRES_SPILL, requires_spill, false);
   }
   #[inline]
+  pub fn add_takes_pool(&mut self, takes_pool: bool) {
+    self.fbb_.push_slot::<bool>(Joined::VT_TAKES_POOL, takes_pool, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> JoinedBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     JoinedBuilder {
@@ -10535,6 +11161,7 @@ impl ::core::fmt::Debug for Joined<'_> {
       ds.field("needs_continuity", &self.needs_continuity());
       ds.field("uptime_ms", &self.uptime_ms());
       ds.field("requires_spill", &self.requires_spill());
+      ds.field("takes_pool", &self.takes_pool());
       ds.finish()
   }
 }
@@ -13782,6 +14409,51 @@ impl<'a> Header<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_list_keys(&self) -> Option<ListKeys<'a>> {
+    if self.body_type() == Body::ListKeys {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { ListKeys::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_key_list(&self) -> Option<KeyList<'a>> {
+    if self.body_type() == Body::KeyList {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { KeyList::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_prompt(&self) -> Option<Prompt<'a>> {
+    if self.body_type() == Body::Prompt {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Prompt::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Header<'_> {
@@ -13862,6 +14534,9 @@ impl ::flatbuffers::Verifiable for Header<'_> {
           Body::IpcHandle => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<IpcHandle>>("Body::IpcHandle", pos),
           Body::GatheredTransfer => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<GatheredTransfer>>("Body::GatheredTransfer", pos),
           Body::SetQuota => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<SetQuota>>("Body::SetQuota", pos),
+          Body::ListKeys => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ListKeys>>("Body::ListKeys", pos),
+          Body::KeyList => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<KeyList>>("Body::KeyList", pos),
+          Body::Prompt => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Prompt>>("Body::Prompt", pos),
           _ => Ok(()),
         }
      })?
@@ -14408,6 +15083,27 @@ impl ::core::fmt::Debug for Header<'_> {
         },
         Body::SetQuota => {
           if let Some(x) = self.body_as_set_quota() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::ListKeys => {
+          if let Some(x) = self.body_as_list_keys() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::KeyList => {
+          if let Some(x) = self.body_as_key_list() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Prompt => {
+          if let Some(x) = self.body_as_prompt() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

@@ -91,7 +91,17 @@ fn frame() -> impl Strategy<Value = (Message, u64)> {
             }];
             let placements =
                 values.iter().map(|&value| Placement { status: Status::Ok, value, holders: 1 }).collect();
-            (Placements { nodes, placements, holders: vec![0; values.len()], has_choice: true }.into(), 0)
+            (
+                Placements {
+                    nodes,
+                    placements,
+                    holders: vec![0; values.len()],
+                    has_choice: true,
+                    on_disk: vec![],
+                }
+                .into(),
+                0,
+            )
         }),
         (any::<u128>(), 0..32u8, "[a-z_0-9]{0,20}").prop_map(|(gid, port, name)| {
             let (kind, gid, mtu, megabits) = (GidKind::RoceV2, gid.into(), 4096, 400_000);

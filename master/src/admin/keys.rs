@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use kvferry_admin::{Request, Response};
-use kvferry_wire::{Error, Result};
+use kvferry_wire::{Error, Result, printable_key};
 use serde_json::{Map, Value, json};
 
 use super::required;
@@ -18,18 +18,21 @@ pub(super) fn list(handle: &Arc<DirectoryHandle>, request: &Request) -> Result<R
     let mut left: usize = limit.map_err(|_| Error::invalid("limit is not a number"))?.unwrap_or(usize::MAX);
     let (handle, prefix, mut cursor) = (handle.clone(), prefix(request)?, Some(0));
     handle.inspect(|_| ())?;
-    let next_slice = move || {
-        let from = cursor.take().filter(|_| left > 0)?;
-        let keys = handle.inspect(|directory| {
-            let (keys, next) = directory.keys_from(from);
-            cursor = next;
-            keys.filter_map(|key| key.strip_prefix(&prefix[..]).map(<[u8]>::to_vec))
-                .take(left)
-                .collect::<Vec<_>>()
-        });
-        left -= keys.as_ref().map_or(0, Vec::len);
-        Some(keys.map(|keys| keys.iter().map(|key| line(key)).collect::<String>().into_bytes()))
-    };
+    let next_slice =
+        move || {
+            let from = cursor.take().filter(|_| left > 0)?;
+            let keys = handle.inspect(|directory| {
+                let (keys, next) = directory.keys_from(from);
+                cursor = next;
+                keys.filter_map(|key| key.strip_prefix(&prefix[..]).map(<[u8]>::to_vec))
+                    .take(left)
+                    .collect::<Vec<_>>()
+            });
+            left -= keys.as_ref().map_or(0, Vec::len);
+            Some(keys.map(|keys| {
+                keys.iter().map(|key| printable_key(key) + "\n").collect::<String>().into_bytes()
+            }))
+        };
     Ok(Response::long_text(std::iter::from_fn(next_slice)))
 }
 
@@ -62,16 +65,4 @@ fn replicas(handle: &DirectoryHandle, request: &Request, key: &str) -> Result<Op
 
 fn prefix(request: &Request) -> Result<Vec<u8>> {
     kvferry_wire::tenant_prefix(request.parameter("tenant").unwrap_or_default())
-}
-
-/// A key may be any bytes, and must not pass for two or drive a terminal.
-fn line(key: &[u8]) -> String {
-    let mut line = String::with_capacity(key.len() + 1);
-    for chunk in key.utf8_chunks() {
-        for c in chunk.valid().chars() {
-            if c.is_control() { line.extend(c.escape_default()) } else { line.push(c) }
-        }
-        line.extend(chunk.invalid().escape_ascii().map(char::from));
-    }
-    line + "\n"
 }

@@ -22,6 +22,16 @@ const LOOKUPS: Metric = Metric(
     "Keys looked up, to check or to get them.",
     &["purpose", "result"],
 );
+const PROMPT_TOKENS: Metric = Metric(
+    "kvferry_master_prompt_tokens_total",
+    "Tokens of the prompts that engines have reported, by where they came from or why they were computed.",
+    &["tenant", "model", "result"],
+);
+const PROMPT_BLOCKS: Metric = Metric(
+    "kvferry_master_prompt_blocks_total",
+    "The same for the blocks that other clients have checked.",
+    &["tenant", "result"],
+);
 const HIT_BYTES: Metric =
     Metric("kvferry_master_hit_bytes_total", "Bytes of the values that were found.", &["purpose"]);
 const EVENT_KEYS: Metric =
@@ -71,7 +81,16 @@ pub(super) fn set_for_each_node(
     sums.iter().for_each(|(label, sum)| meters.set_gauge(gauge, &[label], *sum));
 }
 
-fn add_totals(meters: &Meters, Overview { totals, .. }: &Overview) {
+fn add_totals(meters: &Meters, Overview { totals, prompts, .. }: &Overview) {
+    for row in prompts {
+        let (tenant, model) = (printable(&row.tenant), row.model.as_deref().map(printable));
+        for (result, count) in row.counts.named() {
+            match &model {
+                Some(model) => meters.counter(PROMPT_TOKENS, &[&tenant, model, result]).inc_by(count),
+                None => meters.counter(PROMPT_BLOCKS, &[&tenant, result]).inc_by(count),
+            }
+        }
+    }
     for (purpose, lookups) in [("check", totals.checks), ("get", totals.gets)] {
         meters.counter(LOOKUPS, &[purpose, "hit"]).inc_by(lookups.hits.keys);
         meters.counter(LOOKUPS, &[purpose, "miss"]).inc_by(lookups.misses);

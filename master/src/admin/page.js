@@ -25,9 +25,32 @@ function duration(seconds) {
 }
 
 // Not a number if nothing was looked up.
-function hitRate(now, before = { hits: { keys: 0 }, misses: 0 }) {
-  const [hits, misses] = [now.hits.keys - before.hits.keys, now.misses - before.misses];
-  return hits < 0 || misses < 0 ? NaN : hits / (hits + misses);
+const hitRate = ({ hits, misses }) => hits.keys / (hits.keys + misses);
+
+const OUTCOMES = [
+  ["served"],
+  ["in_engine"],
+  ["never_stored"],
+  ["evicted_recently", "evicted_earlier"],
+  ["lost"],
+  ["removed"],
+  ["after_gap"],
+  ["too_slow"],
+];
+const count = (rows, fields) => rows.flatMap((row) => fields.map((field) => row[field])).reduce((a, b) => a + b, 0);
+
+// Tokens and blocks cannot be added up, so the headline is in tokens if any engine reports those.
+function headline(prompts) {
+  const hasTokens = prompts.some((row) => row.model !== null);
+  const rows = prompts.filter((row) => (row.model !== null) === hasTokens);
+  const served = [count(rows, ["served"]), count(rows, ["served", "evicted_recently"])];
+  return { unit: hasTokens || rows.length === 0 ? "tokens" : "blocks", asked: count(rows, OUTCOMES.flat()), served };
+}
+
+// Not numbers if there has been no prompt in between, or the counts have begun anew.
+function sharesSince(before, now) {
+  const asked = now.unit === before.unit && now.asked > before.asked ? now.asked - before.asked : NaN;
+  return now.served.map((served, series) => (served - before.served[series]) / asked);
 }
 
 function element(name, properties, ...children) {
@@ -78,18 +101,30 @@ function nodeRow(node) {
   );
 }
 
+function promptRow(prompts) {
+  const asked = count([prompts], OUTCOMES.flat());
+  return row(
+    prompts.tenant,
+    prompts.model ?? "not reported",
+    `${asked.toLocaleString("en")} ${prompts.model === null ? "blocks" : "tokens"}`,
+    ...OUTCOMES.map((fields) => percent(count([prompts], fields) / asked)),
+  );
+}
+
 const faultRow = ({ text, count, age_seconds }) =>
   row(`${duration(age_seconds)} ago`, count > 1 ? `${text} (${count} times)` : text);
 
-function render({ version, uptime_seconds, keys, totals, nodes, faults }) {
+function render({ version, uptime_seconds, keys, totals, nodes, prompts, faults }) {
   const sum = (field) => nodes.reduce((total, node) => total + node[field], 0);
   const throughput = [sum("sent_bytes_per_second"), sum("received_bytes_per_second")];
-  const before = samples.at(-1)?.totals ?? totals;
-  const hits = ["checks", "gets"].map((purpose) => hitRate(totals[purpose], before[purpose]));
-  samples.push({ totals, throughput, hits });
+  const all = headline(prompts);
+  samples.push({ all, throughput, shares: sharesSince(samples.at(-1)?.all ?? all, all) });
   samples.splice(0, samples.length - POINTS);
 
   show("master", `version ${version}, leading for ${duration(uptime_seconds)}`);
+  show("served-title", `Prompt ${all.unit} served`);
+  show("served", percent(all.served[0] / all.asked));
+  show("doubled", percent(all.served[1] / all.asked));
   show("serving", `${nodes.filter((node) => node.state === "serving").length} of ${nodes.length}`);
   show("used", `${size(sum("used_bytes"))} of ${size(sum("capacity_bytes"))}`);
   show("keys", keys.toLocaleString("en"));
@@ -101,7 +136,8 @@ function render({ version, uptime_seconds, keys, totals, nodes, faults }) {
   const peak = Math.max(1e6, ...samples.flatMap((sample) => sample.throughput));
   const step = 10 ** Math.floor(Math.log10(peak));
   chart("throughput", Math.ceil(peak / step) * step, speed);
-  chart("hits", 1, percent);
+  chart("shares", 1, percent);
+  byId("prompts").replaceChildren(...(prompts.length ? prompts.map(promptRow) : [row("None yet.")]));
   byId("nodes").replaceChildren(...(nodes.length ? nodes.map(nodeRow) : [row("No node lends memory yet.")]));
   byId("faults").replaceChildren(...(faults.length ? faults.map(faultRow) : [row("None.")]));
 }

@@ -2,10 +2,12 @@
 
 use std::collections::VecDeque;
 
-use kvferry_wire::{NodeId, Poll, Result};
+use kvferry_rpc::Tenant;
+use kvferry_wire::{KeyList, Keys, ListKeys, NodeId, Poll, Result, Version};
 
 use super::members::{Member, MemberState};
 use super::membership::no_member;
+use super::selection::Selection;
 use super::{Directory, Millis, SLICE};
 use crate::overview::{Fault, NodeOverview, Overview};
 
@@ -59,6 +61,7 @@ impl Directory {
             totals: self.totals.clone(),
             nodes: self.members.present().map(|(slot, member)| self.describe(slot, member)).collect(),
             tenants: self.describe_tenants(),
+            prompts: self.prompts.describe(),
             faults: self.faults.0.iter().map(fault).collect(),
         }
     }
@@ -90,6 +93,33 @@ impl Directory {
         let end = self.catalog.span().min(cursor.saturating_add(SLICE as u32));
         let keys = (cursor..end).filter_map(|index| Some(self.catalog.key_of(self.catalog.entry_at(index)?)));
         (keys, (end < self.catalog.span()).then_some(end))
+    }
+
+    /// Lists the matching keys among a slice of the entries.
+    pub(super) fn list_keys(&self, ListKeys { prefix, pattern, cursor }: ListKeys) -> Result<KeyList> {
+        let skipped = prefix.len();
+        let selection =
+            if pattern.is_empty() { Selection::all(prefix) } else { Selection::matching(prefix, &pattern)? };
+        let end =
+            self.catalog.span().min(cursor.saturating_add((4 * SLICE).div_ceil(selection.cost()) as u32));
+        let mut list = KeyList {
+            keys: Keys::default(),
+            sizes: Vec::new(),
+            next: if end < self.catalog.span() { end } else { 0 },
+        };
+        for (index, entry) in (cursor..end).filter_map(|index| Some((index, self.catalog.entry_at(index)?))) {
+            let key = self.catalog.key_of(entry);
+            if selection.has(key) && self.present_sources(index).next().is_some() {
+                list.keys.push(&[], &key[skipped..]);
+                list.sizes.push(entry.value.size);
+            }
+        }
+        Ok(list)
+    }
+
+    /// Whether a version is that of an open claim on one of the tenant's keys.
+    pub(crate) fn is_claimed_by(&self, version: Version, tenant: &Tenant) -> bool {
+        self.claims.get(version).is_some_and(|claim| tenant.owns(self.catalog.keys.get(claim.key)))
     }
 
     /// A value's size and the addresses of its holders.

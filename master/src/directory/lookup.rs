@@ -6,18 +6,25 @@ use smallvec::SmallVec;
 use super::Directory;
 use super::catalog::Key;
 use super::jobs::{SlicedJob, at_once};
+use super::misses::Fates;
 use super::reply::PlacementsBuilder;
 
 /// Finds whether each key is there.
 pub(super) fn checking(request: Lookup) -> impl SlicedJob {
     let (mut done, mut statuses) = (0, vec![Status::Missing; request.keys.len()]);
+    let mut fates = Fates::default();
     move |directory: &mut Directory| {
         let backwards = directory.goes_backwards();
         let is_done = directory.visit_in_order(&request.keys, &mut done, backwards, |directory, at, key| {
             if directory.consult(key, &request).is_some() {
                 statuses[at] = Status::Ok;
+            } else if !request.is_reported {
+                directory.note_miss(key, &mut fates);
             }
         });
+        if is_done && !request.is_reported && !statuses.is_empty() {
+            directory.prompts.note_check(request.keys.get(0), &statuses, fates);
+        }
         is_done.then(|| at_once(Statuses { statuses: std::mem::take(&mut statuses) }))
     }
 }
@@ -50,17 +57,20 @@ impl Directory {
         // Keys with the same holders get the same first choice, which keeps a batch on few nodes.
         slots.sort_by_key(|slot| {
             let member = &self.members[*slot];
-            let is_on_disk = self.catalog.in_memory(entry).all(|holder| holder != *slot);
+            let is_on_disk = self.catalog.is_on_disk_of(entry, *slot);
             let shuffled = member.info.id.0.wrapping_mul(self.now | 1);
             (self.is_late(*slot), is_on_disk, member.drain.is_some(), shuffled)
         });
         reply.on(status, self.catalog.entry(entry).value, &slots, &self.members);
+        if self.catalog.is_on_any_disk(entry) {
+            reply.note_disks(slots.iter().map(|slot| self.catalog.is_on_disk_of(entry, *slot)));
+        }
     }
 
     /// The key's entry, unless all of its holders have departed and it only waits to be forgotten.
     pub(super) fn readable(&self, key: Key<'_>) -> Option<u32> {
         let is_held = |entry: &u32| self.present_sources(*entry).next().is_some();
-        self.catalog.find(key).filter(|entry| self.members.next_departed().is_none() || is_held(entry))
+        self.catalog.find(key).filter(|entry| !self.members.any_departed() || is_held(entry))
     }
 
     fn consult(&mut self, key: Key<'_>, request: &Lookup) -> Option<u32> {
@@ -81,6 +91,8 @@ impl Directory {
         }
         if request.locate {
             self.promote_if_hot(entry);
+        } else if request.intent != Intent::Probe {
+            self.prefetch(entry);
         }
         Some(entry)
     }

@@ -8,9 +8,10 @@ use slab::Slab;
 
 use super::hosts::Host;
 use super::inspection::Throughput;
+use super::offload::Offload;
 use super::repair::Drain;
 use super::replication::ReplicationQueue;
-use super::tiers::Tier;
+use super::returns::Tier;
 use super::{Millis, Ticket};
 
 /// The most drops in one answer to a poll.
@@ -52,6 +53,7 @@ pub(super) struct Member {
     /// It is set once the node has asked to leave.
     pub(super) drain: Option<Drain>,
     pub(super) tier: Tier,
+    pub(super) offload: Offload,
     pub(super) version: String,
     pub(super) throughput: Throughput,
 }
@@ -114,6 +116,9 @@ pub(super) struct Members {
     /// The members whose held poll may be due an answer.
     due: BTreeSet<usize>,
     departed: Vec<usize>,
+    /// Departed members whose pool file is expected back, each with how long. Their copies are forgotten only after that,
+    /// so that the entries keep their place in line and do not count as lost.
+    awaited: Vec<(usize, Millis)>,
     departures: u64,
 }
 
@@ -177,12 +182,26 @@ impl Members {
         self.slots.iter_mut().for_each(|(_, member)| member.last_heard += gap);
     }
 
-    pub(super) fn depart(&mut self, slot: usize) {
+    pub(super) fn depart(&mut self, slot: usize, awaited_until: Option<Millis>) {
         self.slots[slot].state = MemberState::Departed;
         self.by_id.remove(&self.slots[slot].info.id);
         self.due.remove(&slot);
-        self.departed.push(slot);
+        match awaited_until {
+            Some(until) => self.awaited.push((slot, until)),
+            None => self.departed.push(slot),
+        }
         self.departures += 1;
+    }
+
+    /// `is_over` gets an awaited member and the end of its time.
+    pub(super) fn stop_awaiting(&mut self, is_over: impl Fn(Millis, &Member) -> bool) {
+        let ended = self.awaited.extract_if(.., |(slot, until)| is_over(*until, &self.slots[*slot]));
+        self.departed.extend(ended.map(|(slot, _)| slot));
+    }
+
+    /// Whether the catalog may list copies on members that have departed.
+    pub(super) fn any_departed(&self) -> bool {
+        !self.departed.is_empty() || !self.awaited.is_empty()
     }
 
     /// Counts the departures. While it stays the same, no slot that was present has changed its member.

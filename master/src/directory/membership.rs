@@ -10,8 +10,10 @@ use super::catalog::{FOREVER, Key};
 use super::hosts::Host;
 use super::jobs::{SlicedJob, at_once};
 use super::members::{DROPS_PER_ORDER, Drops, HeldPoll, Member, MemberState};
+use super::misses::Fate;
 use super::replication::ReplicationQueue;
 use super::{Directory, Millis, SLICE, Ticket};
+use crate::epochs::start_of;
 
 /// Adds a node's inventory to the catalog.
 pub(super) fn adopting(
@@ -39,7 +41,7 @@ impl Directory {
         request.expelled.retain(|id| *id != NodeId::NONE);
         self.recovery.learn_of_expulsions(&request.expelled);
         for id in &request.expelled {
-            let is_meant = |member: &Member| [member.info.id, member.tier.unvouched].contains(id);
+            let is_meant = |member: &Member| member.info.id == *id || member.tier.unvouched.contains(id);
             self.expel_with_disks(|_, member| is_meant(member), "an earlier master expelled it");
         }
         if self.recovery.learn_of_removals(request.removal_epoch) {
@@ -63,7 +65,9 @@ impl Directory {
                 return Err(no_member());
             }
             None => {
-                let tier = self.admit_disk(&request).ok_or_else(no_member)?;
+                let tier = self.admit_inherited(&request).ok_or_else(no_member)?;
+                let pool_epoch = (tier.inherited_pool != NodeId::NONE).then_some(request.pool_epoch);
+                let came_from = came_from.into_iter().chain(pool_epoch).min_by_key(|epoch| start_of(*epoch));
                 tracing::info!("node {:?} joins with {}", request.node.address, ByteSize(request.capacity));
                 self.members.admit(Member {
                     host: Host::of(&request),
@@ -80,6 +84,7 @@ impl Directory {
                     drain: None,
                     skipped_evictions: 0,
                     tier,
+                    offload: Default::default(),
                     version: request.version,
                     throughput: Default::default(),
                 })
@@ -94,6 +99,7 @@ impl Directory {
             needs_continuity,
             uptime_ms: self.now,
             requires_spill: self.policy.requires_spill,
+            takes_pool: self.members[slot].tier.inherited_pool != NodeId::NONE,
         }
         .into())
     }
@@ -116,7 +122,9 @@ impl Directory {
         if known == Some(value) && holders().any(|holder| holder == slot) {
             return;
         }
-        let is_unwanted = self.was_removed(slot, key, value.version)
+        // The writer of a claim that is still open finds that its node has gone, and writes again.
+        let is_unwanted = self.claims.get(value.version).is_some()
+            || self.was_removed(slot, key, value.version)
             || (known != Some(value) && self.is_superseded(key, value.version))
             || known.is_some_and(|known| age(known) > age(value))
             || self.members[slot].drops.last_for(key.tag()).is_some()
@@ -166,6 +174,8 @@ impl Directory {
         if std::mem::replace(&mut member.state, MemberState::Ready) == MemberState::Joining {
             self.repairs.note_change_of_members();
             self.tombstones.end_return(request.node);
+            let inherited = self.members[slot].tier.inherited_pool;
+            self.members.stop_awaiting(|_, member| member.tier.pool == inherited);
             self.answer_poll(slot);
         }
         self.note_confirmed_orders(slot);
@@ -216,7 +226,7 @@ impl Directory {
     pub(super) fn leave(&mut self, id: NodeId) -> Message {
         if let Some(slot) = self.members.slot_of(id) {
             tracing::info!("node {:?} leaves", self.members[slot].info.address);
-            self.depart(slot);
+            self.depart(slot, self.members[slot].tier.pool != NodeId::NONE);
         }
         Done { count: 0 }.into()
     }
@@ -258,11 +268,16 @@ impl Directory {
         }
     }
 
-    /// Expels nodes for what happened under an earlier master. The journal lacks that, so their disks go too.
+    /// Expels nodes for what happened under an earlier master. The journal lacks that, so their disks and pool
+    /// files go too.
     fn expel_with_disks(&mut self, is_meant: impl Fn(&Self, &Member) -> bool, reason: &str) {
         let meant = self.members.present().filter(|(_, member)| is_meant(self, member));
         for (slot, id) in meant.map(|(slot, member)| (slot, member.info.id)).collect::<Vec<_>>() {
             self.note_disk(slot, NodeId::NONE);
+            let pool = std::mem::take(&mut self.members[slot].tier.pool);
+            if pool != NodeId::NONE {
+                self.recovery.note_expelled(pool);
+            }
             self.expel(id, reason);
         }
     }
@@ -277,8 +292,7 @@ impl Directory {
                 return self.begin_pass();
             };
             if self.catalog.sources(entry).next().is_none() {
-                let bytes = self.discard(entry);
-                self.totals.lost.add(bytes);
+                self.discard_as(entry, Fate::Lost);
             }
         }
     }
@@ -290,15 +304,16 @@ impl Directory {
             tracing::warn!("node {address:?} is expelled with its values: {reason}");
             self.faults.note(&format!("node {address} was expelled with its values: {reason}"), self.now);
             self.totals.expulsions += 1;
-            self.depart(slot);
+            self.depart(slot, false);
         }
     }
 
-    fn depart(&mut self, slot: usize) {
+    /// `is_awaited` says that its pool file is likely to be back within a TTL.
+    pub(super) fn depart(&mut self, slot: usize, is_awaited: bool) {
         let was_ready = self.members[slot].state == MemberState::Ready;
-        self.members.depart(slot);
+        self.members.depart(slot, is_awaited.then_some(self.now + self.policy.ttl_ms()));
         self.note_capacity();
-        self.note_disk_gone(slot, was_ready);
+        self.note_tier_gone(slot, was_ready);
         let poll = self.members[slot].poll.take();
         self.replies.extend(poll.map(|poll| (poll.ticket, Message::from(&no_member()))));
     }

@@ -10,8 +10,10 @@
 //! - [`tenants`] knows how far each tenant is above its share, and [`quotas`] sets those shares.
 //! - [`recovery`] decides which values from before this master may come back, and [`startup_grace`] waits for them.
 //! - [`repair`] decides what is copied from node to node, and [`replication`] tells the nodes.
-//! - [`tiers`] moves values to and from disks, and [`tombstones`] knows what a disk that returns has missed.
+//! - [`tiers`] moves values to and from a node's own disk, and [`offload`] to the disks of others.
+//! - [`returns`] judges a disk or a pool file that comes back, and [`tombstones`] knows what that has missed.
 //!   [`superseded`] knows which keys have had another value meanwhile.
+//! - [`prompts`] counts what the cache has served, and [`misses`] says why it has not served the rest.
 //! - [`inspection`] describes all of that to operators, and [`changes`] tells routers which keys come and go.
 
 mod aborts;
@@ -25,7 +27,10 @@ mod jobs;
 mod lookup;
 mod members;
 mod membership;
+mod misses;
+mod offload;
 mod placement;
+mod prompts;
 mod put;
 mod queues;
 mod quotas;
@@ -35,6 +40,7 @@ mod removal;
 mod repair;
 mod replication;
 mod reply;
+mod returns;
 mod room;
 mod selection;
 mod startup_grace;
@@ -59,6 +65,8 @@ use self::jobs::SlicedJob;
 use self::lookup::{checking, locating};
 use self::members::Members;
 use self::membership::adopting;
+use self::misses::Misses;
+use self::prompts::{Prompts, reporting};
 use self::put::committing;
 use self::recovery::Recovery;
 use self::removal::{HeldReply, removing};
@@ -128,6 +136,8 @@ pub struct Directory {
     held: Vec<HeldReply>,
     replies: VecDeque<(Ticket, Message)>,
     totals: Totals,
+    prompts: Prompts,
+    misses: Misses,
     faults: Faults,
 }
 
@@ -155,6 +165,8 @@ impl Directory {
             held: Vec::new(),
             replies: VecDeque::new(),
             totals: Totals::default(),
+            prompts: Prompts::default(),
+            misses: Misses::default(),
             faults: Faults::default(),
             policy,
         };
@@ -195,6 +207,8 @@ impl Directory {
             Message::RemoveMatching(request) => {
                 self.remove_all(ticket, Selection::matching(request.prefix, &request.pattern)?, request.force)
             }
+            Message::ListKeys(request) => self.list_keys(request).map(|list| self.reply(ticket, list))?,
+            Message::Prompt(prompt) => self.start(ticket, reporting(prompt)),
             Message::ListNodes(_) => {
                 let nodes = self.members.present().map(|(_, member)| member.info.clone()).collect();
                 self.reply(ticket, Nodes { nodes })
@@ -228,6 +242,7 @@ impl Directory {
         if now >= self.next_tick {
             self.next_tick = now + self.policy.beat_ms() / 2;
             self.expel_the_silent();
+            self.members.stop_awaiting(|until, _| now >= until);
             if self.unchecked_claims.is_empty() {
                 self.unchecked_claims = self.claims.sequences();
                 self.writers.forget_ended(now);

@@ -49,6 +49,8 @@ pub(super) struct Plan {
     claimed_bytes: SmallVec<[(NodeId, u64); 2]>,
     /// The room of the values that this batch replaces, which comes back with its commit.
     pub(super) replaced_bytes: u64,
+    /// Whether some node's disk takes the values of others.
+    has_disks: bool,
 }
 
 impl Plan {
@@ -98,9 +100,11 @@ impl Directory {
         let least = request.sizes.iter().min().map_or(0, |size| footprint(*size));
         let (mut roomy, mut full, mut doubtful) =
             (Vec::with_capacity(self.members.count()), Vec::new(), Vec::new());
+        let mut has_disks = false;
         for (slot, member) in
             self.members.present().filter(|(_, member)| member.takes_values() && member.capacity_bytes > 0)
         {
+            has_disks = has_disks || self.takes_offloads(slot);
             if self.is_late(slot) || request.avoid.contains(&member.info.id) {
                 doubtful.push(slot);
                 continue;
@@ -117,7 +121,17 @@ impl Directory {
         });
         let (by_age, refused, claimed_bytes) = Default::default();
         let (departures, by_room) = (self.members.departures(), Ranking::new(roomy));
-        Plan { departures, by_room, full, by_age, doubtful, refused, claimed_bytes, replaced_bytes: 0 }
+        Plan {
+            departures,
+            by_room,
+            full,
+            by_age,
+            doubtful,
+            refused,
+            claimed_bytes,
+            replaced_bytes: 0,
+            has_disks,
+        }
     }
 
     /// Plans again if a node has departed since the batch's last slice.
@@ -205,6 +219,9 @@ impl Directory {
         for &slot in &slots {
             self.members[slot].claimed_bytes += needed;
             *plan.claimed_on(self.members[slot].info.id) += needed;
+            if plan.has_disks {
+                self.offload_ahead(slot, Demand { tenant, bytes: needed, reach: Reach::Unprotected });
+            }
         }
         match slots.is_empty() {
             // A node that is still listing its values may have room.
@@ -308,6 +325,10 @@ impl Directory {
             return Err(*verdict);
         }
         let (victims, is_enough) = match self.victims_for(slot, demand) {
+            Ok(victims) if plan.has_disks && self.awaits_offloads(slot, demand, &victims) => {
+                plan.refused.insert(attempt, (needed, Status::Busy));
+                return Err(Status::Busy);
+            }
             Ok(victims) => (victims, true),
             Err(Lack::Time(victims)) => (victims, false),
             Err(Lack::Bytes(short)) => {

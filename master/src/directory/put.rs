@@ -212,7 +212,7 @@ impl Directory {
         }
         self.totals.stored.add(claim.size);
         if claim.replaces {
-            self.note_removed(Removal::Key(claim.hash));
+            self.note_removed(Removal::Key(claim.hash), version.sequence);
             replaced.push(claim.tag());
         }
         let value = Value { version, size: claim.size };

@@ -14,7 +14,7 @@ use kvferry_rpc::LeaderState;
 use kvferry_wire::{Join, NodeId, limits};
 
 use super::catalog::Key;
-use super::tombstones::{Removal, Removals};
+use super::tombstones::{Removal, Removals, Spared};
 use super::{Millis, Past};
 use crate::epochs::{is_accounted_for, start_of};
 
@@ -121,9 +121,9 @@ impl Recovery {
         is_new
     }
 
-    pub(super) fn note_removed(&mut self, removal: Removal<'_>) {
+    pub(super) fn note_removed(&mut self, removal: Removal<'_>, spared: Spared) {
         self.fencing += u64::from(!std::mem::replace(&mut self.has_removed, true));
-        self.removals.iter_mut().for_each(|removals| removals.add(removal));
+        self.removals.iter_mut().for_each(|removals| removals.add(removal, spared));
     }
 
     /// Quotas are persisted together with the fencing state.
@@ -131,8 +131,8 @@ impl Recovery {
         self.fencing += 1;
     }
 
-    pub(super) fn was_removed(&self, key: Key<'_>) -> bool {
-        self.removals.as_ref().is_some_and(|removals| removals.has(key))
+    pub(super) fn was_removed(&self, key: Key<'_>, sequence: Option<u64>) -> bool {
+        self.removals.as_ref().is_some_and(|removals| removals.has(key, sequence))
     }
 
     pub(super) fn note_expelled(&mut self, node: NodeId) {

@@ -8,6 +8,7 @@ use kvferry_wire::{Message, NodeId, Remove, Status, Statuses};
 use super::catalog::Key;
 use super::jobs::SlicedJob;
 use super::members::{Drops, Member, Members};
+use super::misses::Fate;
 use super::tombstones::Removal;
 use super::{Directory, Ticket};
 
@@ -79,12 +80,11 @@ impl Directory {
         // Even a key that is not listed may be on a node: evicted a moment ago, half put, or older than this
         // master.
         self.revoke(self.claims_on(key));
-        self.note_removed(Removal::Key(key.hash));
+        self.note_removed(Removal::Key(key.hash), 0);
         removed.push(key.tag());
         // An entry whose holders have all departed may still be arriving on another node.
         if let Some(entry) = found.or_else(|| self.catalog.find(key)) {
-            let bytes = self.discard(entry);
-            self.totals.removed.add(bytes);
+            self.discard_as(entry, Fate::Removed);
         }
         if found.is_some() { Status::Ok } else { Status::Missing }
     }

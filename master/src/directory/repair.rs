@@ -206,6 +206,15 @@ impl Directory {
     /// Call it when a copy has arrived. If there is now one too many, it drops the one nearest to another.
     pub(super) fn drop_surplus(&mut self, entry: u32) {
         let whole: Slots = self.catalog.sources(entry).filter(|slot| self.stays(*slot)).collect();
+        // A leaving node is left with what has found no room, which it then has the time to write to its disk.
+        if whole.len() >= self.catalog.wanted(entry).into() {
+            let is_done = |slot: &usize| {
+                let member = &self.members[*slot];
+                self.members.is_present(*slot) && member.drain.is_some() && member.tier.disk != NodeId::NONE
+            };
+            let leavers: Slots = self.catalog.in_memory(entry).filter(is_done).collect();
+            leavers.into_iter().for_each(|slot| self.evict_copy(entry, slot));
+        }
         let keep = |slot: &usize| {
             let others = whole.iter().copied().filter(|other| other != slot);
             (!self.is_late(*slot), self.distance(*slot, others))

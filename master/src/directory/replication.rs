@@ -4,12 +4,14 @@ use std::mem::take;
 
 use foldhash::{HashMap, HashSet};
 use kvferry_wire::limits::MIB;
-use kvferry_wire::{Copied, Keys, ReplicationTask, Result, Version};
+use kvferry_wire::{Copied, Keys, Move, ReplicationTask, Result, Version};
 
 use super::{Directory, Millis, SLICE};
 
 /// A task is small enough that clients' transfers hardly notice it, and large enough to fill a fast link.
 const TASK_BYTES: u64 = 64 * MIB;
+/// Puts do not wait for a node whose task has taken longer than this.
+const PROMPT_MS: Millis = 300;
 
 #[derive(Default)]
 pub(super) struct ReplicationQueue {
@@ -19,6 +21,8 @@ pub(super) struct ReplicationQueue {
     under_way: Vec<(u32, Version)>,
     next: Vec<(u32, Version)>,
     next_bytes: u64,
+    /// When it last ended a task, or got one after being idle.
+    busy_since: Millis,
     /// Until then other nodes are tried first, because this one may be unable to reach the sources.
     pub(super) doubted_until: Millis,
 }
@@ -26,6 +30,15 @@ pub(super) struct ReplicationQueue {
 impl ReplicationQueue {
     pub(super) fn has_room(&self) -> bool {
         self.next.len() < SLICE && self.next_bytes < TASK_BYTES
+    }
+
+    /// Values for its disk pass through its memory for transit, which has at least a whole task's bytes.
+    pub(super) fn has_room_for_offload(&self) -> bool {
+        self.has_room() && self.next_bytes < TASK_BYTES / 4
+    }
+
+    pub(super) fn is_prompt(&self, now: Millis) -> bool {
+        self.is_idle() || now < self.busy_since + PROMPT_MS
     }
 
     pub(super) fn is_idle(&self) -> bool {
@@ -43,6 +56,9 @@ impl Directory {
         self.catalog.expect_copy(entry, slot, self.now);
         let value = self.catalog.entry(entry).value;
         let queue = &mut self.members[slot].replication;
+        if queue.is_idle() {
+            queue.busy_since = self.now;
+        }
         queue.next.push((entry, value.version));
         queue.next_bytes += value.size;
         self.members.mark_due(slot);
@@ -59,9 +75,9 @@ impl Directory {
             queue.number += 1;
         }
         let (number, wanted) = (queue.number, queue.under_way.clone());
-        let (values, pins, replicas, sources, nodes) = Default::default();
+        let (values, pins, replicas, sources, nodes, moves) = Default::default();
         let mut task =
-            ReplicationTask { number, keys: Keys::default(), values, pins, replicas, sources, nodes };
+            ReplicationTask { number, keys: Keys::default(), values, pins, replicas, sources, nodes, moves };
         let mut positions = HashMap::default();
         for (index, _) in
             wanted.into_iter().filter(|(index, version)| self.catalog.is_arriving(*index, *version, slot))
@@ -80,6 +96,11 @@ impl Directory {
             task.values.push(entry.value);
             task.pins.push(entry.pin(self.now));
             task.replicas.push(self.catalog.wanted(index));
+            task.moves.push(if self.catalog.is_on_disk_of(index, slot) {
+                Move::Spill
+            } else {
+                Move::Promote
+            });
         }
         Some(task)
     }
@@ -87,6 +108,7 @@ impl Directory {
     pub(super) fn copied(&mut self, report: &Copied) -> Result<()> {
         let slot = self.hear_in(report.epoch, report.node)?;
         let queue = &mut self.members[slot].replication;
+        queue.busy_since = self.now;
         let wanted = if queue.number == report.replication { take(&mut queue.under_way) } else { Vec::new() };
         let (landed, mut has_failed): (HashSet<_>, _) = (report.versions.iter().collect(), false);
         for (entry, version) in wanted {

@@ -6,11 +6,15 @@ use kvferry_wire::{Message, NodeInfo, Placement, Placements, Status, Value};
 
 use super::members::Members;
 
+const ON_DISK: u32 = 1 << 31;
+
 /// Describes each node once, however many of the keys it holds.
 #[derive(Default)]
 pub(super) struct PlacementsBuilder {
     placements: Vec<Placement>,
+    /// Positions in `nodes`, with [`ON_DISK`] added where that applies.
     holders: Vec<u32>,
+    has_disks: bool,
     nodes: Vec<NodeInfo>,
     /// By slot, where its member may be in `nodes`. It is empty while there is only one.
     positions: Vec<u32>,
@@ -37,6 +41,16 @@ impl PlacementsBuilder {
         }
     }
 
+    /// Says of each holder of the last placement whether its copy is on its disk.
+    pub(super) fn note_disks(&mut self, on_disk: impl ExactSizeIterator<Item = bool>) {
+        let first = self.holders.len() - on_disk.len();
+        self.holders[first..]
+            .iter_mut()
+            .zip(on_disk)
+            .for_each(|(holder, it)| *holder |= ON_DISK * u32::from(it));
+        self.has_disks = true;
+    }
+
     #[cold]
     fn list(&mut self, slot: usize, node: &NodeInfo) -> u32 {
         let position = self.nodes.len() as u32;
@@ -59,7 +73,12 @@ impl PlacementsBuilder {
     }
 
     pub(super) fn finish(&mut self, has_choice: bool) -> Message {
-        let Self { nodes, placements, holders, .. } = take(self);
-        Placements { nodes, placements, holders, has_choice }.into()
+        let Self { nodes, placements, mut holders, has_disks, .. } = take(self);
+        let mut on_disk = Vec::new();
+        if has_disks {
+            on_disk.extend((0..holders.len() as u32).filter(|at| holders[*at as usize] & ON_DISK != 0));
+            holders.iter_mut().for_each(|holder| *holder &= !ON_DISK);
+        }
+        Placements { nodes, placements, holders, has_choice, on_disk }.into()
     }
 }

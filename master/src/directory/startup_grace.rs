@@ -56,9 +56,11 @@ impl StartupGrace {
 
     /// Keeps the request for later, or gives it back.
     pub(super) fn defer(&mut self, ticket: Ticket, request: Message) -> Option<Message> {
-        use Message::{Claim, Lookup, Remove, RemoveAll, RemoveMatching};
-        let is_about_keys =
-            matches!(request, Lookup(_) | Claim(_) | Remove(_) | RemoveAll(_) | RemoveMatching(_));
+        use Message::{Claim, ListKeys, Lookup, Remove, RemoveAll, RemoveMatching};
+        let is_about_keys = matches!(
+            request,
+            Lookup(_) | Claim(_) | ListKeys(_) | Remove(_) | RemoveAll(_) | RemoveMatching(_)
+        );
         if !is_about_keys || self.is_over {
             return Some(request);
         }

@@ -7,6 +7,7 @@ use kvferry_wire::{Done, Version};
 use super::catalog::AHEAD;
 use super::claims::OpenClaim;
 use super::members::DROPS_PER_ORDER;
+use super::misses::Fate;
 use super::removal::Awaited;
 use super::selection::Selection;
 use super::tombstones::Removal;
@@ -29,7 +30,7 @@ pub(super) struct Sweep {
 
 impl Directory {
     pub(super) fn remove_all(&mut self, ticket: Ticket, selection: Selection, force: bool) {
-        self.note_removed(Removal::Bulk(&selection));
+        self.note_removed(Removal::Bulk(&selection), 0);
         let (began, claims) = (self.claims.next(), self.claims.sequences());
         self.sweeps.push_back(Sweep { ticket, selection, force, began, claims, cursor: 0, removed: 0 });
     }
@@ -69,8 +70,7 @@ impl Directory {
             let is_spared = is_new || (!sweep.force && entry.is_leased(self.now));
             if !is_spared && sweep.selection.has(self.catalog.key_of(entry)) {
                 sweep.removed += u64::from(self.present_sources(index).next().is_some());
-                let bytes = self.discard(index);
-                self.totals.removed.add(bytes);
+                self.discard_as(index, Fate::Removed);
             }
         }
     }

@@ -8,8 +8,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use kvferry_wire::tenant_of;
 use slab::Slab;
 
-use crate::DEFAULT_TENANT;
-
 /// Bytes above a share. It is negative for a tenant below its share.
 pub(super) type Excess = i128;
 
@@ -54,7 +52,7 @@ impl Tenants {
     /// Returns the key's tenant, which is remembered until the matching [`release`](Self::release).
     #[inline]
     pub(super) fn acquire_for(&mut self, key: &[u8]) -> u32 {
-        let name = Some(tenant_of(key)).filter(|name| !name.is_empty()).unwrap_or(DEFAULT_TENANT.as_bytes());
+        let name = tenant_of(key);
         if self.tenants.get(self.recent as usize).is_none_or(|recent| *recent.name != *name) {
             self.recent = self.find(name).unwrap_or_else(|| self.add(name));
         }
@@ -125,6 +123,11 @@ impl Tenants {
         self.quota_sum = quotas.values().map(|bytes| u128::from(*bytes)).sum();
         self.quotas = quotas;
         self.fit_quotas();
+    }
+
+    /// What all nodes lend together.
+    pub(super) fn capacity_bytes(&self) -> u64 {
+        self.capacity_bytes
     }
 
     pub(super) fn set_capacity(&mut self, bytes: u64) {

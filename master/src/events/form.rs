@@ -67,7 +67,7 @@ pub(super) struct Event<'a> {
 impl Labels {
     /// Returns `None` for a key that is not text, because Dynamo would drop the whole message for it.
     pub(super) fn event<'a>(&'a self, change: Change<'a>, id: u64, time_ms: i64) -> Option<Event<'a>> {
-        let (tenant, object_key) = split_tenant(change.key)?;
+        let (tenant, object_key) = split_as_text(change.key)?;
         let (event_type, legacy_type) =
             if change.is_stored { ("stored", "BlockStored") } else { ("removed", "BlockRemoved") };
         let has_legacy_fields = !self.kv_events_no_legacy_fields;
@@ -80,14 +80,14 @@ impl Labels {
             block_size: self.kv_events_block_size.filter(|size| *size > 0),
             additional_salt: self.kv_events_additional_salt.as_deref(),
             lora_name: self.kv_events_lora_name.as_deref(),
-            tenant_id: if tenant.is_empty() { "default" } else { tenant },
+            tenant_id: tenant,
             backend_id: &self.kv_events_backend_id,
             medium: match change.medium {
                 Medium::Memory => "cpu",
                 Medium::Disk => "disk",
             },
             dp_rank: self.kv_events_dp_rank,
-            group_id: split_tenant(change.group).map(|(_, group)| group),
+            group_id: split_as_text(change.group).map(|(_, group)| group),
             object_key,
             seq_hashes: &[],
             block_hashes: has_legacy_fields.then_some(&[]),
@@ -104,9 +104,8 @@ impl Labels {
     }
 }
 
-/// Undoes [`kvferry_wire::tenant_prefix`], if both parts are UTF-8.
-fn split_tenant(qualified: &[u8]) -> Option<(&str, &str)> {
-    let (length, rest) = qualified.split_first()?;
-    let (tenant, name) = rest.split_at_checked((*length).into())?;
+/// A key's tenant and the key itself, if both are UTF-8.
+fn split_as_text(qualified: &[u8]) -> Option<(&str, &str)> {
+    let (tenant, name) = kvferry_wire::split_tenant(qualified)?;
     Some((str::from_utf8(tenant).ok()?, str::from_utf8(name).ok()?))
 }

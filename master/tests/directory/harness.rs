@@ -205,12 +205,11 @@ impl Harness {
     }
 
     pub fn locate(&mut self, names: &[&str], intent: Intent) -> Placements {
-        self.ask(Lookup { keys: keys(names), intent, locate: true })
+        self.ask(Lookup::new(keys(names), intent, true))
     }
 
     pub fn has(&mut self, name: &str) -> bool {
-        self.ask::<Statuses>(Lookup { keys: keys(&[name]), intent: Intent::Probe, locate: false }).statuses
-            == [Status::Ok]
+        self.ask::<Statuses>(Lookup::new(keys(&[name]), Intent::Probe, false)).statuses == [Status::Ok]
     }
 
     /// Unlike [`send`](Self::send), it does not advance the directory.

@@ -139,7 +139,7 @@ fn a_node_that_missed_a_whole_master_keeps_its_values_only_if_that_one_removed_n
         }
         master.restart_after(&Past::Unknown);
         master.join(order[0]);
-        let early = master.send(Lookup { keys: keys(&["key"]), intent: Intent::Probe, locate: true });
+        let early = master.send(Lookup::new(keys(&["key"]), Intent::Probe, true));
         master.join(order[1]);
         master.pass(STARTUP_GRACE);
         let listed = master.reply(early).unwrap().try_into().unwrap();
@@ -178,7 +178,7 @@ fn with_persisted_state_a_removal_waits_for_it_and_then_needs_no_witness() {
 fn a_new_master_that_is_paused_still_gives_its_nodes_time_to_join() {
     let mut master = replicated(&["key"]);
     master.restart_after(&Past::Unknown);
-    let early = master.send(Lookup { keys: keys(&["key"]), intent: Intent::Probe, locate: false });
+    let early = master.send(Lookup::new(keys(&["key"]), Intent::Probe, false));
     master.now += 2 * STARTUP_GRACE;
     master.pass(STARTUP_GRACE / 2);
     master.join(1);
@@ -225,7 +225,7 @@ fn a_new_master_gives_no_miss_while_inventories_keep_coming() {
     let (node, epoch) = (NodeId(7), 1);
     let info = NodeInfo { id: node, address: "host:1".into(), ..Default::default() };
     master.ask::<Joined>(Join { last_epoch: epoch, current_epoch: epoch, ..Join::new(info, 4096) });
-    let early = master.send(Lookup { keys: keys(&["key-19"]), intent: Intent::Probe, locate: false });
+    let early = master.send(Lookup::new(keys(&["key-19"]), Intent::Probe, false));
     for sequence in 0..20 {
         master.pass(STARTUP_GRACE);
         let (keys, values) = (

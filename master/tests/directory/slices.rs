@@ -16,7 +16,7 @@ fn claim_all(names: &[String]) -> Claim {
 }
 
 fn probe(names: &[String], locate: bool) -> Lookup {
-    Lookup { keys: names.iter().collect(), intent: Intent::Probe, locate }
+    Lookup::new(names.iter().collect(), Intent::Probe, locate)
 }
 
 fn found(master: &mut Harness, names: &[String]) -> usize {

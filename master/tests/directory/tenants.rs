@@ -85,7 +85,7 @@ fn pins_and_leases_do_not_turn_a_flood_on_others() {
     let mut master = with_quotas(&[], &[100]);
     master.put(batch("quiet", 0..30));
     master.put(Claim { pin: Pin::Soft, ..batch("noisy", 0..70) });
-    master.ask::<Statuses>(Lookup { keys: keys_of("noisy", 0..70), intent: Intent::Lease, locate: false });
+    master.ask::<Statuses>(Lookup::new(keys_of("noisy", 0..70), Intent::Lease, false));
     assert_eq!(flood(&mut master, "noisy", 70..200), 0);
     master.put(Claim { pin: Pin::Hard, ..batch("noisy", 200..300) });
     assert_eq!(blocks(&master, ["quiet", "noisy"]), [30, 70]);

@@ -1,5 +1,6 @@
 """The store as the engines' plug-ins use it: a failure is a miss that is counted and logged."""
 
+import contextlib
 import hashlib
 import logging
 import math
@@ -9,7 +10,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from kvferry._errors import Error, InvalidArgumentError, OverlapError
 from kvferry._pages import PagedCache
@@ -84,6 +85,16 @@ def fingerprint(*facts: object) -> str:
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
 
 
+class PromptTokens(NamedTuple):
+    """Where one prompt's tokens came from."""
+
+    in_engine: int
+    served: int
+    #: The store had these, but they were computed.
+    too_slow: int
+    missed: int
+
+
 class Cache:
     """Each call takes any number of keys and gives a bool for each. Only the constructor raises."""
 
@@ -150,6 +161,16 @@ class Cache:
                 self.report("load", 1, f"{key} has {result} bytes, and {sizes[index]} were expected")
         return whole
 
+    def _report_prompt(
+        self, model: str, tokens: PromptTokens, keys: Sequence[str], block: int
+    ) -> Steps[None]:
+        """`keys` has one key for each whole `block` of the missed tokens. A report that fails is dropped."""
+        first_round = next(iter(key_rounds(keys, self._timeout)), None)
+        with contextlib.suppress(Error):
+            sent = first_round.keys if first_round else []
+            yield from step(self.store._client.report_prompt(model, tokens, sent, block), self._timeout)
+
+    report_prompt_async = awaitable(_report_prompt)
     find, find_async = blocking(_find), awaitable(_find)
     save, save_async = blocking(_save), awaitable(_save)
     load, load_async = blocking(_load), awaitable(_load)

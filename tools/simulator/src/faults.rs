@@ -26,7 +26,7 @@ pub enum Victim {
 pub enum Harm {
     /// Its peers see its connections close. It restarts afterwards.
     Kill,
-    /// As a kill, but its peers hear nothing, and its disk loses what was not flushed.
+    /// As a kill, but its peers hear nothing, its disk loses what was not flushed, and its pool file is gone.
     PowerLoss,
     /// As a kill, of a master that comes back without its state file.
     StateLoss,
@@ -75,6 +75,7 @@ pub fn plan(scenario: &Scenario, random: &mut Rng) -> Vec<Fault> {
         }
         // Time to expel the node, and to make its replicas again.
         Theme::LostNodes => planner.series(25_000..28_000, Planner::against_a_node),
+        Theme::Takeovers => planner.series(2000..15_000, Planner::takeover),
         Theme::SlowDisks => planner.series(0..6000, Planner::against_a_disk),
         Theme::Restarts => [planner.restarts(), planner.series(0..20_000, Planner::against_a_disk)].concat(),
         Theme::Engines | Theme::Handoffs => Vec::new(),
@@ -143,6 +144,12 @@ impl Planner<'_> {
 
     fn drain(&mut self) -> (Victim, Harm) {
         (Victim::Process(self.node()), Harm::Stop { drains: true })
+    }
+
+    fn takeover(&mut self) -> (Victim, Harm) {
+        let harms =
+            [Harm::Kill, Harm::Kill, Harm::Stop { drains: false }, Harm::Stop { drains: true }, Harm::Freeze];
+        (Victim::Process(self.node()), among(self.random, &harms))
     }
 
     fn against_a_client(&mut self) -> (Victim, Harm) {

@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::future::pending;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -19,6 +20,7 @@ use kvferry_node::{Node, NodeConfig, Storage};
 use kvferry_rpc::{Admission, Election, MasterAddress, Network};
 use kvferry_shard::{Latch, SimulatedShard, now, sleep, sleep_until};
 use parking_lot::Mutex;
+use tempfile::TempDir;
 
 use crate::drive::Drive;
 use crate::election::{Ledger, Remote};
@@ -48,6 +50,8 @@ pub struct Stage {
     pub ledger: Arc<Mutex<Ledger>>,
     pub state: Arc<State>,
     pub drives: Vec<Arc<Drive>>,
+    /// A folder on tmpfs for the pool files, which are real.
+    pub pool_folder: Option<TempDir>,
     /// How often a master with no standby has started.
     pub starts: AtomicU64,
     /// The nodes that have joined, and have not been told to stop or been killed since.
@@ -60,6 +64,10 @@ pub struct Stage {
 impl Stage {
     pub fn with_target<T>(&self, pid: Pid, visit: impl FnOnce(&mut Target) -> T) -> T {
         visit(self.targets.lock().entry(pid).or_default())
+    }
+
+    pub fn pool_file(&self, pid: Pid) -> Option<PathBuf> {
+        Some(self.pool_folder.as_ref()?.path().join(pid.to_string()))
     }
 
     /// How many masters have led so far.
@@ -189,7 +197,11 @@ impl Context {
             connect_timeout: CONNECT_TIMEOUT,
         };
         loop {
-            if let Some(storage) = self.storage(&mut random)
+            let in_file = |rest: Storage| match self.stage.pool_file(self.pid) {
+                Some(path) => Storage::InFile(path, rest.into()),
+                None => rest,
+            };
+            if let Some(storage) = self.storage(&mut random).map(in_file)
                 && let Ok(node) = Node::start_simulated(&self.network, config.clone(), storage).await
             {
                 let until = self.serve(node).await;
@@ -201,7 +213,7 @@ impl Context {
 
     /// Any of its host's drives that is free, as ranks that share a directory take any part. `None` if there is none yet.
     fn storage(&self, random: &mut Rng) -> Option<Storage> {
-        if self.stage.drives.is_empty() {
+        if self.stage.drives.iter().all(|drive| drive.host != host_of(self.pid)) {
             return Some(Storage::Memory);
         }
         let is_free = |drive: &&Arc<Drive>| drive.host == host_of(self.pid) && drive.user().is_none();

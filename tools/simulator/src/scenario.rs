@@ -22,6 +22,8 @@ pub enum Theme {
     Drains,
     /// Nodes and whole hosts are killed, frozen and cut off, one at a time. No replicated key is ever missing.
     LostNodes,
+    /// Nodes with pool files are killed or stopped, one at a time, while keys are upserted. No key is missing afterwards.
+    Takeovers,
     /// Disks are slow, stall and lack descriptors. No key that has reached one is ever missing.
     SlowDisks,
     /// All masters and nodes stop and start again and again, in any order, and the state file may be lost.
@@ -57,6 +59,10 @@ pub struct Scenario {
     pub nodes: &'static [Pid],
     pub node_bytes: usize,
     pub disks: Disks,
+    /// A host whose nodes have no disk, while the others have.
+    pub diskless_host: Option<u8>,
+    /// Whether the nodes keep their memory in pool files.
+    pub has_pool_files: bool,
     /// Whether a value leaves memory only for a disk.
     pub requires_spill: bool,
     /// Of the keys that must never be missing.
@@ -75,13 +81,16 @@ pub fn among<T: Copy>(random: &mut Rng, choices: &[T]) -> T {
 
 impl Scenario {
     pub fn new(random: &mut Rng) -> Self {
-        use Theme::{Chaos, Drains, Engines, Handoffs, LostMasters, LostNodes, Restarts, SlowDisks};
+        use Theme::{
+            Chaos, Drains, Engines, Handoffs, LostMasters, LostNodes, Restarts, SlowDisks, Takeovers,
+        };
         let theme = among(
             random,
             &[
                 LostMasters,
                 Drains,
                 LostNodes,
+                Takeovers,
                 SlowDisks,
                 Restarts,
                 Restarts,
@@ -107,7 +116,7 @@ impl Scenario {
             window_bytes: scale * among(random, &[2 << 10, 8 << 10, 64 << 10]),
         };
         let (node_bytes, disks) = match theme {
-            LostMasters | Drains | LostNodes | Engines | Handoffs => (1 << 20, Disks::None),
+            LostMasters | Drains | LostNodes | Takeovers | Engines | Handoffs => (1 << 20, Disks::None),
             SlowDisks | Restarts => (16 << 10, Disks::Large),
             Chaos => (
                 scale * among(random, &[16 << 10, 16 << 10, 64 << 10]),
@@ -125,6 +134,9 @@ impl Scenario {
             nodes,
             node_bytes,
             disks,
+            diskless_host: (theme == Chaos && random.u8(..3) == 0).then(|| host_of(nodes[0])),
+            has_pool_files: theme == Takeovers
+                || (matches!(theme, Restarts | Chaos | LostNodes) && random.bool()),
             requires_spill: theme == SlowDisks && random.bool(),
             replicas: match theme {
                 LostNodes => 2,
@@ -149,7 +161,7 @@ impl Scenario {
 
     /// Whether the pool is so large that nothing is evicted.
     pub fn has_room(&self) -> bool {
-        matches!(self.theme, Theme::LostMasters | Theme::Drains | Theme::LostNodes)
+        matches!(self.theme, Theme::LostMasters | Theme::Drains | Theme::LostNodes | Theme::Takeovers)
     }
 
     pub fn disk_bytes(&self) -> Option<u64> {

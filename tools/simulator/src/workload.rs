@@ -98,6 +98,13 @@ async fn use_kept_keys(user: &User, scenario: &Scenario, random: &mut Rng) {
         return keep(user, scenario, key, size).await;
     }
     let keys: Vec<_> = random.choose_multiple(kept, 4);
+    if scenario.theme == Theme::Takeovers {
+        // A key is missing while its node is down, so only the audit looks for these.
+        let (options, value) =
+            (PutOptions { replace: true, ..PutOptions::default() }, (keys[0].clone(), 100));
+        user.put(&[value], options, LONGEST_TIMEOUT.into()).await;
+        return drop(user.get(&keys, scenario.most_value_bytes, Intent::Use, LONGEST_TIMEOUT.into()).await);
+    }
     let outcomes = user.get(&keys, scenario.most_value_bytes, Intent::Use, LONGEST_TIMEOUT.into()).await;
     for (key, outcome) in keys.iter().zip(outcomes) {
         match outcome {

@@ -60,7 +60,10 @@ pub fn run(seed: u64) -> Report {
     let switch = Switch::new(Weather::new(random.fork(), scenario.calm()));
     let state = State::new(switch.weather.clone());
     let drive = |pid: &Pid| Some(Drive::new(*pid, host_of(*pid), scenario.disk_bytes()?, random.fork()));
-    let drives = scenario.nodes.iter().filter_map(drive).collect();
+    let has_disk = |pid: &&Pid| scenario.diskless_host != Some(host_of(**pid));
+    let drives = scenario.nodes.iter().filter(has_disk).filter_map(drive).collect();
+    let pool_folder =
+        scenario.has_pool_files.then(|| tempfile::tempdir_in("/dev/shm").expect("/dev/shm is writable"));
     let (ledger, starts, serving, targets, history, stop_working) = Default::default();
     let stage = Arc::new(Stage {
         scenario,
@@ -68,6 +71,7 @@ pub fn run(seed: u64) -> Report {
         ledger,
         state,
         drives,
+        pool_folder,
         starts,
         serving,
         targets,
@@ -222,7 +226,11 @@ impl World {
             self.kill(pid);
         }
         match (harm, self.processes.get(&pid)) {
-            (Harm::PowerLoss, _) => drives.iter().for_each(|drive| drive.lose_power()),
+            (Harm::PowerLoss, _) => {
+                drives.iter().for_each(|drive| drive.lose_power());
+                // Its index stays, and must not be taken for that of the next file.
+                stage.pool_file(pid).into_iter().for_each(|path| _ = std::fs::remove_file(path));
+            }
             (Harm::StateLoss, _) => stage.state.lose(),
             (Harm::Freeze, Some(process)) => _ = process.signals.freezes.fetch_add(1, Relaxed),
             (Harm::Stop { drains }, Some(process)) => process.signals.stop(drains, end),

@@ -87,7 +87,7 @@ fn get(server: &Server, member: &Address, key: &str, timeout: Duration) -> Resul
         Some(Scheme::Http) => get_from_http(&http_agent(timeout, timeout), member, &server.path, key),
         _ => {
             let etcd = kvferry_etcd::Client::new(vec![member.clone()], timeout);
-            block_on(etcd.get(key)).and_then(|value| value).map_err(|error| error.to_string())
+            etcd.and_then(|etcd| block_on(etcd.get(key))?).map_err(|error| error.to_string())
         }
     }
 }

@@ -12,6 +12,7 @@ use kvferry_rdma::{Rdma, Settings};
 use kvferry_rpc::{Admission, Listening, LocalTransport};
 use kvferry_shard::{ShardConfig, Shards, variable, variable_os};
 use kvferry_shm::{ShmBackend, UnixTransport};
+use kvferry_tls::{Certificates, TlsTransport};
 use kvferry_trial::Trials;
 use kvferry_wire::{Error, ErrorKind, Result};
 use parking_lot::Mutex;
@@ -62,6 +63,7 @@ pub struct Choice {
 /// A process's shards and devices. Endpoints that make the same choice share their registered memory.
 pub struct Host {
     tcp: Stack,
+    is_encrypted: bool,
     local: Arc<dyn LocalTransport>,
     nics: OnceLock<Result<Vec<Arc<dyn Nic>>>>,
     rdma: Mutex<HashMap<Choice, Option<Rdma>>>,
@@ -69,9 +71,13 @@ pub struct Host {
 
 impl Host {
     pub fn start(config: &ShardConfig) -> Result<Self> {
-        let (tcp, local) = (kvferry_tcp::network(config)?, Arc::new(UnixTransport::from_env()?));
+        let (certificates, local) = (Certificates::from_env()?, Arc::new(UnixTransport::from_env()?));
+        let (mut tcp, is_encrypted) = (kvferry_tcp::network(config)?, certificates.is_some());
+        if let Some(certificates) = certificates {
+            tcp.transport = Arc::new(TlsTransport { inner: tcp.transport.clone(), certificates });
+        }
         kvferry_cuda::install(&tcp.meters);
-        Ok(Self { tcp, local, nics: OnceLock::new(), rdma: Mutex::default() })
+        Ok(Self { tcp, is_encrypted, local, nics: OnceLock::new(), rdma: Mutex::default() })
     }
 
     pub fn shards(&self) -> &Shards {
@@ -123,6 +129,18 @@ impl Host {
 
     fn open_rdma(&self, Choice { transport, devices }: &Choice) -> Result<Option<Rdma>> {
         if matches!(transport, Transport::Tcp | Transport::Local) {
+            return Ok(None);
+        }
+        if self.is_encrypted && *transport == Transport::Rdma {
+            tracing::warn!(
+                "values travel by RDMA, which TLS does not encrypt, as the transport \"rdma\" asks"
+            );
+        } else if self.is_encrypted {
+            if *transport == Transport::PreferRdma || !devices.is_empty() {
+                tracing::warn!(
+                    "using TCP, since TLS cannot encrypt RDMA; KVFERRY_TRANSPORT=rdma uses it all the same"
+                );
+            }
             return Ok(None);
         }
         let (strict, nics) =

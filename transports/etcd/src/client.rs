@@ -1,7 +1,7 @@
 //! The etcd client. It calls the JSON gateway that etcd 3.4 and later serve on the client port, and so needs no gRPC.
 
 use std::fmt;
-use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -10,15 +10,19 @@ use std::time::{Duration, Instant};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use kvferry_rpc::{Address, Resolver};
 use kvferry_shard::{timeout, unblock};
+use kvferry_tls::Files;
 use kvferry_wire::{Error, ErrorKind, Result};
 use serde_json::{Value, json};
 
-use crate::records::{bytes, reply};
+use crate::http::Member;
+use crate::login::Login;
+use crate::records::bytes;
 
 const PORT: u16 = 2379;
 /// How often the members' names are looked up. That happens beside the calls, which use the last good answer.
 const NAME_REFRESH_INTERVAL: Duration = Duration::from_secs(5);
-const REPLY_BYTES: u64 = 1 << 20;
+/// Names the folder with the certificates for etcd, and so turns TLS on.
+const TLS_VARIABLE: &str = "KVFERRY_ETCD_TLS_DIR";
 
 #[derive(Debug)]
 pub struct Client {
@@ -28,13 +32,18 @@ pub struct Client {
     /// The index of the member to ask first.
     preferred: AtomicUsize,
     member_timeout: Duration,
+    tls_folder: Option<PathBuf>,
+    login: Arc<Login>,
 }
 
 impl Client {
     /// A call gives each member `member_timeout` to answer before it tries the next.
-    pub fn new(members: Vec<Address>, member_timeout: Duration) -> Self {
+    pub fn new(members: Vec<Address>, member_timeout: Duration) -> Result<Self> {
         let resolvers = members.iter().cloned().map(Resolver::new).collect();
-        Self { members, resolvers, preferred: AtomicUsize::new(0), member_timeout }
+        let (tls_folder, login) =
+            (kvferry_tls::folder_from_variable(TLS_VARIABLE)?, Arc::new(Login::from_env()?));
+        tls_folder.as_deref().map(Files::read).transpose().map_err(|error| error.during(TLS_VARIABLE))?;
+        Ok(Self { members, resolvers, preferred: AtomicUsize::new(0), member_timeout, tls_folder, login })
     }
 
     /// Reads members with commas or semicolons between them. Each may start with `etcd://` or `http://`.
@@ -45,7 +54,7 @@ impl Client {
         if members.is_empty() {
             return Err(Error::invalid("this names no member of etcd: it has no address"));
         }
-        Ok(Self::new(members, member_timeout))
+        Self::new(members, member_timeout)
     }
 
     pub async fn get(&self, key: &str) -> Result<Option<Vec<u8>>> {
@@ -86,20 +95,24 @@ impl Client {
                 }
             }
         }
-        let remedy = "check that etcd 3.4 or later runs there with a quorum and enable-grpc-gateway, and without TLS or users";
+        let remedy = format!(
+            "check that etcd 3.4 or later runs there with a quorum and enable-grpc-gateway, and that {TLS_VARIABLE} is set exactly if it speaks TLS"
+        );
         Err(Error::new(ErrorKind::Unreachable, format!("{}; {remedy}", causes.join("; "))))
     }
 
     async fn call_member(&self, index: usize, method: &'static str, body: String) -> Result<Value, String> {
-        let (member, resolver, limit) =
-            (self.members[index].clone(), &self.resolvers[index], self.member_timeout);
+        let (resolver, limit) = (&self.resolvers[index], self.member_timeout);
         let mut addresses = resolver.known(NAME_REFRESH_INTERVAL);
         if addresses.is_empty() {
             let answer = timeout(limit, resolver.look_up(Duration::ZERO)).await;
             addresses =
                 answer.ok_or("the name server has not answered")?.map_err(|error| error.to_string())?;
         }
-        let posted = unblock(move || post(&member, &addresses, method, &body, limit)).await;
+        let (name, tls_folder) = (self.members[index].clone(), self.tls_folder.clone());
+        let (member, login) =
+            (Member { name, addresses, tls_folder, deadline: Instant::now() + limit }, self.login.clone());
+        let posted = unblock(move || login.call(&member, method, &body)).await;
         posted.map_err(|error| error.to_string())?
     }
 }
@@ -113,47 +126,9 @@ impl fmt::Display for Client {
 
 pub(crate) fn without_schemes(text: &str) -> Result<String> {
     if text.to_ascii_lowercase().contains("https://") {
-        return Err(Error::invalid("kvferry speaks no TLS to etcd; give it a plain client port"));
+        return Err(Error::invalid(format!(
+            "for TLS to etcd, write etcd://host:port and set {TLS_VARIABLE}"
+        )));
     }
     Ok(text.replace("etcd://", "").replace("http://", ""))
-}
-
-/// Tries the member's addresses in turn, until one answers or the time is up.
-fn post(
-    member: &Address,
-    addresses: &[SocketAddr],
-    method: &str,
-    body: &str,
-    limit: Duration,
-) -> Result<Value, String> {
-    let deadline = Instant::now() + limit;
-    let mut sent = Err(ureq::Error::HostNotFound);
-    for address in addresses {
-        let agent = http_agent(limit / addresses.len() as u32, deadline - Instant::now());
-        let request = agent.post(format!("http://{address}/v3/{method}")).header("Host", member.to_string());
-        sent = request.content_type("application/json").send(body);
-        if sent.is_ok() || Instant::now() >= deadline {
-            break;
-        }
-    }
-    let mut response = sent.map_err(explain)?;
-    let text = response.body_mut().with_config().limit(REPLY_BYTES).read_to_vec();
-    let text = text.map_err(explain)?;
-    let (status, start) = (response.status().as_u16(), text[..text.len().min(200)].escape_ascii());
-    reply(&text).ok_or_else(|| format!("it answered with status {status}: \"{start}\"; is it etcd?"))
-}
-
-/// An HTTP client for a server inside the cluster, which the environment's proxy does not lead to.
-pub fn http_agent(connect_timeout: Duration, timeout: Duration) -> ureq::Agent {
-    let config = ureq::config::Config::builder().proxy(None).max_redirects(0).http_status_as_error(false);
-    config.timeout_connect(Some(connect_timeout)).timeout_global(Some(timeout)).build().new_agent()
-}
-
-/// Says in an operator's words why a request failed.
-pub fn explain(error: ureq::Error) -> String {
-    match error {
-        ureq::Error::Timeout(_) => "timeout: no answer came".into(),
-        ureq::Error::Io(cause) => cause.to_string(),
-        other => other.to_string(),
-    }
 }

@@ -4,6 +4,8 @@
 //! term. The key `legacy` has the state that each leader persists for the next.
 
 mod client;
+mod http;
+mod login;
 pub mod records;
 
 use std::fmt;
@@ -15,8 +17,9 @@ use kvferry_rpc::{Address, Election, Leader, LeaderState, MasterAddress, Term, c
 use kvferry_wire::{Error, MASTER_PORT, Result};
 use serde_json::json;
 
+pub use crate::client::Client;
 use crate::client::without_schemes;
-pub use crate::client::{Client, explain, http_agent};
+pub use crate::http::{explain, http_agent};
 use crate::records::{bytes, number};
 
 /// Short enough that a frozen member costs a leader only a part of its lease.

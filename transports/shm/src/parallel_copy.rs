@@ -133,6 +133,8 @@ impl Shares {
 
 #[cfg(test)]
 mod tests {
+    use std::os::fd::AsFd;
+
     use futures_lite::future::{block_on, poll_once};
     use kvferry_memory::{Pool, Scratch};
     use kvferry_shard::Source;
@@ -144,8 +146,9 @@ mod tests {
 
     /// A pool whose extents hold the bytes, out of order.
     fn filled() -> (Arc<PoolView>, [Range; 2], Vec<u8>) {
-        let pool =
-            Arc::new(PoolView::new(Pool::new(2 * BYTES, true, drop).unwrap().file().unwrap()).unwrap());
+        let pool = Arc::new(
+            PoolView::new(Pool::new(2 * BYTES, true, drop).unwrap().share().unwrap().as_fd()).unwrap(),
+        );
         let extents = [Range { address: BYTES, length: BYTES - 777 }, Range { address: 64, length: 777 }];
         let bytes: Vec<u8> = (1..=251).cycle().take(BYTES as usize).collect();
         block_on(pool.write(&[Source::from(&bytes[..])], &extents)).unwrap();

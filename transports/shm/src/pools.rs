@@ -10,14 +10,14 @@ use parking_lot::Mutex;
 
 use crate::files::File;
 
-/// By inode. A view keeps its file alive, and so its number from being used again.
+/// By device, inode and length, since a pool file may have grown. A view keeps its inode from being used again.
 #[derive(Default)]
-pub(crate) struct Pools(Mutex<HashMap<u64, Weak<PoolView>>>);
+pub(crate) struct Pools(Mutex<HashMap<(u64, u64, i64), Weak<PoolView>>>);
 
 impl Pools {
     pub(crate) fn map(&self, file: &File) -> Result<Arc<PoolView>> {
-        let inode =
-            rustix::fs::fstat(&**file).map_err(|cause| Error::system("identify its pool", cause))?.st_ino;
+        let status = rustix::fs::fstat(&**file).map_err(|cause| Error::system("identify its pool", cause))?;
+        let inode = (status.st_dev, status.st_ino, status.st_size);
         let mut views = self.0.lock();
         if let Some(view) = views.get(&inode).and_then(Weak::upgrade) {
             return Ok(view);

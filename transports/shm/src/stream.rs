@@ -27,6 +27,8 @@ pub(crate) struct UnixStream {
     pub(crate) pools: Arc<Pools>,
     /// The peer's pool, which stays mapped while any connection has it.
     pub(crate) pool: OnceCell<Arc<PoolView>>,
+    /// If that is a pool file: this connection's own descriptor of it, which holds the locks of its writes.
+    pub(crate) pool_file: OnceCell<File>,
     /// At a node: a pidfd of the client's process.
     pub(crate) watched: OnceCell<File>,
     /// At a client: whether the node has one of this process.
@@ -45,8 +47,8 @@ impl UnixStream {
             return Err(Error::invalid(message));
         }
         socket.set_send_buffer_size(SEND_BUFFER_BYTES).map_err(failed)?;
-        let (pool, watched, is_watched) = Default::default();
-        Ok(Self { socket, process, ends, pools, pool, watched, is_watched })
+        let (pool, pool_file, watched, is_watched) = Default::default();
+        Ok(Self { socket, process, ends, pools, pool, pool_file, watched, is_watched })
     }
 
     pub(crate) fn of(connection: &Connection) -> Result<&Self> {

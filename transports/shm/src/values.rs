@@ -4,12 +4,14 @@
 //! carry on, so no timer may free them.
 
 use std::ops;
+use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use kvferry_dataplane::{Outcome, Target, Transfer, Values};
 use kvferry_memory::{PoolView, joined};
 use kvferry_metrics::Path;
 use kvferry_rpc::Connection;
+use kvferry_shard::CloseOnFork;
 use kvferry_wire::limits::KIB;
 use kvferry_wire::{Access, Declined, Done, Extents, Range, Result, Served, Share};
 
@@ -52,13 +54,17 @@ pub async fn through_pool<T>(
         if pool.locked_bytes() > 0 && !transfer.payload.is_on_host() {
             Box::pin(ask_to_watch(connection)).await?;
         }
-        let prepared = prepare();
+        let (prepared, generation) = (prepare(), pool.generation());
         let Extents { mut statuses, extents, committed } = connection.ask(&*stripe.request, &[]).await?;
         pool.note_committed(committed);
         let copy = async |connection: &Connection| {
             stripe.check(&statuses)?;
             let local = joined(stripe.present(&statuses)).collect();
-            copy(prepared, PoolCopy { connection, pool: &pool, local, extents: &extents }).await
+            let file = UnixStream::of(connection)?.pool_file.get().filter(|_| stripe.request.write);
+            let _lock =
+                file.map(|file| pool.lock_for_write(file.as_fd(), generation, &extents)).transpose()?;
+            copy(prepared, PoolCopy { connection, pool: &pool, local, extents: &extents }).await?;
+            pool.check_generation(generation)
         };
         release_after(connection, copy).await?;
         if stripe.request.write {
@@ -82,20 +88,30 @@ pub async fn map_pool(connection: &mut Connection) -> Result<Option<Arc<PoolView
     }
     let file = receive_file(connection).await?;
     let stream = UnixStream::of(connection)?;
-    let mapped =
-        file.and_then(|file| stream.pools.map(&file)).inspect(|pool| _ = stream.pool.set(pool.clone()));
+    let mapped = file.and_then(|file| {
+        let pool = stream.pools.map(&file)?;
+        if pool.generation().is_some() {
+            _ = stream.pool_file.set(file);
+        }
+        Ok(stream.pool.get_or_init(|| pool).clone())
+    });
     Ok(accepted(connection, mapped.map_err(|why| Declined { reason: why.to_string(), lasting: true })))
 }
 
 /// Answers [`Share`].
 pub(crate) async fn share_pool(target: Target<'_>, connection: &mut Connection) -> Result<()> {
     UnixStream::of(connection)?;
-    let file = match target.pool()?.file() {
-        Ok(file) => file,
-        Err(why) => return connection.send(&Declined { reason: why.to_string(), lasting: true }, &[]).await,
+    let pool = target.pool()?;
+    let file = match pool.share() {
+        Ok(file) => CloseOnFork::new(file),
+        Err(why) => {
+            return connection
+                .send(&Declined { reason: why.to_string(), lasting: !pool.is_shared() }, &[])
+                .await;
+        }
     };
     connection.send(&Done { count: 0 }, &[]).await?;
-    send_file(connection, file).await
+    send_file(connection, file.as_fd()).await
 }
 
 pub(crate) async fn expose(request: &Access, target: Target<'_>, connection: &mut Connection) -> Result<()> {

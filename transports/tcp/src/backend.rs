@@ -151,6 +151,8 @@ async fn send_in_place(
     let bytes: u64 = payload.iter().map(Source::length).sum();
     let can_splice = bytes >= least_bytes.max(payload.len() as u64 * LEAST_SPLICED_PIECE_BYTES)
         && connection.stream().socket().is_some()
+        // A receiver on this host could leave the pages unread until they hold another tenant's value.
+        && connection.tenant().is_none()
         && is_on_host(payload);
     match can_splice.then(Pipe::open).flatten() {
         Some(pipe) => Box::pin(connection.splice(message, payload, pipe)).await,

@@ -1,6 +1,7 @@
 //! The thread that takes a pool's page faults off the shards, ahead of the memory's use.
 //!
-//! While the pool is smaller than what was lent, it also looks whether the machine has room again.
+//! While the pool is smaller than what was lent, it also looks whether the machine has room again. And it frees what
+//! the clients of a pool file's last process have stopped writing.
 
 use std::sync::Weak;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -62,7 +63,7 @@ pub(super) fn run(
                 break;
             }
         }
-        let is_short = pool.upgrade().is_some_and(|pool| pool.regain_capacity());
+        let is_short = pool.upgrade().is_some_and(|pool| pool.regain_capacity() | pool.release_unlocked());
         timeout = if is_short { HEADROOM_CHECK } else { Duration::MAX };
     }
 }

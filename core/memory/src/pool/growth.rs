@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use kvferry_shard::warn_throttled;
 
-use super::{CHUNK_BYTES, Pool, SKEW_BYTES, State};
+use super::{Backing, CHUNK_BYTES, Pool, SKEW_BYTES, State};
 use crate::{ByteSize, Extent};
 
 impl Pool {
@@ -30,7 +30,7 @@ impl Pool {
             state.capacity_bytes = end - SKEW_BYTES;
         }
         if end > start {
-            state.allocator.free(Extent { offset: start, length: end - start });
+            self.release(state, Extent { offset: start, length: end - start });
             state.opened_bytes = end - SKEW_BYTES;
         }
     }
@@ -55,7 +55,12 @@ impl Pool {
 
     /// The offset up to which the pool's memory could be committed now.
     fn affordable_end(&self) -> u64 {
-        let end = self.committed_bytes.load(Relaxed).saturating_add((self.spare_bytes)());
+        let spare = match &self.backing {
+            Backing::File(file) => file.spare_bytes(self.spare_bytes),
+            _ => (self.spare_bytes)(),
+        };
+        let end =
+            self.committed_bytes.load(Relaxed).max(self.inherited_bytes.load(Relaxed)).saturating_add(spare);
         if end >= SKEW_BYTES + self.lent_bytes { end } else { end - end % CHUNK_BYTES }
     }
 }

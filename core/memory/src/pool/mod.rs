@@ -2,9 +2,10 @@
 
 mod committer;
 mod growth;
+mod takeover;
 
 use std::ops::Range;
-use std::os::fd::BorrowedFd;
+use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -19,6 +20,7 @@ use smallvec::SmallVec;
 
 use crate::allocator::usable;
 use crate::mapping::HUGE_PAGE_BYTES;
+use crate::memfd::Memfd;
 use crate::pool_file::PoolFile;
 use crate::ranges::Run;
 use crate::{Allocator, Extent, Mapping, Region, RemoteAccess, footprint, headroom, scatter};
@@ -26,7 +28,8 @@ use crate::{Allocator, Extent, Mapping, Region, RemoteAccess, footprint, headroo
 /// The pool grows and is committed in multiples of this.
 const CHUNK_BYTES: u64 = HUGE_PAGE_BYTES;
 /// The pool's own memory is used from this offset on. Most values would otherwise start at a page, and the kernel's
-/// copy from there to a buffer 1 to 31 bytes into a page, as numpy's are, runs at a third of its speed on AMD.
+/// copy from there to a buffer 1 to 31 bytes into a page, as numpy's are, runs at a third of its speed on AMD. A pool
+/// file has its header before it.
 const SKEW_BYTES: u64 = 2 * KIB;
 /// The pool stays ahead of its use by as much as it has in use, up to this.
 const MOST_AHEAD_BYTES: u64 = 256 * MIB;
@@ -37,8 +40,9 @@ pub struct Pool {
     is_borrowed: bool,
     /// The capacity while the machine has the memory for it.
     lent_bytes: u64,
-    /// What other processes map, or why there is nothing.
-    file: Result<PoolFile>,
+    backing: Backing,
+    /// So many bytes from its start had their pages from an earlier process.
+    inherited_bytes: AtomicU64,
     lingering_bytes: AtomicU64,
     state: Mutex<State>,
     freed: Event,
@@ -50,6 +54,14 @@ pub struct Pool {
     spare_bytes: fn() -> u64,
 }
 
+/// What other processes map.
+enum Backing {
+    Memfd(Memfd),
+    File(PoolFile),
+    /// There is nothing, for this reason.
+    None(Error),
+}
+
 struct State {
     allocator: Allocator,
     /// How much of the capacity the allocator has been given.
@@ -59,6 +71,21 @@ struct State {
     high_water_mark: u64,
     /// The offset up to which the committer should commit memory.
     commit_target: u64,
+    /// What clients of an earlier process may still write, in rising order.
+    locked: Vec<wire::Range>,
+    /// The free extents within that.
+    withheld: Vec<Extent>,
+}
+
+/// A simulated world replays from its seed alone, whatever else the real machine does.
+fn machine_spare_bytes() -> u64 {
+    if is_simulated() { u64::MAX } else { headroom::spare_bytes(Path::new("/")) }
+}
+
+fn capacity_of(bytes: u64) -> Result<u64> {
+    Some(usable(bytes))
+        .filter(|it| *it > 0)
+        .ok_or_else(|| Error::invalid(format!("{bytes} bytes are too few to lend")))
 }
 
 impl Pool {
@@ -68,9 +95,7 @@ impl Pool {
         is_shared: bool,
         prepare: impl FnMut(wire::Range) + Send + 'static,
     ) -> Result<Arc<Self>> {
-        // A simulated world replays from its seed alone, whatever else the real machine does.
-        let spare_bytes = || if is_simulated() { u64::MAX } else { headroom::spare_bytes(Path::new("/")) };
-        Self::within(bytes, is_shared, prepare, spare_bytes)
+        Self::within(bytes, is_shared, prepare, machine_spare_bytes)
     }
 
     fn within(
@@ -79,22 +104,32 @@ impl Pool {
         prepare: impl FnMut(wire::Range) + Send + 'static,
         spare_bytes: fn() -> u64,
     ) -> Result<Arc<Self>> {
-        let capacity_bytes = usable(bytes);
-        if capacity_bytes == 0 {
-            return Err(Error::invalid(format!("{bytes} bytes are too few to lend")));
-        }
+        let capacity_bytes = capacity_of(bytes)?;
         let length = capacity_bytes.saturating_add(SKEW_BYTES);
-        let file = if is_shared { PoolFile::new(length) } else { Err(Error::invalid("it is private")) };
-        let mapping = Arc::new(match &file {
-            Ok(file) => Mapping::of_file(file.as_fd(), length)?,
-            Err(_) => Mapping::new(length)?,
-        });
+        let (mapping, backing) = match is_shared.then(|| Memfd::new(length)) {
+            Some(Ok(file)) => (Mapping::of_file(file.as_fd(), length)?, Backing::Memfd(file)),
+            Some(Err(why)) => (Mapping::new(length)?, Backing::None(why)),
+            None => (Mapping::new(length)?, Backing::None(Error::invalid("it is private"))),
+        };
+        Self::start(Arc::new(mapping), capacity_bytes, backing, prepare, spare_bytes)
+    }
+
+    fn start(
+        mapping: Arc<Mapping>,
+        capacity_bytes: u64,
+        backing: Backing,
+        prepare: impl FnMut(wire::Range) + Send + 'static,
+        spare_bytes: fn() -> u64,
+    ) -> Result<Arc<Self>> {
         let (wake_committer, wakeups) = mpsc::channel();
         let weak_mapping = Arc::downgrade(&mapping);
         let memory = Region::of(mapping, RemoteAccess::ReadWrite);
-        let pool = Arc::new(Self::empty(memory, capacity_bytes, file, wake_committer, spare_bytes));
+        let pool = Arc::new(Self::empty(memory, capacity_bytes, backing, wake_committer, spare_bytes));
         let weak = (Arc::downgrade(&pool), weak_mapping);
-        spawn_thread("kvferry-commit", move || committer::run(&weak, wakeups, prepare))?;
+        // A real thread would hold a simulated node's pool file for a time that no seed decides.
+        if !is_simulated() {
+            spawn_thread("kvferry-commit", move || committer::run(&weak, wakeups, prepare))?;
+        }
         Ok(pool)
     }
 
@@ -107,8 +142,8 @@ impl Pool {
         let ends = [0, range.length - 1].map(|offset| memory.piece(offset, 1));
         block_on(scatter(Source::from(&[0, 0][..]), &ends))??;
         prepare(range);
-        let file = Err(Error::invalid("it is the memory of the node's own program"));
-        let mut pool = Self::empty(memory, usable(range.length), file, mpsc::channel().0, || 0);
+        let backing = Backing::None(Error::invalid("it is the memory of the node's own program"));
+        let mut pool = Self::empty(memory, usable(range.length), backing, mpsc::channel().0, || 0);
         pool.is_borrowed = true;
         let state = pool.state.get_mut();
         state.opened_bytes = state.capacity_bytes;
@@ -121,7 +156,7 @@ impl Pool {
     fn empty(
         memory: Region,
         capacity_bytes: u64,
-        file: Result<PoolFile>,
+        backing: Backing,
         wake_committer: mpsc::Sender<()>,
         spare_bytes: fn() -> u64,
     ) -> Self {
@@ -129,7 +164,8 @@ impl Pool {
             is_borrowed: false,
             lent_bytes: capacity_bytes,
             memory,
-            file,
+            backing,
+            inherited_bytes: AtomicU64::new(0),
             lingering_bytes: AtomicU64::new(0),
             state: Mutex::new(State {
                 allocator: Allocator::default(),
@@ -137,6 +173,8 @@ impl Pool {
                 capacity_bytes,
                 high_water_mark: 0,
                 commit_target: 0,
+                locked: Vec::new(),
+                withheld: Vec::new(),
             }),
             freed: Event::new(),
             wake_committer,
@@ -158,8 +196,19 @@ impl Pool {
     }
 
     /// What a [`PoolView`](crate::PoolView) is made of.
-    pub fn file(&self) -> Result<BorrowedFd<'_>> {
-        self.file.as_ref().map(PoolFile::as_fd).map_err(|why| why.during("its pool cannot be shared"))
+    pub fn share(&self) -> Result<OwnedFd> {
+        match &self.backing {
+            Backing::Memfd(file) => {
+                file.as_fd().try_clone_to_owned().map_err(|cause| Error::system("share its pool", cause))
+            }
+            Backing::File(file) => file.share(),
+            Backing::None(why) => Err(why.during("its pool cannot be shared")),
+        }
+    }
+
+    /// Whether [`share`](Self::share) can ever succeed.
+    pub fn is_shared(&self) -> bool {
+        !matches!(self.backing, Backing::None(_))
     }
 
     /// The memory of the allocations that [`linger`](Allocation::linger).
@@ -181,10 +230,7 @@ impl Pool {
         let end = extents.iter().map(|extent| extent.offset + extent.length).max().unwrap_or(0);
         self.set_commit_target(&mut state, end, ahead);
         drop(state);
-        let mut runs = SmallVec::new();
-        let ranges = extents.iter().map(|&Extent { offset, length }| wire::Range { address: offset, length });
-        Run::of(ranges).for_each(|run| runs.push(run));
-        Some(Allocation { pool: self.clone(), runs, size, lingers: AtomicBool::new(false) })
+        Some(Allocation::new(self.clone(), &extents, size))
     }
 
     /// Completes at the first release after this call, or when the capacity rises.
@@ -213,6 +259,14 @@ pub struct Allocation {
 }
 
 impl Allocation {
+    #[inline]
+    fn new(pool: Arc<Pool>, extents: &[Extent], size: u64) -> Self {
+        let mut runs = SmallVec::new();
+        let ranges = extents.iter().map(|&Extent { offset, length }| wire::Range { address: offset, length });
+        Run::of(ranges).for_each(|run| runs.push(run));
+        Self { pool, runs, size, lingers: AtomicBool::new(false) }
+    }
+
     /// Notes that its value is gone, and that only transfers still hold it.
     pub fn linger(&self) {
         if !self.lingers.swap(true, Relaxed) {
@@ -265,7 +319,7 @@ impl Allocation {
         Run::within(&self.runs, bytes)
     }
 
-    fn extents(&self) -> impl Iterator<Item = Extent> {
+    pub(crate) fn extents(&self) -> impl Iterator<Item = Extent> {
         Run::within(&self.runs, 0..footprint(self.size))
             .map(|it| Extent { offset: it.address, length: it.length })
     }
@@ -274,7 +328,7 @@ impl Allocation {
 impl Drop for Allocation {
     fn drop(&mut self) {
         let mut state = self.pool.state.lock();
-        self.extents().for_each(|extent| state.allocator.free(extent));
+        self.extents().for_each(|extent| self.pool.release(&mut state, extent));
         drop(state);
         if *self.lingers.get_mut() {
             self.pool.lingering_bytes.fetch_sub(footprint(self.size), Relaxed);

@@ -39,7 +39,7 @@ pub(crate) enum Found {
 pub(super) struct Loads {
     /// The loads under way, so that the stripes of one get share a load.
     begun: BTreeMap<Version, (Weak<Object>, Done, usize)>,
-    /// The loads that are kept for a client's retry, each with its expiry.
+    /// The loads that are kept for a client's retry or for an expected read, each with its expiry.
     kept: BTreeMap<Version, (Arc<Object>, Instant)>,
     kept_bytes: u64,
     count: usize,
@@ -114,6 +114,22 @@ impl Disk {
         let value = Value { version, size: item.size };
         self.readers[reader].send(Load { value, place, into: Arc::downgrade(&object), done: sender });
         Found::Loaded(Loaded { version, object, done: Some((done, reader)) })
+    }
+
+    /// Begins to load values, and keeps them for the reads that are expected. It stops at half of the memory for transit.
+    pub(crate) fn prefetch(&self, pool: &Arc<Pool>, versions: &[Version]) {
+        let most_bytes = self.transit_bytes / 2;
+        self.expire_loads();
+        for &version in versions {
+            let size = self.shared.ledger.lock().live(version).map_or(0, |item| item.size);
+            if self.shared.loads.lock().kept_bytes + size > most_bytes {
+                return;
+            }
+            if let Found::Loaded(Loaded { object, done: Some(_), .. }) = self.find(pool, None, version, true)
+            {
+                self.shared.loads.lock().keep(version, object, most_bytes);
+            }
+        }
     }
 
     /// `None` if the load has failed, or has not ended by `deadline`. The value is only lost if the disk no

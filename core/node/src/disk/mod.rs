@@ -27,11 +27,11 @@ use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Once, mpsc};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use event_listener::Event;
 use kvferry_memory::ByteSize;
-use kvferry_shard::{is_simulated, spawn_thread, timeout, warn_throttled};
+use kvferry_shard::{is_simulated, now, spawn_thread, timeout, warn_throttled};
 use kvferry_wire::limits::MIB;
 use kvferry_wire::{Error, Inventory, NodeId, Result, Version};
 use parking_lot::Mutex;
@@ -122,6 +122,7 @@ impl Disk {
         let (path, medium, limit) = match storage {
             Storage::WithDisk(config) => (&*config.folder, config.claim(), config.bytes),
             Storage::WithMedium(medium, limit) => (medium.path(), Ok(medium.clone()), *limit),
+            Storage::InFile(_, rest) => return Self::open(rest, lent_bytes, wants_rings),
             Storage::Memory | Storage::Borrowed(_) => return Ok(None),
         };
         let disk = medium.and_then(|it| Self::start(it, limit, transit_bytes(lent_bytes), wants_rings));
@@ -255,8 +256,9 @@ impl Disk {
         });
     }
 
-    /// Writes what is waiting, for a limited time unless spilling is required. The directory is free once this has been dropped too.
-    pub(crate) fn close(&self) {
+    /// Writes what is waiting. After the first seconds it goes on only while it gets further, and unless spilling is
+    /// required, only up to `until`. The directory is free once this has been dropped too.
+    pub(crate) fn close(&self, until: Option<Instant>) {
         self.shared.change(|ledger| ledger.is_closing = true);
         if let Some(Adoption { stop, ended }) = self.adoption.lock().take() {
             drop(stop);
@@ -266,7 +268,9 @@ impl Disk {
         let mut before = u64::MAX;
         while self.writer.lock().recv_timeout(CLOSE_TIMEOUT) == Err(mpsc::RecvTimeoutError::Timeout) {
             let left = self.backlog_bytes();
-            if !self.is_spill_required.load(Relaxed) || left >= std::mem::replace(&mut before, left) {
+            let has_time =
+                self.is_spill_required.load(Relaxed) || until.is_some_and(|end| now() + CLOSE_TIMEOUT <= end);
+            if !has_time || left >= std::mem::replace(&mut before, left) {
                 tracing::warn!("{} closes with {} yet to be written", self.shared, ByteSize(left));
                 return;
             }

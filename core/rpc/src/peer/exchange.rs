@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use futures_lite::future::or;
 use kvferry_shard::{now, sleep, timeout};
-use kvferry_wire::{Done, Error, ErrorKind, Hello, Incarnation, Result, Retire};
+use kvferry_wire::{Done, Error, ErrorKind, Hello, Incarnation, Result, Retire, Role};
 
 use super::{ConnectionGroup, Link, Peer};
 use crate::alternates::Alternates;
@@ -154,7 +154,9 @@ impl Exchange<'_> {
     /// Swaps a new link for one within the host, if its peer is here.
     async fn prefer_local(&mut self, tcp: Link) -> Result<Link> {
         let name = tcp.theirs.incarnation;
-        let may_try = |_: &_| *self.peer.local_disabled.lock() != Some(name);
+        // A node's pool has every tenant's values, so it is never shared with one of them.
+        let is_kept_out = self.peer.role == Role::Node && self.peer.network.admission.tenant().is_some();
+        let may_try = |_: &_| !is_kept_out && *self.peer.local_disabled.lock() != Some(name);
         let Some(local) = self.peer.network.local.as_ref().filter(may_try) else { return Ok(tcp) };
         let disable = |why: &Error| self.peer.disable_local(name, &why.to_string());
         let local_stream = local.connect(name, tcp.connection.stream()).inspect_err(disable);

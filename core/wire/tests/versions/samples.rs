@@ -58,6 +58,7 @@ fn hello() -> Hello {
         addresses: vec!["192.0.2.1".into()],
         nonce: vec![],
         proof: vec![],
+        tenant: String::new(),
     }
 }
 
@@ -93,7 +94,15 @@ fn claim() -> Claim {
 }
 
 fn joined() -> Joined {
-    Joined { epoch: 7, floor: 8, ttl_ms: 9, needs_continuity: false, uptime_ms: 0, requires_spill: false }
+    Joined {
+        epoch: 7,
+        floor: 8,
+        ttl_ms: 9,
+        needs_continuity: false,
+        uptime_ms: 0,
+        requires_spill: false,
+        takes_pool: false,
+    }
 }
 
 fn join() -> Join {
@@ -131,7 +140,16 @@ fn orders() -> Orders {
 
 fn replication() -> ReplicationTask {
     let (values, pins, nodes) = (vec![VALUE], vec![Pin::Hard], vec![node()]);
-    ReplicationTask { number: 5, keys: keys(), values, pins, replicas: vec![2], sources: vec![0], nodes }
+    ReplicationTask {
+        number: 5,
+        keys: keys(),
+        values,
+        pins,
+        replicas: vec![2],
+        sources: vec![0],
+        nodes,
+        moves: vec![Move::Promote],
+    }
 }
 
 fn outcome() -> Outcome {
@@ -157,9 +175,10 @@ pub fn all() -> Vec<Message> {
         Retire { connections: vec![1, 2] }.into(),
         Statuses { statuses: statuses() }.into(),
         Transfer { write: true, remote: vec![RANGE].into(), start: 5, end: 5 }.into(),
-        Lookup { keys: keys(), intent: Intent::Lease, locate: true }.into(),
+        Lookup::new(keys(), Intent::Lease, true).into(),
         claim().into(),
-        Placements { nodes: vec![node()], placements, holders: vec![0], has_choice: true }.into(),
+        Placements { nodes: vec![node()], placements, holders: vec![0], has_choice: true, on_disk: vec![] }
+            .into(),
         Commit { versions: vec![VERSION], landed: vec![3] }.into(),
         Remove { keys: keys(), force: true }.into(),
         RemoveAll { prefix: vec![0], force: true }.into(),
@@ -233,6 +252,7 @@ pub fn all() -> Vec<Message> {
             placements: vec![Placement { status: Status::Exists, value: VALUE, holders: 1 }],
             holders: vec![0],
             has_choice: false,
+            on_disk: vec![],
         }
         .into(),
         Abort { writer: 1, versions: vec![VERSION] }.into(),
@@ -309,5 +329,23 @@ pub fn all() -> Vec<Message> {
         .into(),
         // Tenants.
         SetQuota { tenant: "team".into(), bytes: 1 << 40 }.into(),
+        // Tenants' tokens, pool files, and the counting of prompts.
+        Hello { tenant: "team".into(), ..hello() }.into(),
+        Join { pool: NodeId(17), inherited_pool: NodeId(18), pool_epoch: 6, ..join() }.into(),
+        Joined { takes_pool: true, ..joined() }.into(),
+        Lookup { is_reported: true, ..Lookup::new(keys(), Intent::Lease, false) }.into(),
+        ListKeys { prefix: vec![0], pattern: "a".into(), cursor: 4 }.into(),
+        KeyList { keys: keys(), sizes: vec![9; keys().len()], next: 5 }.into(),
+        Prompt {
+            prefix: vec![0],
+            model: "m".into(),
+            in_engine: 1,
+            served: 2,
+            too_slow: 3,
+            missed: 4,
+            keys: keys(),
+            block_tokens: 16,
+        }
+        .into(),
     ]
 }

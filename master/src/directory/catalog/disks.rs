@@ -12,7 +12,13 @@ impl Catalog {
 
     #[inline]
     pub(in super::super) fn is_on_any_disk(&self, entry: u32) -> bool {
-        self.disk_copies > 0 && self.copies_of(entry).any(|copy| self.copies[copy].is_on_disk())
+        let is_there = |copy| self.copies[copy].is_on_disk() && !self.copies[copy].is_arriving;
+        self.disk_copies > 0 && self.copies_of(entry).any(is_there)
+    }
+
+    /// Whether a node's copy is on its disk, or is arriving there.
+    pub(in super::super) fn is_on_disk_of(&self, entry: u32, node: usize) -> bool {
+        self.disk_copies > 0 && self.copy_on(entry, node).is_some_and(|copy| self.copies[copy].is_on_disk())
     }
 
     pub(in super::super) fn disk_bytes(&self, node: usize) -> u64 {

@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
+use futures_util::future::Either;
 use smallvec::SmallVec;
 
 use super::super::Millis;
@@ -45,14 +46,13 @@ impl Catalog {
         now: Millis,
         demand: Demand,
     ) -> impl Iterator<Item = (u32, Rank)> {
-        let mut own = self.cursor(node, demand.tenant, capacity);
-        let mut merged = self
-            .tenants
-            .are_several()
-            .then(|| Box::new(self.victims_of_several(node, capacity, now, demand)));
-        std::iter::from_fn(move || match &mut merged {
-            Some(merged) => merged.next(),
-            None => own.next(self, now),
+        let mut walk = match self.tenants.are_several() {
+            true => Either::Left(Box::new(self.victims_of_several(node, capacity, now, demand))),
+            false => Either::Right(self.cursor(node, demand.tenant, capacity)),
+        };
+        std::iter::from_fn(move || match &mut walk {
+            Either::Left(merged) => merged.next(),
+            Either::Right(own) => own.next(self, now),
         })
     }
 

@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import os
+import ssl
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -22,8 +23,7 @@ def request(
     """The status and body of the answer. These servers are inside the cluster, so no proxy is used."""
     try:
         parts = urlsplit(url)
-        kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
-        with contextlib.closing(kind(parts.netloc, timeout=TIMEOUT_SECONDS)) as connection:
+        with contextlib.closing(_connect(parts.scheme, parts.netloc)) as connection:
             target = f"{parts.path}?{parts.query}".rstrip("?")
 
             def send(**headers: str) -> tuple[int, bytes, str]:
@@ -39,6 +39,19 @@ def request(
     if 'realm="kvferry"' in challenge:
         raise AuthenticationError(f"{name}: it requires the cluster token; {_native.HOW_TO_SET_TOKEN}")
     return status, answer
+
+
+def _connect(scheme: str, address: str) -> http.client.HTTPConnection:
+    if scheme != "https":
+        return http.client.HTTPConnection(address, timeout=TIMEOUT_SECONDS)
+    context = None
+    if (folder := _native.tls_folder()) is not None:
+        # As on kvferry's other connections, any certificate from the cluster's authority is accepted.
+        context = ssl.create_default_context(cafile=folder / "ca.crt")
+        context.check_hostname = False
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+        context.load_cert_chain(folder / "tls.crt", folder / "tls.key")
+    return http.client.HTTPSConnection(address, timeout=TIMEOUT_SECONDS, context=context)
 
 
 def json_object(text: bytes) -> dict[str, Any]:

@@ -33,25 +33,32 @@ class MemoryDescriptor:
 
 @dataclass(frozen=True)
 class ReplicaDescriptor:
-    _memory: MemoryDescriptor
+    #: None if the replica is only on its node's disk.
+    _memory: MemoryDescriptor | None
     status: ReplicaStatus = ReplicaStatus.COMPLETE
 
     def is_memory_replica(self) -> bool:
-        return True
+        return self._memory is not None
 
     def is_disk_replica(self) -> bool:
+        """Mooncake means a file that every client can open, and kvferry has none."""
         return False
 
     def is_local_disk_replica(self) -> bool:
-        return False
+        return self._memory is None
 
     def get_memory_descriptor(self) -> MemoryDescriptor:
+        if self._memory is None:
+            raise RuntimeError("this replica is on its node's disk, and not in memory")
         return self._memory
 
     def get_disk_descriptor(self) -> NoReturn:
-        raise RuntimeError("kvferry describes every replica as in memory")
+        raise RuntimeError("no replica of kvferry's is a file that clients can open")
 
 
 def replicas_at(location: Location, by_name: bool) -> list[ReplicaDescriptor]:
     nodes = map(public_name, location.names, location.nodes) if by_name else location.nodes
-    return [ReplicaDescriptor(MemoryDescriptor(Descriptor(location.size, node))) for node in nodes]
+    return [
+        ReplicaDescriptor(None if is_on_disk else MemoryDescriptor(Descriptor(location.size, node)))
+        for node, is_on_disk in zip(nodes, location.on_disk, strict=True)
+    ]

@@ -3,10 +3,11 @@
 import itertools
 import math
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from kvferry._background import Background
-from kvferry._cache import Cache
+from kvferry._cache import Cache, PromptTokens
 from kvferry.vllm._costs import NOISE_SECONDS, ComputeCost, LoadCost
 from kvferry.vllm._groups import NULL_BLOCK, Groups
 from kvferry.vllm._lookup import Found, Lookup
@@ -32,6 +33,7 @@ class Loads:
         workers: Workers,
         tally: Tally,
     ) -> None:
+        self._cache, self._background = cache, background
         self._groups, self._naming, self._tally = groups, naming, tally
         self.lookup = Lookup(cache, background, workers.components)
         self._compute, self._load = ComputeCost(), LoadCost(workers.count)
@@ -63,7 +65,7 @@ class Loads:
     ) -> list[Found]:
         """Runs in the background. `prefixes` are the model's and the request's."""
         keys = self.keys(progress, tokens, prefixes[1])
-        attempt.asked_at = time.monotonic()
+        attempt.asked, attempt.asked_at = keys, time.monotonic()
         found = await self.lookup.find(prefixes[0], keys)
         self._is_master_silent &= time.monotonic() - attempt.asked_at > margin(0)
         return found
@@ -95,6 +97,30 @@ class Loads:
         self._tally.add(skipped_loads=1)
         self._probe.skipped(self.values(progress, computed, length, has_blocks=False), seconds)
         return 0
+
+    def report(self, progress: Progress, model: str) -> None:
+        """Tells the master what became of a prompt. Call it before the prompt's first step."""
+        request, attempt, groups = progress.request, progress.attempt, self._groups
+        total = request.num_prompt_tokens
+        start = min(request.num_computed_tokens, total)
+        in_engine = start if progress.in_engine is None else min(progress.in_engine, start)
+        if attempt.stored:
+            stored = max(start, groups.longest_hit(attempt.stored, start, total - 1))
+        else:
+            # A lookup that was given up has found nothing in time.
+            stored = total if attempt.tried_store else start
+        tokens = PromptTokens(in_engine, start - in_engine, stored - start, total - stored)
+        self._background.submit(self._send_report(model, tokens, attempt.asked, stored))
+
+    async def _send_report(self, model: str, tokens: PromptTokens, asked: Sequence[Keys], start: int) -> None:
+        """Runs in the background. The missed tokens begin at `start`."""
+        group = next(iter(self._groups.attending), 0)
+        size, keys = self._groups.sizes[group], []
+        if asked:
+            keys = self.lookup.one_key_each(
+                asked[group], group, range(-(-start // size), asked[group].blocks)
+            )
+        await self._cache.report_prompt_async(model, tokens, keys, size)
 
     def compute_seconds(self, start: int, end: int) -> float:
         return self._compute.of(start, end)

@@ -66,6 +66,11 @@ class Lookup:
         await self._ask(self._locate, self._divisions, keys, found, [])
         return found
 
+    def one_key_each(self, keys: Keys, group: int, blocks: range) -> list[str]:
+        """For each of a group's blocks, the first of the keys that this server would save it under."""
+        kind = next(it for it in self._usual[0] if it.family.group == group)
+        return keys.of(kind, [(0, 0)], blocks)
+
     @property
     def _divisions(self) -> list[list[Kind]]:
         return [*self._usual, *(it for it in self._listed.values() if it)]

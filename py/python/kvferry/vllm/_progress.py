@@ -1,12 +1,13 @@
 """What the scheduler's half remembers of each request."""
 
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
 from kvferry.vllm._groups import Page
 from kvferry.vllm._lookup import Found
-from kvferry.vllm._messages import Handoff
+from kvferry.vllm._messages import Keys, Handoff
 from kvferry.vllm._prompt import Prompt
 from kvferry.vllm._provenance import Origin
 from kvferry.vllm._workers import AdapterQuery
@@ -23,6 +24,8 @@ class Attempt:
     origin: Origin | None = None
     #: Gives what the store has of each group.
     lookup: "Future[list[Found]] | None" = None
+    #: The keys that it was asked for, by group.
+    asked: Sequence[Keys] = ()
     #: When the store was asked, once the prompt has been hashed.
     asked_at: float | None = None
     #: For each group's leading blocks, whether the store has them or will get them from the prefill
@@ -61,4 +64,8 @@ class Progress:
     #: These two are set by the first lookup. The digest is taken only for a hand-off.
     prompt: Prompt | None = None
     digest: str = ""
+    #: The tokens that vLLM's own cache had when the request first got blocks.
+    in_engine: int | None = None
+    #: Whether the master has been told what became of the prompt, or the prefill server tells it.
+    is_reported: bool = False
     attempt: Attempt = field(default_factory=Attempt)

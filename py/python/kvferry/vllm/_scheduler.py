@@ -46,6 +46,8 @@ _log = init_logger("vllm.kvferry")
 
 # A healthy master answers within this, which saves the request a whole step of waiting.
 _BLOCKING_SECONDS = 0.002
+#: So many of a model's name are within the master's limit, whichever they are.
+_NAME_CHARACTERS = 256
 _UNNAMED = "its weights are still being hashed, or have changed under the request"
 
 
@@ -66,6 +68,8 @@ class Scheduler:
         if options.store.master:
             settings = options.store.without_lending()
             self._cache = Cache(settings, _log, on_failure=lambda: tally.add(failed_lookups=1))
+            self._cache.store._client.begin_reporting_prompts()
+        self._model_name = str(config.model_config.served_model_name)[:_NAME_CHARACTERS]
         self._background = Background()
         self._engine = Engine(config, is_saving=lambda: self.saving)
         self._weights = Weights(self._engine)
@@ -155,6 +159,9 @@ class Scheduler:
         progress = self._requests[request.request_id]
         attempt, handoff, progress.incoming = progress.attempt, progress.incoming, None
         self._naming.allocated(progress)
+        if progress.in_engine is None and tokens:
+            progress.in_engine = attempt.first * self._block
+        progress.is_reported |= handoff is not None and tokens > 0
         if handoff is not None and progress.prompt is not None:
             # The prefill server saves the prompt's whole blocks.
             whole = progress.prompt.whole_blocks * self._block
@@ -325,6 +332,9 @@ class Scheduler:
     ) -> None:
         request, attempt = progress.request, progress.attempt
         before = request.num_computed_tokens
+        if progress.uses_store and not progress.is_reported and self._workers.are_known:
+            self._loads.report(progress, self._model_name)
+        progress.is_reported = True
         if attempt.recorded is None and attempt.stored:
             # A block that is computed although the store listed it may be one that failed to load.
             sizes = self._groups.sizes

@@ -1,4 +1,4 @@
-//! A pool as a file in memory, which clients on the same host can map.
+//! A pool as an unnamed file in memory, which clients on the same host can map.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
@@ -7,13 +7,13 @@ use kvferry_wire::{Error, Result};
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
 use rustix::process::{Resource, getrlimit};
 
-pub(crate) struct PoolFile {
+pub(crate) struct Memfd {
     file: CloseOnFork<OwnedFd>,
     length: u64,
     process: Process,
 }
 
-impl PoolFile {
+impl Memfd {
     pub(crate) fn new(length: u64) -> Result<Self> {
         let failed = |cause: &dyn std::fmt::Display| Error::system("make a memfd", cause);
         // Past that limit, the kernel kills the process instead of failing the call.
@@ -35,7 +35,7 @@ impl PoolFile {
     }
 }
 
-impl Drop for PoolFile {
+impl Drop for Memfd {
     /// Frees the memory, which a frozen client's mapping would keep. A client that is still copying finds out
     /// when its release cannot be sent.
     fn drop(&mut self) {
