@@ -8,8 +8,8 @@ SOURCES := Cargo.toml Cargo.lock pyproject.toml $(shell find core transports mas
 CARGO := PYO3_PYTHON=$(abspath $(BIN))/python cargo
 
 .PHONY: demo test test-rdma test-gpu test-engines test-newest-vllm test-other-engines test-dist bench bench-master bench-rdma \
-	bench-ttft bench-hits bench-slow-store bench-startup bench-paged bench-disk bench-recovery soak simulate simulate-bugs fuzz engines lint wire ptx \
-	dist install clean
+	bench-ttft bench-hits bench-slow-store bench-startup bench-paged bench-takeover bench-disk bench-recovery soak simulate simulate-bugs fuzz engines \
+	lint wire ptx dist install clean
 
 demo: install
 	$(BIN)/kvferry demo
@@ -93,6 +93,10 @@ soak: install
 # Needs 10 GB of memory.
 bench-paged: install
 	$(BIN)/python bench/paged.py $(ARGS)
+
+# Needs 9 GiB free in /dev/shm.
+bench-takeover: install
+	$(BIN)/python bench/takeover.py $(ARGS)
 
 # Needs fio, and 12 GiB free in target/ or in ARGS=DIRECTORY.
 bench-disk: install

@@ -9,7 +9,7 @@ from typing import Protocol
 
 import versus
 from common import BenchError, above_zero, folder_with, processor, temporary_user_folders
-from versus import drivers, hosts, latency, peers, plot, threads
+from versus import drivers, hosts, latency, peers, plot, threads, tls
 from versus.lab import Plan
 from versus.libraries import MOONCAKE, NIXL, OURS, Library
 from versus.results import Results
@@ -21,7 +21,14 @@ class _Part(Protocol):
     def misses(self, results: Results) -> Iterator[str]: ...
 
 
-_PARTS: dict[str, _Part] = {"peers": peers, "drivers": drivers, "threads": threads, "latency": latency}
+_PARTS: dict[str, _Part] = {
+    "peers": peers,
+    "drivers": drivers,
+    "threads": threads,
+    "latency": latency,
+    "tls": tls,
+}
+_ON_THE_WIRE_ONLY = "drivers", "tls"
 _MISSED = 3
 
 
@@ -42,9 +49,9 @@ def _parse() -> argparse.Namespace:
     options = parser.parse_intermixed_args()
     if unknown := [name for name in options.parts if name not in _PARTS]:
         parser.error(f"{unknown[0]} is no part; choose from {', '.join(_PARTS)}")
-    if options.place == "local" and "drivers" in options.parts:
-        parser.error("the drivers are compared on the wire only")
-    every = [name for name in _PARTS if name != "drivers" or options.place != "local"]
+    every = [name for name in _PARTS if name not in _ON_THE_WIRE_ONLY or options.place != "local"]
+    if unfit := [name for name in options.parts if name not in every]:
+        parser.error(f"the part {unfit[0]} runs on the wire only")
     options.parts = options.parts or every
     if options.svg and "peers" not in options.parts:
         parser.error("--svg draws the part `peers`")
@@ -64,7 +71,8 @@ def _method(plan: Plan) -> str:
 
 
 def _measure(name: str, options: argparse.Namespace) -> Results:
-    folders = {MOONCAKE: options.mooncake, NIXL: options.nixl} if name == "peers" else {}
+    mooncake = {MOONCAKE: options.mooncake}
+    folders = {"peers": mooncake | {NIXL: options.nixl}, "tls": mooncake}.get(name, {})
     plan = Plan(
         peers=[Library(peer, folder) for peer, folder in folders.items() if folder],
         places=[options.place] if options.place else list(hosts.PLACES),

@@ -4,14 +4,16 @@ import contextlib
 import http.client
 import json
 import socket
+import subprocess
 import urllib.error
 import uuid
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from completions import BLOCK_BYTES, body, complete, prompt
-from cpu_lab import LOOPBACK, kvferry_config, wait_until
+from cpu_lab import LOOPBACK, command, kvferry_config, wait_until
 
 
 class Cluster:
@@ -97,13 +99,22 @@ def abandoned(server, request):
 
 @pytest.mark.every_release
 def test_a_prefix_computed_by_one_server_is_loaded_by_another(cluster, reference):
-    tokens = prompt("shared", 300)
+    def reported():
+        status = [command("kvferry"), "status", "--json", "--master", cluster.master.address]
+        rows = json.loads(subprocess.run(status, capture_output=True, check=True).stdout)["prompts"]
+        assert all(row.pop("model") and row.pop("tenant") for row in rows)
+        return sum(map(Counter, rows), Counter())
+
+    tokens, before = prompt("shared", 300), reported()
     with counting(cluster.prefill, saved_bytes=2 * BLOCK_BYTES, loaded_bytes=0):
         assert reference.check(cluster.prefill, tokens).cached == 0
     with counting(cluster.sharing, loaded_bytes=5 * BLOCK_BYTES, saved_bytes=0, failed_loads=0):
         assert reference.check(cluster.sharing, tokens).cached == 256
         assert reference.check(cluster.sharing, tokens[:256]).cached == 255
         assert reference.check(cluster.sharing, tokens[:200] + prompt("other end", 20)).cached == 128
+    # This server has no cache of its own, so the store has served all that it did not compute.
+    shares = Counter(served=256 + 255 + 128, never_stored=300 + 44 + 1 + 92)
+    wait_until(lambda: reported() - before == shares, "the master's counts of the prompts")
     assert all_freed(*cluster.servers)
 
 

@@ -20,13 +20,19 @@ CHOICES = {
         "quotas": {"team-a": "200GiB"},
     },
     "existing": {
-        "etcd": {"mode": "existing", "endpoints": ["etcd-0.example:2379", "etcd-1.example"]},
+        "etcd": {
+            "mode": "existing",
+            "endpoints": ["etcd-0.example:2379", "etcd-1.example"],
+            "tlsSecret": "etcd-tls",
+            "userSecret": "etcd-user",
+        },
         "token": {"existingSecret": "ours"},
         "master": {"replicas": 3},
     },
     "everything": {
         "image": {"repository": "registry.example.com/kvferry", "tag": "1.10", "pullSecrets": ["registry"]},
         "seccompProfile": "kvferry.json",
+        "tls": {"existingSecret": "certificates"},
         "master": {
             "extraArgs": ["--eviction=lru"],
             "extraEnv": {"KVFERRY_LOG_FORMAT": "json"},
@@ -37,6 +43,7 @@ CHOICES = {
         },
         "node": {
             "rdma": {"resource": "rdma/hca"},
+            "poolHostPath": "/dev/shm",
             "disk": {"hostPath": "/mnt/nvme", "size": "2TiB"},
             "extraVolumes": [{"name": "sockets", "hostPath": {"path": "/run/kvferry"}}],
             "extraVolumeMounts": [{"name": "sockets", "mountPath": "/run/kvferry"}],

@@ -2,6 +2,8 @@
 
 import base64
 import re
+import shutil
+import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -25,10 +27,11 @@ class Pods:
     hosts: list
     folder: Path
     processes: Processes
-    #: The address and the path of each probe of the pods that have been started.
+    #: The address, the path and the scheme of each probe of the pods that have been started.
     probes: list = field(default_factory=list)
 
     def __post_init__(self):
+        self._memory = Path(self.processes.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")))
         lines = [f"{ip} {name}\n" for name, ip in self._service_names()]
         (self.folder / "hosts").write_text("127.0.0.1 localhost\n" + "".join(lines))
 
@@ -52,13 +55,19 @@ class Pods:
 
     def volume(self, component, number, name):
         """The volume's folder, which lasts when its pod is started again."""
-        return self.folder / f"{component}-{number}" / name
+        return (self._memory if name == "pool" else self.folder) / f"{component}-{number}" / name
+
+    def delete(self, component, number):
+        """Deletes the volumes that last only as long as their pod, whose process has ended."""
+        for volume in pod_template(self.objects, component)["spec"]["volumes"]:
+            if "emptyDir" in volume:
+                shutil.rmtree(self.volume(component, number, volume["name"]))
 
     def _fill(self, folder, volume):
         named = {(kind, it["metadata"]["name"]): it for (kind, _), it in self.objects.items()}
         if secret := volume.get("secret"):
             data = named["Secret", secret["secretName"]]["data"]
-            for item in secret["items"]:
+            for item in secret.get("items", [{"key": key, "path": key} for key in data]):
                 (folder / item["path"]).write_bytes(base64.b64decode(data[item["key"]]))
         if config := volume.get("configMap"):
             for name, text in named["ConfigMap", config["name"]]["data"].items():
@@ -94,7 +103,9 @@ class Pods:
         spec = container(self.objects, component)
         ports = {port["name"]: port["containerPort"] for port in spec["ports"]}
         gets = [probe["httpGet"] for key, probe in spec.items() if key.endswith("Probe")]
-        self.probes += [(self.hosts[number].at(ports[get["port"]]), get["path"]) for get in gets]
+        self.probes += [
+            (self.hosts[number].at(ports[get["port"]]), get["path"], get.get("scheme")) for get in gets
+        ]
         (first, *words), variables = self.invocation(component, number, spec)
         path = program(first) if component == "etcd" else command(first)
         return self.processes.start(*wrapper, *self.prefix(number), path, *words, **variables)

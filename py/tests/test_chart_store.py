@@ -1,15 +1,16 @@
 """The commands and variables that the Helm chart renders, run on hosts of the tests' own."""
 
-import contextlib
+import base64
 import json
 import signal
 
 import pytest
 
+from certificates import Authority
 from chart import CHOICES, container, pod_template, render
 from namespaces import lan
 from pods import Pods
-from support import MIB, command, eventually, run, values
+from support import MIB, command, eventually, program, run, values
 from test_cgroup import cgroup  # noqa: F401
 
 SMALL = {"node": {"lend": "32MiB"}, "vllm": CHOICES["everything"]["vllm"]}
@@ -33,9 +34,13 @@ def connect(pods):
     master, variables = client_settings(pods)
     client = pods.processes.python(pods.prefix(2), **variables)
 
-    def passes(address, path):
-        with contextlib.suppress(OSError):
-            return client("http(address, 'GET', path)[0]", address=address, path=path) == 200
+    def passes(address, path, scheme):
+        """As a kubelet does, it shows no certificate and checks none."""
+        url = f"{(scheme or 'HTTP').lower()}://{address}{path}"
+        return (
+            run(*pods.prefix(2), program("curl"), "--insecure", "--fail", "--noproxy", "*", url).returncode
+            == 0
+        )
 
     eventually(lambda: all(passes(*probe) for probe in pods.probes))
     client("store, kept = kvferry.Store(master), values('kept')", master=master)
@@ -68,6 +73,7 @@ def test_a_store_keeps_its_values_through_an_upgrade_of_every_pod(deploy, proces
         assert master.stop(signal.SIGTERM) == 0
         pods.start("master", number).expect("listening on")
     assert nodes[0].popen.wait(60) == 0
+    pods.delete("node", 0)
     pods.start("node", 0).expect("lends")
     assert nodes[1].stop(signal.SIGTERM) == 0
     assert has_all(client)
@@ -83,6 +89,7 @@ def test_a_disk_and_the_state_file_keep_the_values_when_every_pod_has_stopped(de
     started = [pods.start("node", 0), pods.start("master", 0)]
     put_on(connect(pods), pods.hosts[0])
     assert [process.stop(signal.SIGTERM) for process in started] == [0, 0]
+    pods.delete("node", 0)
     pods.start("master", 0)
     pods.start("node", 0)
     client = connect(pods)
@@ -91,6 +98,24 @@ def test_a_disk_and_the_state_file_keep_the_values_when_every_pod_has_stopped(de
     [directory] = pods.volume("node", 0, "disk").iterdir()
     user = pod_template(pods.objects, "node")["spec"]["securityContext"]["runAsUser"]
     assert directory.stat().st_uid == user
+
+
+@pytest.mark.parametrize("host_path", ["", "/dev/shm"])
+def test_under_tls_a_killed_nodes_successor_has_its_values(deploy, tmp_path, host_path):
+    node = {"lend": "32MiB", "poolHostPath": host_path}
+    pods = deploy({"etcd": {"mode": "none"}, "tls": {"existingSecret": "ours"}, "node": node})
+    Authority(tmp_path / "authority").issue(tmp_path / "tls")
+    data = {it.name: base64.b64encode(it.read_bytes()) for it in (tmp_path / "tls").iterdir()}
+    pods.objects["Secret", "tls"] = {"metadata": {"name": "ours"}, "data": data}
+    pods.start("master", 0)
+    killed = pods.start("node", 0)
+    client = connect(pods)
+    put_on(client, pods.hosts[0])
+    killed.stop()
+    if host_path:
+        pods.delete("node", 0)
+    pods.start("node", 0).expect("pages at https")
+    assert has_all(client)
 
 
 def test_the_master_has_the_quotas_whatever_the_tenants_are_called(deploy):

@@ -6,6 +6,7 @@ import json
 import re
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -61,17 +62,23 @@ def test_a_unit_names_its_token_in_words_that_every_systemd_knows(name):
     assert set(re.findall("%.", "".join(lines))) == {"%n"}
 
 
-def test_the_units_command_lines_make_a_store(processes, token_file):
+def test_the_units_command_lines_make_a_store_that_outlasts_a_crash(processes, token_file):
+    memory = processes.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm"))
+
     def start(name, **variables):
         line = re.search(r"(?m)^ExecStart=/usr/local/bin/(.*)", unit(name))[1]
+        line = line.replace("/run/kvferry-node", memory)
         first, *words = re.sub(r"\$\{?(\w+)\}?", lambda it: variables[it[1]], line).split()
         return processes.start(*host.prefix, command(first), *words, KVFERRY_TOKEN_FILE=token_file)
 
     with lan(1) as [host]:
         start("master", OPTIONS="")
-        start("node", MASTER=host.ip, LEND="8MiB", OPTIONS="--no-pin").expect("lends")
+        node = start("node", MASTER=host.ip, LEND="8MiB", OPTIONS="--no-pin")
+        node.expect("lends")
         client = processes.python(host.prefix, KVFERRY_TOKEN=TOKEN)
         client("store = kvferry.Store(master); store.put('key', b'value')", master=host.ip)
+        node.stop()
+        start("node", MASTER=host.ip, LEND="8MiB", OPTIONS="--no-pin").expect("lends")
         assert client("store.get('key')") == b"value"
         eventually(lambda: [health(client, host.at(port)) for port in (9003, 9004)] == [200, 200])
     seconds_to_drain = int(re.search(r"--drain-timeout=(\d+)s", unit("node"))[1])

@@ -29,6 +29,20 @@ class Bug(NamedTuple):
 
 BUGS = [
     Bug(
+        "a dropped value keeps its record in the pool file",
+        "core/node/src/table.rs",
+        {"self.1 = None;": "std::mem::forget(self.1.take());"},
+        "wrong bytes|came back|lost",
+        "takeovers",
+    ),
+    Bug(
+        "a pool file that returns loses what was upserted last",
+        "master/src/directory/tombstones.rs",
+        {" && it != spared.also": ""},
+        "lost",
+        "takeovers",
+    ),
+    Bug(
         "an extent is reused while a transfer holds it",
         "core/memory/src/pool/mod.rs",
         {
@@ -36,7 +50,7 @@ BUGS = [
                 "self.extents().for_each(|extent| self.pool.state.lock().allocator.free(extent));"
                 "self.pool.lingering_bytes.fetch_add("
             ),
-            "self.extents().for_each(|extent| state.allocator.free(extent));": (
+            "self.extents().for_each(|extent| self.pool.release(&mut state, extent));": (
                 "if !*self.lingers.get_mut() {self.extents().for_each(|it| state.allocator.free(it)); }"
             ),
             # Otherwise a value that is promoted from a disk would be freed twice.

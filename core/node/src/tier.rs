@@ -133,12 +133,10 @@ impl NodeState {
         }
     }
 
-    /// Hands every value to the disk, which writes them while it closes. They also stay in a pool file, which alone is
-    /// enough for a node that was told to leave at once.
+    /// Hands every value to the disk, which writes them while it closes. They also stay in a pool file, but that may be
+    /// about to go with its host or its pod.
     pub(crate) async fn spill_all(&self) {
-        let is_needed =
-            !self.is_drained.load(SeqCst) && (self.index.is_none() || self.drain_end.lock().is_some());
-        let Some(disk) = self.disk.as_ref().filter(|_| is_needed) else { return };
+        let Some(disk) = self.disk.as_ref().filter(|_| !self.is_drained.load(SeqCst)) else { return };
         // The table stays locked, so that an order to drop a value finds it in memory or on the disk too.
         let spill_slice = |after| {
             let table = self.table.lock();

@@ -3,10 +3,9 @@
 import signal
 from pathlib import Path
 
-from mooncake.store import MooncakeDistributedStore
-
 import kvferry
 from disks import SIZE, fill, kept, overview, written
+from mooncake.store import MooncakeDistributedStore
 from support import LOOPBACK, MIB, eventually, noise
 
 

@@ -14,6 +14,10 @@ token:
   # Set it under `helm template` and Argo CD, which cannot look up the token that they generated before.
   existingSecret: ""
 
+tls:
+  # A Secret with ca.crt, tls.crt and tls.key, as cert-manager makes one. It turns mutual TLS on for all but etcd.
+  existingSecret: ""
+
 # A seccomp profile for masters and nodes, as a path below /var/lib/kubelet/seccomp on every host.
 # The runtime's own profile denies io_uring, so kvferry runs on epoll unless this names a copy of tools/deploy/seccomp.json.
 seccompProfile: ""
@@ -28,6 +32,10 @@ etcd:
   endpoints: []
   # For an existing etcd: this store's name in it. If it is empty, NAMESPACE.RELEASE.
   cluster: ""
+  # For an existing etcd with TLS: a Secret with ca.crt, and with tls.crt and tls.key if etcd asks for a certificate.
+  tlsSecret: ""
+  # For an existing etcd with users: a Secret with the keys `username` and `password`.
+  userSecret: ""
   # The rest is for the bundled etcd.
   image: gcr.io/etcd-development/etcd:v3.5.21
   storage:
@@ -81,6 +89,9 @@ node:
   hostNetwork: true
   port: 9005
   adminPort: 9004
+  # A directory on tmpfs or hugetlbfs on every lending host, such as /dev/shm. With it, a new pod takes over the values of
+  # the last, and the memory stays in use until you delete the files. If it is empty, only a restarted container does.
+  poolHostPath: ""
   disk:
     # A directory that exists on every lending host. The node uses a subdirectory of it. If it is empty, there is no disk.
     hostPath: ""

@@ -7,7 +7,7 @@ from typing import Any
 
 from kvferry.vllm._groups import Page
 from kvferry.vllm._lookup import Found
-from kvferry.vllm._messages import Keys, Handoff
+from kvferry.vllm._messages import Handoff, Keys
 from kvferry.vllm._prompt import Prompt
 from kvferry.vllm._provenance import Origin
 from kvferry.vllm._workers import AdapterQuery

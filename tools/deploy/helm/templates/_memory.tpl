@@ -16,6 +16,8 @@ A node lends less than it was asked to if its cgroup is short, so the limit cove
 
 {{- /* An index takes about 512 bytes for each value, with its key. What exceeds an eighth comes out of the lent memory. */ -}}
 {{- $index := min (mul 512 (div $lend $valueSize)) (div $lend 8) -}}
+{{- /* The pool file's index takes 256 more. */ -}}
+{{- $index = add $index (mul 256 (div $lend $valueSize)) -}}
 {{- /* Without huge pages, the page tables take 8 bytes for each 4 KiB. */ -}}
 {{- $needed := add $lend $index (div $lend 512) (include "kvferry.bytes" .extraMemory) -}}
 

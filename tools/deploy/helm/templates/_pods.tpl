@@ -10,24 +10,62 @@
 {{- end }}
 {{- end -}}
 
-{{/* The variables of every container that runs kvferry. It takes the component's values. */}}
+{{/* The variables of every container that runs kvferry. It takes a list of the root context and the component. */}}
 {{- define "kvferry.env" -}}
+{{- $values := (first .).Values -}}
 - name: POD_IP
   valueFrom:
     fieldRef: {fieldPath: status.podIP}
 - {name: KVFERRY_TOKEN_FILE, value: /etc/kvferry/token}
-{{- range $name, $value := .extraEnv }}
+{{- if $values.tls.existingSecret }}
+- {name: KVFERRY_TLS_DIR, value: /etc/kvferry-tls}
+{{- end }}
+{{- if $values.etcd.tlsSecret }}
+- {name: KVFERRY_ETCD_TLS_DIR, value: /etc/kvferry-etcd-tls}
+{{- end }}
+{{- with $values.etcd.userSecret }}
+- name: KVFERRY_ETCD_USER
+  valueFrom:
+    secretKeyRef: {name: {{ quote . }}, key: username}
+- name: KVFERRY_ETCD_PASSWORD
+  valueFrom:
+    secretKeyRef: {name: {{ quote . }}, key: password}
+{{- end }}
+{{- range $name, $value := (get $values (last .)).extraEnv }}
 - name: {{ quote $name }}
   value: {{ include "kvferry.literal" $value }}
 {{- end }}
 {{- end -}}
 
-{{- define "kvferry.tokenVolume" -}}
+{{- define "kvferry.secretVolumes" -}}
 - name: token
   secret:
     secretName: {{ include "kvferry.tokenSecret" . | quote }}
     # With the key named, a Secret that lacks it is reported on the pod.
     items: [{key: token, path: token}]
+{{- with .Values.tls.existingSecret }}
+- name: tls
+  secret: {secretName: {{ quote . }}}
+{{- end }}
+{{- with .Values.etcd.tlsSecret }}
+- name: etcd-tls
+  secret: {secretName: {{ quote . }}}
+{{- end }}
+{{- end -}}
+
+{{/* Whole folders are mounted, since the kubelet does not update a file that is mounted by itself. */}}
+{{- define "kvferry.secretMounts" -}}
+- {name: token, mountPath: /etc/kvferry, readOnly: true}
+{{- if .Values.tls.existingSecret }}
+- {name: tls, mountPath: /etc/kvferry-tls, readOnly: true}
+{{- end }}
+{{- if .Values.etcd.tlsSecret }}
+- {name: etcd-tls, mountPath: /etc/kvferry-etcd-tls, readOnly: true}
+{{- end }}
+{{- end -}}
+
+{{- define "kvferry.health" -}}
+httpGet: {path: /health, port: admin, scheme: {{ ternary "HTTP" "HTTPS" (empty .Values.tls.existingSecret) }}}
 {{- end -}}
 
 {{- define "kvferry.image" -}}

@@ -6,8 +6,8 @@
 {{- if and (eq .etcd.mode "existing") (not .etcd.endpoints) -}}
   {{- fail "etcd.mode is existing, so list its members in etcd.endpoints." -}}
 {{- end -}}
-{{- if and (ne .etcd.mode "existing") (or .etcd.endpoints .etcd.cluster) -}}
-  {{- fail "etcd.endpoints and etcd.cluster are for an existing etcd. Set etcd.mode to existing." -}}
+{{- if and (ne .etcd.mode "existing") (or .etcd.endpoints .etcd.cluster .etcd.tlsSecret .etcd.userSecret) -}}
+  {{- fail "etcd.endpoints, etcd.cluster, etcd.tlsSecret and etcd.userSecret are for an existing etcd. Set etcd.mode to existing." -}}
 {{- end -}}
 {{- if ne (empty .node.disk.hostPath) (empty .node.disk.size) -}}
   {{- fail "Set both node.disk.hostPath and node.disk.size, or neither. The node's memory limit depends on the size." -}}

@@ -43,7 +43,7 @@ spec:
         {{- include "kvferry.selector" $component | nindent 8 }}
       {{- /* A master reads the quota file only when it starts, so the checksum restarts it after a change. */}}
       {{- $annotations := dict "checksum/quotas" (toJson .Values.quotas | sha256sum) }}
-      {{- if not .Values.monitoring.podMonitor }}
+      {{- if not (or .Values.monitoring.podMonitor .Values.tls.existingSecret) }}
       {{- $annotations = merge $annotations (dict "prometheus.io/scrape" "true" "prometheus.io/port" "9003") }}
       {{- end }}
       annotations: {{ mergeOverwrite $annotations $master.podAnnotations | toJson }}
@@ -75,7 +75,7 @@ spec:
             {{- end }}
             {{- include "kvferry.extraArgs" $master | indent 12 }}
           env:
-            {{- include "kvferry.env" $master | nindent 12 }}
+            {{- include "kvferry.env" $component | nindent 12 }}
           ports:
             - {name: master, containerPort: 50051}
             - {name: admin, containerPort: 9003}
@@ -83,17 +83,17 @@ spec:
             - {name: {{ quote $name }}, containerPort: {{ int $port }}}
             {{- end }}
           readinessProbe:
-            httpGet: {path: /health, port: admin}
+            {{- include "kvferry.health" . | nindent 12 }}
             periodSeconds: 2
             timeoutSeconds: 2
           livenessProbe:
-            httpGet: {path: /health, port: admin}
+            {{- include "kvferry.health" . | nindent 12 }}
             timeoutSeconds: 3
           resources: {{ toJson $master.resources }}
           securityContext:
             {{- include "kvferry.containerSecurity" list | nindent 12 }}
           volumeMounts:
-            - {name: token, mountPath: /etc/kvferry, readOnly: true}
+            {{- include "kvferry.secretMounts" . | nindent 12 }}
             {{- if $isAlone }}
             - {name: data, mountPath: /var/lib/kvferry}
             {{- end }}
@@ -101,7 +101,7 @@ spec:
             - {name: quotas, mountPath: /etc/kvferry-quotas, readOnly: true}
             {{- end }}
       volumes:
-        {{- include "kvferry.tokenVolume" . | nindent 8 }}
+        {{- include "kvferry.secretVolumes" . | nindent 8 }}
         {{- if .Values.quotas }}
         - name: quotas
           configMap:

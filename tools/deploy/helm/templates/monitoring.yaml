@@ -14,6 +14,15 @@ spec:
       - {key: app.kubernetes.io/component, operator: In, values: [master, node]}
   podMetricsEndpoints:
     - port: admin
+      {{- with .Values.tls.existingSecret }}
+      scheme: https
+      tlsConfig:
+        ca: {secret: {name: {{ quote . }}, key: ca.crt}}
+        cert: {secret: {name: {{ quote . }}, key: tls.crt}}
+        keySecret: {name: {{ quote . }}, key: tls.key}
+        # Pods are scraped by their addresses, which the certificate cannot list. It must have this name.
+        serverName: kvferry
+      {{- end }}
       relabelings:
         - {action: replace, targetLabel: job, replacement: {{ include "kvferry.job" . | quote }}}
 {{- if $monitoring.prometheusRule }}

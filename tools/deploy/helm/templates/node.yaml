@@ -3,8 +3,14 @@
 {{- /* RDMA needs IPC_LOCK, since a pod cannot set its memlock limit, and only root keeps a capability. */}}
 {{- $hasRdma := not (empty $node.rdma.resource) }}
 {{- $user := ternary 0 65532 $hasRdma }}
-{{- /* Each release has its own subdirectory, since a disk is for one store and its files' owner is changed. */}}
-{{- $diskMount := dict "name" "disk" "mountPath" "/var/lib/kvferry-disk" "subPath" (print .Release.Namespace "." .Release.Name) }}
+{{- /* Each release has its own subdirectory, since the files are for one store and their owner is changed. */}}
+{{- $subPath := print .Release.Namespace "." .Release.Name }}
+{{- $diskMount := dict "name" "disk" "mountPath" "/var/lib/kvferry-disk" "subPath" $subPath }}
+{{- $poolMount := dict "name" "pool" "mountPath" "/var/lib/kvferry-pool" }}
+{{- $hostMounts := ternary list (list $diskMount) (empty $node.disk.hostPath) }}
+{{- if $node.poolHostPath }}
+{{- $hostMounts = append $hostMounts (set $poolMount "subPath" $subPath) }}
+{{- end }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -23,7 +29,7 @@ spec:
       labels:
         {{- include "kvferry.selector" $component | nindent 8 }}
       {{- $annotations := dict }}
-      {{- if not .Values.monitoring.podMonitor }}
+      {{- if not (or .Values.monitoring.podMonitor .Values.tls.existingSecret) }}
       {{- $annotations = dict "prometheus.io/scrape" "true" "prometheus.io/port" (int $node.adminPort | toString) }}
       {{- end }}
       annotations: {{ mergeOverwrite $annotations $node.podAnnotations | toJson }}
@@ -40,12 +46,12 @@ spec:
         runAsUser: {{ $user }}
         runAsGroup: {{ $user }}
         seccompProfile: {{ include "kvferry.seccompProfile" . }}
-      {{- if $node.disk.hostPath }}
+      {{- if $hostMounts }}
       # The kubelet creates the subdirectory for root, and does not apply fsGroup to a hostPath.
       initContainers:
-        - name: own-disk
+        - name: own-files
           {{- include "kvferry.image" . | nindent 10 }}
-          command: [chown, --recursive, "{{ $user }}:{{ $user }}", {{ $diskMount.mountPath }}]
+          command: [chown, --recursive, "{{ $user }}:{{ $user }}"{{ range $hostMounts }}, {{ .mountPath }}{{ end }}]
           resources:
             requests: {cpu: 100m, memory: 64Mi}
             limits: {memory: 64Mi}
@@ -53,8 +59,7 @@ spec:
             runAsNonRoot: false
             runAsUser: 0
             {{- include "kvferry.containerSecurity" (list "CHOWN" "DAC_READ_SEARCH") | nindent 12 }}
-          volumeMounts:
-            - {{ toJson $diskMount }}
+          volumeMounts: {{ toJson $hostMounts }}
       {{- end }}
       containers:
         - name: node
@@ -72,26 +77,27 @@ spec:
             - --connect-timeout=60s
             - --drain-timeout={{ int $node.drainSeconds }}s
             - --no-pin
+            - --pool-file={{ $poolMount.mountPath }}/pool
             {{- if $node.disk.hostPath }}
             - --disk={{ $diskMount.mountPath }}
             - {{ print "--disk-size=" $node.disk.size | quote }}
             {{- end }}
             {{- include "kvferry.extraArgs" $node | indent 12 }}
           env:
-            {{- include "kvferry.env" $node | nindent 12 }}
+            {{- include "kvferry.env" $component | nindent 12 }}
           ports:
             - {name: node, containerPort: {{ int $node.port }}}
             - {name: admin, containerPort: {{ int $node.adminPort }}}
           # The admin port opens once the node has read its disk's index and joined.
           startupProbe:
-            httpGet: {path: /health, port: admin}
+            {{- include "kvferry.health" . | nindent 12 }}
             periodSeconds: 2
             failureThreshold: 300
           readinessProbe:
-            httpGet: {path: /health, port: admin}
+            {{- include "kvferry.health" . | nindent 12 }}
             timeoutSeconds: 3
           livenessProbe:
-            httpGet: {path: /health, port: admin}
+            {{- include "kvferry.health" . | nindent 12 }}
             timeoutSeconds: 3
             failureThreshold: 6
           resources:
@@ -106,7 +112,8 @@ spec:
           securityContext:
             {{- include "kvferry.containerSecurity" (ternary (list "IPC_LOCK") list $hasRdma) | nindent 12 }}
           volumeMounts:
-            - {name: token, mountPath: /etc/kvferry, readOnly: true}
+            {{- include "kvferry.secretMounts" . | nindent 12 }}
+            - {{ toJson $poolMount }}
             {{- if $node.disk.hostPath }}
             - {{ toJson $diskMount }}
             {{- end }}
@@ -114,7 +121,13 @@ spec:
             - {{ toJson . }}
             {{- end }}
       volumes:
-        {{- include "kvferry.tokenVolume" . | nindent 8 }}
+        {{- include "kvferry.secretVolumes" . | nindent 8 }}
+        - name: pool
+          {{- with $node.poolHostPath }}
+          hostPath: {path: {{ quote . }}, type: Directory}
+          {{- else }}
+          emptyDir: {medium: Memory}
+          {{- end }}
         {{- with $node.disk.hostPath }}
         - name: disk
           # It must exist, so that a host without the disk does not fill its root file system.

@@ -45,7 +45,7 @@ spec:
             - {{ include "kvferry.literal" (toJson $transfer) }}
             {{- include "kvferry.extraArgs" $vllm | indent 12 }}
           env:
-            {{- include "kvferry.env" $vllm | nindent 12 }}
+            {{- include "kvferry.env" $component | nindent 12 }}
           {{- with $vllm.envSecret }}
           envFrom:
             - secretRef: {name: {{ quote . }}}
@@ -58,10 +58,10 @@ spec:
           resources:
             limits: {nvidia.com/gpu: {{ int $vllm.gpus }}}
           volumeMounts:
-            - {name: token, mountPath: /etc/kvferry, readOnly: true}
+            {{- include "kvferry.secretMounts" . | nindent 12 }}
             - {name: shared-memory, mountPath: /dev/shm}
       volumes:
-        {{- include "kvferry.tokenVolume" . | nindent 8 }}
+        {{- include "kvferry.secretVolumes" . | nindent 8 }}
         # vLLM's workers need more shared memory than the 64 MiB that a container gets.
         - name: shared-memory
           emptyDir: {medium: Memory}
