@@ -44,7 +44,7 @@ class Values:
 
 
 def _restart(node: Server, store: kvferry.Store, values: Values) -> tuple[float, float, float]:
-    """Returns the seconds from the successor's start until it has joined and all keys are found, and those of the gets."""
+    """Returns the seconds from the successor's start until all keys are found, and those of the gets."""
     node.strike(signal.SIGKILL)
     began = time.perf_counter()
     node.start()

@@ -145,7 +145,9 @@ def test_a_writer_that_was_frozen_in_its_copy_corrupts_nothing(processes, pool):
         size=LARGE,
     )
     writer.send(
-        "while not os.path.exists(end):\n  try: store.put('ones', ones, timeout=1, replace=True)\n  except kvferry.Error: pass",
+        "while not os.path.exists(end):\n"
+        "  try: store.put('ones', ones, timeout=1, replace=True)\n"
+        "  except kvferry.Error: pass",
         end=f"{pool}.end",
     )
 
@@ -182,7 +184,8 @@ def test_a_reader_that_was_frozen_in_its_copy_gets_no_wrong_byte(processes, pool
         master=master.address,
         size=LARGE,
     )
-    loop = "while not os.path.exists(end):\n  try: got = store.get_into('key', into)\n  except kvferry.Error: got = 0"
+    loop = "while not os.path.exists(end):\n"
+    loop += "  try: got = store.get_into('key', into)\n  except kvferry.Error: got = 0"
     with kvferry.Store(master.address) as store:
         for turn in range(1, 4):
             store.put("key", bytes([turn]) * LARGE)

@@ -244,5 +244,6 @@ def test_a_master_is_elected_through_an_etcd_with_tls_and_users(processes, autho
         ({"KVFERRY_ETCD_TLS_DIR": ""}, "KVFERRY_ETCD_TLS_DIR"),
     ):
         refused = status(f"etcd://{clients}", **good | change)
-        assert refused.returncode != 0 and why in refused.stderr, refused.stderr
+        assert refused.returncode != 0
+        assert why in refused.stderr
     assert "s3cret" not in master.log + run(command("kvferry"), "config", str(settings)).stdout

@@ -1,4 +1,4 @@
-"""Disks serve the whole pool: nodes with none, lookups that come before their gets, and nodes that are leaving."""
+"""Disks serve the whole pool: nodes with none, lookups before their gets, and nodes that are leaving."""
 
 import signal
 from pathlib import Path
