@@ -46,7 +46,7 @@ pub(crate) struct NodeState {
     pub(crate) drain_end: Mutex<Option<Instant>>,
     pub(crate) disk: Option<Disk>,
     /// The epoch of the last master that the node has joined. It is locked while the node lists its values.
-    pub(crate) listed_in: async_lock::Mutex<u64>,
+    pub(crate) listed_in: futures_util::lock::Mutex<u64>,
 }
 
 impl Drop for NodeState {

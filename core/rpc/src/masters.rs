@@ -149,7 +149,7 @@ struct LeaderTracker {
     scope: Scope,
     known: Mutex<Known>,
     /// When the election was last asked, and its failure if any. It is locked during the asking.
-    refreshed: async_lock::Mutex<Option<(Instant, Result<()>)>>,
+    refreshed: futures_util::lock::Mutex<Option<(Instant, Result<()>)>>,
 }
 
 #[derive(Default)]

@@ -29,7 +29,7 @@ pub(crate) struct Name {
     resolver: Arc<Resolver>,
     role: Role,
     /// When the last probe began, and who answered. It is locked during a probe, so that exchanges share one.
-    probed: async_lock::Mutex<Option<(Instant, Option<Incarnation>)>>,
+    probed: futures_util::lock::Mutex<Option<(Instant, Option<Incarnation>)>>,
 }
 
 impl Name {

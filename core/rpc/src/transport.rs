@@ -42,7 +42,7 @@ pub trait Listener: Send {
 }
 
 /// Dropping one of its futures must stop all access to the pieces before the drop returns. A failure that has an
-/// [`Error`](kvferry_wire::Error) inside reaches the caller as that.
+/// [`Error`](kvferry_wire::Error) inside reaches the caller as that. A send and a receive are never in flight together.
 pub trait Stream: Any + Send {
     fn local_address(&self) -> SocketAddr;
     fn peer_address(&self) -> SocketAddr;

@@ -306,7 +306,7 @@ impl Directory {
             self.members.excuse_silence(now - self.now);
             self.recovery.extend(now - self.now);
         }
-        self.startup_grace.note_gap(now.saturating_sub(self.now));
+        self.startup_grace.note_gap(now.saturating_sub(self.now), now);
         self.now = now;
     }
 }

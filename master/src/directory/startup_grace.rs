@@ -17,6 +17,8 @@ const STEP_MS: Millis = 25;
 pub(super) struct StartupGrace {
     /// By then every node that is running and reachable has dialled again.
     settled: Millis,
+    /// How long that takes, in one stretch.
+    dial_time: Millis,
     /// The grace ends at this time even if an inventory has stalled.
     latest: Millis,
     is_over: bool,
@@ -32,12 +34,23 @@ impl StartupGrace {
         let doubt = if matches!(past, Past::Recorded(_)) { DOUBT_MS } else { 0 };
         let (settled, latest) = (doubt + policy.beat_ms() / 2, doubt + 5 * policy.beat_ms());
         let removal_delay = policy.beat_ms().saturating_sub(doubt);
-        Self { settled, latest, is_over: !past.is_awaited(), removal_delay, ..Self::default() }
+        Self {
+            settled,
+            dial_time: settled,
+            latest,
+            is_over: !past.is_awaited(),
+            removal_delay,
+            ..Self::default()
+        }
     }
 
-    pub(super) fn note_gap(&mut self, gap: Millis) {
+    /// A long pause makes the nodes give up their attempts, so the time before it does not count either.
+    pub(super) fn note_gap(&mut self, gap: Millis, now: Millis) {
         let pause = gap.saturating_sub(2 * STEP_MS);
-        (self.settled, self.latest) = (self.settled + pause, self.latest + pause);
+        if pause > 0 {
+            self.latest += pause;
+            self.settled = (self.settled + pause).max(now + pause.min(self.dial_time)).min(self.latest);
+        }
     }
 
     /// Inventories that keep coming are waited for, since their values would be misses meanwhile.

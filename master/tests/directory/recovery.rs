@@ -176,14 +176,17 @@ fn with_persisted_state_a_removal_waits_for_it_and_then_needs_no_witness() {
 
 #[test]
 fn a_new_master_that_is_paused_still_gives_its_nodes_time_to_join() {
-    let mut master = replicated(&["key"]);
-    master.restart_after(&Past::Unknown);
-    let early = master.send(Lookup::new(keys(&["key"]), Intent::Probe, false));
-    master.now += 2 * STARTUP_GRACE;
-    master.pass(STARTUP_GRACE / 2);
-    master.join(1);
-    master.pass(STARTUP_GRACE);
-    assert_eq!(master.reply(early), Some(Statuses { statuses: vec![Status::Ok] }.into()));
+    for before_the_pause in [0, STARTUP_GRACE * 9 / 10] {
+        let mut master = replicated(&["key"]);
+        master.restart_after(&Past::Unknown);
+        let early = master.send(Lookup::new(keys(&["key"]), Intent::Probe, false));
+        master.pass(before_the_pause);
+        master.now += 2 * STARTUP_GRACE;
+        master.pass(STARTUP_GRACE * 3 / 4);
+        master.join(1);
+        master.pass(STARTUP_GRACE);
+        assert_eq!(master.reply(early), Some(Statuses { statuses: vec![Status::Ok] }.into()));
+    }
 }
 
 #[test]
