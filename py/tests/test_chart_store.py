@@ -102,7 +102,8 @@ def test_a_disk_and_the_state_file_keep_the_values_when_every_pod_has_stopped(de
 
 @pytest.mark.parametrize("host_path", ["", "/dev/shm"])
 def test_under_tls_a_killed_nodes_successor_has_its_values(deploy, tmp_path, host_path):
-    node = {"lend": "32MiB", "poolHostPath": host_path}
+    # A pool file must be its node's own. Pods run as root here, as the chart has them do only with RDMA.
+    node = {"lend": "32MiB", "poolHostPath": host_path, "rdma": {"resource": "rdma/hca"}}
     pods = deploy({"etcd": {"mode": "none"}, "tls": {"existingSecret": "ours"}, "node": node})
     Authority(tmp_path / "authority").issue(tmp_path / "tls")
     data = {it.name: base64.b64encode(it.read_bytes()) for it in (tmp_path / "tls").iterdir()}

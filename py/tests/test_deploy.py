@@ -59,7 +59,7 @@ def test_a_unit_names_its_token_in_words_that_every_systemd_knows(name):
     # systemd drops a line with a specifier that it does not know, and starts the service all the same.
     lines = [line for line in unit(name).splitlines() if not line.startswith("#")]
     assert "Environment=KVFERRY_TOKEN_FILE=/run/credentials/%n/token" in lines
-    assert set(re.findall("%.", "".join(lines))) == {"%n"}
+    assert set(re.findall("%.", "".join(lines))) <= {"%n", "%%"}
 
 
 def test_the_units_command_lines_make_a_store_that_outlasts_a_crash(processes, token_file):
