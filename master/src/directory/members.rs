@@ -70,8 +70,8 @@ pub(super) struct Drops {
     /// Each order has its key's tag. Keys that share a tag only cost each other a wait or a miss.
     queue: VecDeque<(Version, u32, Move)>,
     obeyed: u64,
-    /// The position of the last drop for each tag.
-    by_key: HashMap<u32, u64>,
+    /// For each tag, the position of its last order, and the greatest version in any of them.
+    by_key: HashMap<u32, (u64, Version)>,
 }
 
 impl Drops {
@@ -90,7 +90,12 @@ impl Drops {
     }
 
     pub(super) fn last_for(&self, tag: u32) -> Option<u64> {
-        self.by_key.get(&tag).copied()
+        self.by_key.get(&tag).map(|(position, _)| *position)
+    }
+
+    /// Whether an unconfirmed order may be about this version. One for a key's older value says nothing of its newer one.
+    pub(super) fn may_concern(&self, tag: u32, version: Version) -> bool {
+        self.by_key.get(&tag).is_some_and(|(_, greatest)| version <= *greatest)
     }
 
     pub(super) fn confirm(&mut self, position: u64) {
@@ -161,7 +166,9 @@ impl Members {
         if self.is_present(slot) {
             let drops = &mut self.slots[slot].drops;
             drops.queue.push_back((version, tag, what));
-            drops.by_key.insert(tag, drops.position());
+            let position = drops.position();
+            let last = drops.by_key.entry(tag).or_default();
+            *last = (position, version.max(last.1));
             self.mark_due(slot);
         }
     }

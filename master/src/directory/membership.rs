@@ -127,7 +127,7 @@ impl Directory {
             || self.was_removed(slot, key, value.version)
             || (known != Some(value) && self.is_superseded(key, value.version))
             || known.is_some_and(|known| age(known) > age(value))
-            || self.members[slot].drops.last_for(key.tag()).is_some()
+            || self.members[slot].drops.may_concern(key.tag(), value.version)
             || holders().count() as u64 == limits::REPLICAS;
         if is_unwanted {
             return self.members.order_drop(slot, value.version, key.tag());

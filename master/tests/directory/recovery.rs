@@ -175,6 +175,19 @@ fn with_persisted_state_a_removal_waits_for_it_and_then_needs_no_witness() {
 }
 
 #[test]
+fn of_two_values_of_a_key_on_one_node_the_newer_outlasts_the_drop_of_the_older() {
+    let mut master = Harness::new(&[4096, 4096]);
+    let version = |sequence| Version { epoch: 1, sequence };
+    for (node, sequence) in [(2, 1), (1, 2), (2, 3)] {
+        master.nodes.get_mut(&node).unwrap().values.insert(version(sequence), ("key".into(), 64));
+    }
+    master.restart();
+    assert!(master.join(1) && master.join(2));
+    assert_eq!(master.locate(&["key"], Intent::Probe).placements[0].value.version, version(3));
+    assert_eq!(master.nodes[&2].values.keys().collect::<Vec<_>>(), [&version(3)]);
+}
+
+#[test]
 fn a_new_master_that_is_paused_still_gives_its_nodes_time_to_join() {
     for before_the_pause in [0, STARTUP_GRACE * 9 / 10] {
         let mut master = replicated(&["key"]);

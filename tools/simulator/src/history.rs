@@ -41,6 +41,8 @@ pub struct History {
     reads: BTreeMap<String, (u64, Tick)>,
     /// For each process, until when a fault of it may make a call fail or a value go missing.
     disturbed: BTreeMap<Pid, Instant>,
+    /// For each node that was killed or has drained, when it is back.
+    down: BTreeMap<Pid, Instant>,
     /// Keys that an ordinary restart must keep.
     pub on_disks: Vec<String>,
     /// Keys whose put succeeded, and which nothing in this world may take away.
@@ -108,6 +110,12 @@ impl History {
 
     pub fn note_disturbed(&mut self, pid: Pid, until: Instant) {
         self.disturbed.entry(pid).and_modify(|known| *known = until.max(*known)).or_insert(until);
+    }
+
+    /// Returns how many nodes are down now.
+    pub fn note_node_down(&mut self, pid: Pid, until: Instant) -> usize {
+        self.down.insert(pid, until);
+        self.down.values().filter(|until| **until > kvferry_shard::now()).count()
     }
 
     /// Whether no fault of a server or of this client has borne on what the client has done since then.

@@ -22,6 +22,8 @@ const START_TIME: Duration = Duration::from_secs(2);
 const RECOVERY_TIME: Duration = Duration::from_secs(22);
 /// For how long after its end a fault may still cost a value or fail a call: a TTL, and a little more.
 const AFTERMATH: Duration = Duration::from_secs(12);
+/// How long after its fault a node may take to start and join.
+const REJOIN_TIME: Duration = Duration::from_secs(1);
 const LONGEST_VISIT: Duration = Duration::from_secs(600);
 
 /// When every world begins.
@@ -212,9 +214,10 @@ impl World {
     fn harm(&mut self, pid: Pid, harm: Harm, number: u64, end: Instant) {
         let (stage, drives) = (self.stage.clone(), self.drives_of(pid));
         let weather = &stage.switch.weather;
-        // A node that is dead, or has moved its values, is no excuse for a put that begins afterwards.
-        let is_over_at_once =
-            NODES.contains(&pid) && (harm.is_fatal() || harm == Harm::Stop { drains: true });
+        // A node that is dead, or has moved its values, is no excuse for a put that begins afterwards, if another is left.
+        let is_over_at_once = NODES.contains(&pid)
+            && (harm.is_fatal() || harm == Harm::Stop { drains: true })
+            && stage.history.lock().note_node_down(pid, end + REJOIN_TIME) < stage.scenario.nodes.len();
         stage.history.lock().note_disturbed(pid, if is_over_at_once { now() } else { end + AFTERMATH });
         if matches!(harm, Harm::Isolate | Harm::PowerLoss) {
             for other in stage.scenario.servers().chain(CLIENTS).chain([ELECTION]) {
