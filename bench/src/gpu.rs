@@ -5,7 +5,10 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use kvferry_cuda::standalone::{Driver, Gpu, GpuMemory, LockedMemory, copied_bytes};
-use kvferry_wire::Range;
+use kvferry_memory::{Buffers, Ordinal};
+use kvferry_shard::Readable;
+use kvferry_trial::TrialGpus;
+use kvferry_wire::{Error, Range};
 use serde::Serialize;
 
 use crate::control::{Control, Request};
@@ -25,6 +28,28 @@ pub(crate) fn start(number: u32) -> Result<(Gpu, Card)> {
     };
     let card = Card { name: gpu.to_string(), kernel };
     Ok((gpu, card))
+}
+
+/// A target's GPUs, for `qualify --gpu`. The driver starts only when they are asked for.
+pub(crate) struct HostGpus;
+
+impl TrialGpus for HostGpus {
+    fn bus_ids(&self) -> kvferry_wire::Result<Vec<String>> {
+        let gpus = Driver::load()?.gpus()?;
+        if gpus.is_empty() {
+            return Err(Error::invalid("NVIDIA's driver shows it no GPU"));
+        }
+        Ok(gpus.iter().map(Gpu::bus_id).collect())
+    }
+
+    fn upload(&self, Ordinal(number): Ordinal, bytes: &[u8]) -> kvferry_wire::Result<Buffers<Readable>> {
+        let gpu = Driver::load()?.gpus()?.into_iter().nth(number as usize);
+        let length = bytes.len() as u64;
+        let memory =
+            gpu.ok_or_else(|| Error::invalid(format!("it has no GPU {number}")))?.allocate(length)?;
+        memory.write(bytes)?;
+        memory.buffers([Range { address: 0, length }].into_iter())
+    }
 }
 
 /// What the report says about an end's GPU.

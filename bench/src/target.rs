@@ -20,6 +20,7 @@ use parking_lot::Mutex;
 
 use crate::admission::{Limiter, Permit, admit};
 use crate::control::{Control, Prepared, Request};
+use crate::gpu::HostGpus;
 use crate::measure::cpu_seconds;
 use crate::workload::{POOL_SPANS, committed};
 
@@ -36,7 +37,7 @@ impl Trials {
     fn port(&self, network: &Stack) -> Result<u16> {
         match &mut *self.server.lock() {
             Some(server) => Ok(server.port()),
-            none => Ok(none.insert(TrialServer::start(network, self.bind)?).port()),
+            none => Ok(none.insert(TrialServer::start(network, self.bind, Some(Arc::new(HostGpus)))?).port()),
         }
     }
 }

@@ -140,13 +140,13 @@ def test_an_engine_keeps_to_its_range_of_ports(spare_port, monkeypatch):
 
 
 def test_meaningless_variables_give_one_warning(processes, master):
-    python = processes.python(MC_NUM_QP_PER_EP="4", MC_SLICE_SIZE="x", MC_FORCE_TCP="1", MC_GID_INDEX="3")
+    python = processes.python(MC_MAX_WR="4", MC_SLICE_SIZE="x", MC_FORCE_TCP="1", MC_GID_INDEX="3")
     python("from mooncake.store import MooncakeDistributedStore")
     python("engines = [initialized() for _ in range(3)]")
     assert (
         python("MooncakeDistributedStore().setup(LOOPBACK, '', 0, 0, 'tcp', '', at)", at=master.address) == 0
     )
-    assert python.log.count("MC_NUM_QP_PER_EP") == python.log.count("MC_SLICE_SIZE") == 1
+    assert python.log.count("MC_MAX_WR") == python.log.count("MC_SLICE_SIZE") == 1
     assert "MC_FORCE_TCP" not in python.log
     assert "MC_GID_INDEX" not in python.log
 

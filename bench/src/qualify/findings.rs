@@ -36,6 +36,8 @@ pub(super) struct Link {
     /// Of its last trial.
     pub(super) failure: Option<String>,
     pub(super) path: String,
+    /// In GB/s, if it is an RDMA rail whose ports give one.
+    line_rate: Option<f64>,
     timings: u32,
     compared_bytes: u64,
     wrong_bytes: u64,
@@ -113,6 +115,7 @@ impl Findings {
         link.wrong_bytes = link.wrong_bytes.saturating_add(outcome.wrong_bytes);
         if link.failure.is_none() {
             link.path = outcome.path;
+            link.line_rate = (outcome.megabits > 0).then(|| f64::from(outcome.megabits) / 8e3);
         }
         if outcome.microseconds > 0 {
             let rate = outcome.timed_bytes as f64 / outcome.microseconds as f64 / 1e3;
@@ -152,7 +155,7 @@ impl Findings {
 
     /// Below this it is slow.
     pub(super) fn limit(&self, link: &Link) -> Option<f64> {
-        self.median(link).map(|median| self.threshold.given(median))
+        self.median(link).map(|median| self.threshold.given(median, link.line_rate))
     }
 
     fn lost_host(&self, link: &Link) -> Option<&Host> {
@@ -265,7 +268,13 @@ impl Findings {
         self.medians.iter().map(|(class, median)| {
             let kind = if class.is_rdma { "RDMA" } else { "TCP" };
             let place = if class.is_within_host { " within a host" } else { "" };
-            let [median, limit] = [*median, self.threshold.given(*median)].map(Rate);
+            let limit = match self.threshold {
+                Threshold::PercentOfLineRate(percent) if class.is_rdma => {
+                    format!("{percent}% of the line rate")
+                }
+                threshold => Rate(threshold.given(*median, None)).to_string(),
+            };
+            let median = Rate(*median);
             format!("{kind}{place}: the median is {median} GB/s, and below {limit} is slow.")
         })
     }
@@ -355,6 +364,17 @@ pub(super) mod tests {
             }
         });
         assert_eq!(faults(&findings), ["b:1 -> a:1 over y"]);
+    }
+
+    #[test]
+    fn a_share_of_the_line_rate_marks_links_that_are_all_slow() {
+        let mut findings = timed(&["a", "b"], &["x/gpu0"], |link| Some(if link.from == 0 { 39 } else { 41 }));
+        assert!(findings.is_well());
+        findings.threshold = Threshold::PercentOfLineRate(80.0);
+        for link in findings.select(|link| link.rail != TCP) {
+            findings.record(link, Outcome { megabits: 400_000, ..Outcome::default() });
+        }
+        assert_eq!(faults(&findings), ["a:1 -> b:1 over x/gpu0"]);
     }
 
     #[test]

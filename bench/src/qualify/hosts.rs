@@ -43,13 +43,14 @@ pub(super) struct TrialClient {
     /// Only ever renewed.
     call: Call,
     timeout: Duration,
+    with_gpus: bool,
 }
 
 impl TrialClient {
-    pub(super) fn new(network: &Network, timeout: Duration) -> Result<Self> {
+    pub(super) fn new(network: &Network, timeout: Duration, with_gpus: bool) -> Result<Self> {
         let scope = Scope::new("survey", network.shards.clone());
         let (peers, call) = (Peers::new(network, Role::Node, &scope), scope.call(timeout)?);
-        Ok(Self { network: network.clone(), scope, peers, call, timeout })
+        Ok(Self { network: network.clone(), scope, peers, call, timeout, with_gpus })
     }
 
     pub(super) fn targets(&self, names: &[Address]) -> Result<Vec<Host>> {
@@ -111,8 +112,11 @@ impl TrialClient {
 
     /// The error says why the host does not answer this process.
     pub(super) async fn rails_of(&self, host: &Host) -> Result<Rails, String> {
-        let (peer, call) = (self.peers.get(&host.address), self.call.renewed(2 * self.timeout));
-        peer.ask(&call, self.options(), ListRails {}).await.map_err(|error| error.to_string())
+        let (peer, call) =
+            (self.peers.get(&host.address), self.call.renewed(2 * self.timeout + self.driver_start()));
+        peer.ask(&call, self.options(), ListRails { with_gpus: self.with_gpus })
+            .await
+            .map_err(|error| error.to_string())
     }
 
     /// One outcome for each peer. An error is the sender's own.
@@ -127,13 +131,18 @@ impl TrialClient {
         let (count, trial) = (peers.len(), Trial { peers, port: port.into(), duration_ms, patience_ms });
         // The sender gives up sooner by itself, and says meanwhile that it is at work.
         let timeout = self.timeout + kvferry_rpc::PROGRESS_INTERVAL;
-        let call = self.call.renewed(2 * duration + 6 * timeout);
+        let call = self.call.renewed(2 * duration + 6 * timeout + self.driver_start());
         let options = RequestOptions::with_idle_timeout(timeout);
         let Tried { outcomes } = self.peers.get(&sender.address).ask(&call, options, trial).await?;
         ensure!(outcomes.len() == count, "it answered for {} peers instead of {count}", outcomes.len());
         let clean =
             |it: Outcome| Outcome { failure: printable(&it.failure), path: printable(&it.path), ..it };
         Ok(outcomes.into_iter().map(clean).collect())
+    }
+
+    /// Starting NVIDIA's driver or a GPU's context takes seconds on a host with many.
+    fn driver_start(&self) -> Duration {
+        Duration::from_secs(if self.with_gpus { 30 } else { 0 })
     }
 
     fn options(&self) -> RequestOptions<'static> {

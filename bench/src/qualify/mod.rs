@@ -48,8 +48,12 @@ pub(crate) struct Arguments {
     /// The rails to measure, such as tcp,mlx5_0 [default: all]
     #[arg(long, value_delimiter = ',')]
     rails: Vec<String>,
-    /// A link is slow below this share of the median, or below a rate such as 100Gb/s or 2.5GB/s
-    #[arg(long, default_value = "50%")]
+    /// Send from each GPU through each of its nearest RDMA ports, instead of from host memory
+    #[arg(long, conflicts_with = "master")]
+    gpu: bool,
+    /// A link is slow below this share of the median, a share of its line rate such as 80%line (the default with
+    /// --gpu), or a rate such as 100Gb/s or 2.5GB/s
+    #[arg(long, default_value = "50%", default_value_if("gpu", "true", "80%line"))]
     slow_below: Threshold,
     /// How long to time each link
     #[arg(long, default_value = "300ms", value_parser = trial_time)]
@@ -78,7 +82,7 @@ fn trial_time(text: &str) -> Result<Duration> {
 pub(crate) fn run(arguments: &Arguments) -> Result<bool> {
     raise_descriptor_limit();
     let network = kvferry_auto::Host::start(&ShardConfig::from_env(1)?)?.without_devices()?;
-    let client = TrialClient::new(&network, arguments.timeout)?;
+    let client = TrialClient::new(&network, arguments.timeout, arguments.gpu)?;
     let hosts = match &arguments.master {
         Some(master) => block_on(client.nodes_of(master, arguments.one_per_host))??,
         None => client.targets(&arguments.hosts)?,

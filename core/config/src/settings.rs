@@ -112,14 +112,23 @@ table![
         .otherwise("the best that works"),
     IB_PORT = Setting::new("ib_port", Process, Kind::Pin(1, 255)).variables(&["MC_IB_PORT"]),
     MTU = Setting::new("mtu", Process, Kind::Mtu).variables(&["MC_MTU"]),
-    TRAFFIC_CLASS =
-        Setting::new("traffic_class", Process, Kind::Pin(0, 255)).variables(&["MC_IB_TC"]).default("0"),
+    TRAFFIC_CLASS = Setting::new("traffic_class", Process, Kind::Pin(0, 255))
+        .variables(&["MC_IB_TC"])
+        .otherwise("the port's own, or else 0"),
     SERVICE_LEVEL =
         Setting::new("service_level", Process, Kind::Pin(0, 15)).variables(&["MC_IB_SL"]).default("0"),
     PARTITION =
         Setting::new("pkey_index", Process, Kind::Pin(0, 65535)).variables(&["MC_PKEY_INDEX"]).default("0"),
     LARGEST_REGION =
         Setting::new("largest_region", Process, Kind::Pin(4096, u64::MAX)).variables(&["MC_MAX_MR_SIZE"]),
+    QUEUE_PAIRS = Setting::new("queue_pairs", Process, Kind::Pin(1, 16))
+        .variables(&["MC_NUM_QP_PER_EP"])
+        .otherwise("by the port's rate and cables"),
+    RDMA_TIMEOUT_MS = Setting::new("rdma_timeout_ms", Process, Kind::Pin(100, 60_000)).default("450"),
+    TOPOLOGY_FILE = Setting::new("topology_file", Process, Kind::Path).variables(&["MC_CUSTOM_TOPO_JSON"]),
+    PEERMEM_FIRST = Setting::new("peermem_first", Process, Kind::Switch)
+        .variables(&["WITH_NVIDIA_PEERMEM"])
+        .default("false"),
     CONFIG_PATH = Setting::new("config_path", Mooncake, Kind::Path)
         .variables(&["MOONCAKE_CONFIG_PATH", "SGLANG_HICACHE_MOONCAKE_CONFIG_PATH"]),
     PROTOCOL = Setting::new("protocol", Mooncake, Kind::Protocol).variables(&["MOONCAKE_PROTOCOL"]),

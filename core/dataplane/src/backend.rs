@@ -5,7 +5,7 @@ use std::ops::{self, Deref, DerefMut};
 use std::sync::Arc;
 
 use futures_util::future::LocalBoxFuture;
-use kvferry_memory::RemoteAccess;
+use kvferry_memory::{NumaNode, RemoteAccess};
 use kvferry_metrics::Path;
 use kvferry_rpc::{Call, Connection, LARGE_REQUEST_BYTES, Network, Peer, Scope};
 use kvferry_wire::{Message, Range, Result, Status};
@@ -45,6 +45,18 @@ pub trait Backend: Any + Send + Sync {
     /// stay allocated until they are unregistered.
     fn register(&self, _ranges: &[(Range, RemoteAccess)]) -> Result<()> {
         Ok(())
+    }
+
+    /// Returns `Some` if its devices want all of a node's pool ready at the start, with the NUMA nodes to interleave
+    /// the pool over.
+    fn pool_nodes(&self) -> Option<Vec<NumaNode>> {
+        None
+    }
+
+    /// As `register`, for a part of a pool that starts at the address `origin` and is interleaved as
+    /// [`pool_nodes`](Self::pool_nodes) asks.
+    fn register_pool(&self, part: Range, _origin: u64) -> Result<()> {
+        self.register(&[(part, RemoteAccess::None)])
     }
 
     /// Takes back the ranges that start at these addresses. When it ends, no peer can touch them.

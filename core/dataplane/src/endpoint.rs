@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use kvferry_memory::{Region, Regions, RemoteAccess};
+use kvferry_memory::{NumaNode, Region, Regions, RemoteAccess};
 use kvferry_metrics::TrafficMeter;
 use kvferry_rpc::Scope;
 use kvferry_shard::block_on;
@@ -42,18 +42,32 @@ impl Dataplane {
         let (_open, _changing) = (self.scope.enter()?, self.changing.lock());
         let ranges: Vec<_> = regions.iter().map(|region| (region.range(), region.access())).collect();
         self.regions.register(regions)?;
-        self.prepare(&ranges).or_else(|error| {
+        self.prepare(&starts(&ranges), |backend| backend.register(&ranges)).or_else(|error| {
             block_on(self.regions.unregister(&starts(&ranges)))??;
             Err(error)
         })
     }
 
-    /// Registers memory with the backends alone, as a node does its pool, which peers cannot address. The memory must
-    /// stay allocated until [`close`](Self::close).
-    pub fn prepare(&self, ranges: &[(Range, RemoteAccess)]) -> Result<()> {
+    /// See [`Backend::pool_nodes`].
+    pub fn pool_nodes(&self) -> Option<Vec<NumaNode>> {
+        self.backends.iter().find_map(|backend| backend.pool_nodes())
+    }
+
+    /// Registers a part of a node's pool with the backends alone, since peers cannot address it. `origin` is the start of
+    /// a pool that is interleaved over the [`pool_nodes`](Self::pool_nodes). The memory must stay allocated until
+    /// [`close`](Self::close).
+    pub fn register_pool(&self, part: Range, origin: Option<u64>) -> Result<()> {
+        self.prepare(&[part.address], |backend| match origin {
+            Some(origin) => backend.register_pool(part, origin),
+            None => backend.register(&[(part, RemoteAccess::None)]),
+        })
+    }
+
+    /// Registers the ranges that start at these addresses with every backend, or with none.
+    fn prepare(&self, addresses: &[u64], register: impl Fn(&dyn Backend) -> Result<()>) -> Result<()> {
         for (index, backend) in self.backends.iter().enumerate() {
-            if let Err(error) = backend.register(ranges) {
-                block_on(unregister_from(&self.backends[..index], &starts(ranges)))?;
+            if let Err(error) = register(&**backend) {
+                block_on(unregister_from(&self.backends[..index], addresses))?;
                 return Err(error);
             }
         }

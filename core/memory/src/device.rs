@@ -152,6 +152,11 @@ pub fn gpu_at(address: u64) -> Option<Gpu> {
     owner_of(address).map(|(driver, gpu)| driver.describe(gpu))
 }
 
+/// `None` for host memory.
+pub fn gpu_ordinal_at(address: u64) -> Option<Ordinal> {
+    owner_of(address).map(|(_, gpu)| gpu)
+}
+
 /// Exports the whole pages around a range of GPU memory. Even if that fails, the range has been prepared
 /// for a NIC's direct access, so registering it by its address may be tried next.
 pub fn export_dma_buf(range: Range) -> Result<DmaBuf> {

@@ -26,6 +26,7 @@ mod layout;
 mod locate;
 mod mapping;
 mod memfd;
+mod numa;
 mod packing_buffer;
 mod paged_memory;
 mod piece_io;
@@ -49,13 +50,14 @@ pub use copy_job::THREADS_PER_GPU;
 pub use cpu_copy::prefetch;
 pub use device::{
     Area, DeviceCopy, DeviceMemory, Direction, DmaBuf, Event, Gpu, Ordinal, PageLock, Stream, export_dma_buf,
-    gpu_at, install_device_memory, notice_devices,
+    gpu_at, gpu_ordinal_at, install_device_memory, notice_devices,
 };
 pub use gather::{gather, scatter};
 pub use headroom::spare_bytes;
 pub use layout::Layout;
 pub use locate::{Place, PointerCache, is_on_host};
 pub use mapping::Mapping;
+pub use numa::{INTERLEAVE_BYTES, NumaNode, interleaved_node};
 pub use packing_buffer::PackingBuffer;
 pub use paged_memory::PagedMemory;
 pub use piece_io::{PieceReader, PieceWriter};

@@ -11,6 +11,7 @@ mod continuity;
 mod disk;
 mod label;
 mod membership;
+mod registrar;
 mod replication;
 mod service;
 mod table;
@@ -25,7 +26,7 @@ use std::time::Duration;
 pub use disk::{DiskConfig, format as disk_format, medium as disk_medium};
 use futures_channel::mpsc;
 use kvferry_dataplane::{Dataplane, Stack};
-use kvferry_memory::{ByteSize, Pool, Region, RemoteAccess};
+use kvferry_memory::{ByteSize, Pool, Region};
 use kvferry_rpc::{
     Address, Call, MasterAddress, Masters, Operation, Peers, RequestOptions, Scope, Server, expand_home,
 };
@@ -165,13 +166,18 @@ impl Node {
         let disk = Disk::open(&storage, config.capacity_bytes, network.shards.driver() == Driver::IoUring)?;
         let dataplane = Arc::new(Dataplane::new(network, scope, ["node"; 2]));
         let bytes = config.capacity_bytes.saturating_add(disk.as_ref().map_or(0, |disk| disk.transit_bytes));
-        let (id, prepare) = (NodeId::random(), registrar(dataplane.clone()));
+        let pool_nodes = dataplane.pool_nodes().filter(|_| !matches!(storage, Storage::Borrowed(_)));
+        let prepare = registrar::registrar(dataplane.clone(), scope.clone(), pool_nodes.is_some());
+        let id = NodeId::random();
         let table = match storage {
             Storage::Borrowed(memory) => Table::new(id, Pool::on(memory, prepare)?),
             Storage::InFile(path, _) => take_over(id, &path, bytes, config.connect_timeout, prepare)
                 .map_err(|error| error.during(format_args!("the pool file {path:?}")))?,
             _ => Table::new(id, Pool::new(bytes, network.local.is_some(), prepare)?),
         };
+        if let Some(nodes) = pool_nodes {
+            table.pool.prefault(nodes);
+        }
         Ok(Arc::new(NodeState {
             pool: table.pool.clone(),
             index: table.index.clone(),
@@ -345,21 +351,6 @@ fn take_over(
     let (pool, index, values) = Pool::in_file(&path, bytes, wait, prepare)?;
     tracing::info!("the pool file {path:?} has {} values", values.len());
     Ok(Table::inherit(id, pool, index, values))
-}
-
-/// Registers the pool's memory with the backends as it grows. It is never open to RDMA peers, since the node drives
-/// every transfer itself.
-fn registrar(dataplane: Arc<Dataplane>) -> impl FnMut(Range) + Send + 'static {
-    let mut dataplane = Some(dataplane);
-    move |range| {
-        let Some(Err(error)) = dataplane.as_ref().map(|it| it.prepare(&[(range, RemoteAccess::None)])) else {
-            return;
-        };
-        if error.kind() != ErrorKind::Closed {
-            tracing::warn!("the rest of this node's memory is served over TCP: {error}");
-        }
-        dataplane = None;
-    }
 }
 
 impl Drop for Node {

@@ -81,7 +81,7 @@ fn check_offer(offer: &RemoteDescriptor, total: u64) -> Result<()> {
     if total_length(offer.ranges.iter().copied())? != total {
         return Err(Error::invalid("the offered memory is not as long as the parts"));
     }
-    within(offer.rails.len() as u64, limits::RDMA_PORTS, "rails")?;
+    within(offer.rails.len() as u64, limits::RDMA_RAILS, "rails")?;
     check_windows(&offer.windows)
 }
 
@@ -174,7 +174,7 @@ fn check_lists(message: &Message) -> Result<()> {
             within(join.version.len() as u64, limits::ADDRESS_BYTES, "bytes in a version")?;
             within(join.expelled.len() as u64, limits::EXPULSIONS, "expulsions")
         }
-        Message::Rails(rails) => within(rails.ports.len() as u64, limits::RDMA_PORTS, "RDMA ports"),
+        Message::Rails(rails) => within(rails.ports.len() as u64, limits::RDMA_RAILS, "RDMA ports"),
         Message::Trial(trial) => {
             let most_peers = if trial.duration_ms == 0 { limits::PROBED_PEERS } else { 1 };
             within(trial.peers.len() as u64, most_peers, "peers in a trial")?;

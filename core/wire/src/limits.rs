@@ -50,6 +50,8 @@ pub const HANDOFF_READERS: u64 = 1024;
 pub const EXPULSIONS: u64 = 1024;
 /// RDMA ports that one endpoint uses.
 pub const RDMA_PORTS: u64 = 32;
+/// Rails between two endpoints.
+pub const RDMA_RAILS: u64 = 256;
 /// GIDs of one port that are tried.
 pub const PORT_GIDS: u64 = 16;
 /// Peers that one probe tries side by side.

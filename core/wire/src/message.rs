@@ -267,9 +267,11 @@ messages! {
         queue: QueueEnd,
         /// Rails to close first, as for [`Disconnect`].
         closed: Vec<u32>,
+        /// Tells apart the rails between two ports. Zero is a primary rail, of which a port has one for each peer.
+        index: u8,
     }
 
-    /// No queue means that one of the two ports already has a rail between these endpoints.
+    /// No queue means that these endpoints already have such a rail.
     QpConnected(QpConnectedArgs, body_as_qp_connected) { queue: Option<QueueEnd> }
 
     /// Answered by [`Done`] once nothing that was sent on these rails can change any memory.
@@ -484,7 +486,10 @@ messages! {
     Leave(LeaveArgs, body_as_leave) { node: NodeId }
 
     /// Answered by [`Rails`].
-    ListRails(ListRailsArgs, body_as_list_rails) {}
+    ListRails(ListRailsArgs, body_as_list_rails) {
+        /// Asks for each GPU with each of its nearest ports, as `mlx5_0/gpu3`, in place of the ports alone.
+        with_gpus: bool,
+    }
 
     /// The RDMA ports that trials can take. `id` is the process's name in trials, and nowhere else.
     Rails(RailsArgs, body_as_rails) { id: NodeId, ports: Vec<String> }
@@ -492,7 +497,7 @@ messages! {
     /// Has samples sent to the peers. Answered by [`Tried`].
     Trial(TrialArgs, body_as_trial) {
         peers: Vec<NodeInfo>,
-        /// One of the sender's RDMA ports, or empty for TCP.
+        /// One of the names in the sender's [`Rails`], or empty for TCP.
         port: String,
         /// Zero makes it a probe, which only finds whether the ways work. Any other has one peer.
         duration_ms: u64,

@@ -27,6 +27,10 @@ tables! {
         megabits: u32,
         /// The user has pinned another GID.
         ruled_out: bool,
+        /// The NUMA node of its device, or 0 if that is not known.
+        numa_node: u8,
+        /// How many queue pairs it takes to fill the port.
+        queue_pairs: u8,
     }
 
     /// One end's queue pair.
@@ -104,5 +108,7 @@ tables! {
         microseconds: u64,
         compared_bytes: u64,
         wrong_bytes: u64,
+        /// The line rate of an RDMA rail's slower port.
+        megabits: u32,
     }
 }

@@ -2258,6 +2258,8 @@ impl<'a> RailEnd<'a> {
   pub const VT_READS: ::flatbuffers::VOffsetT = 20;
   pub const VT_MEGABITS: ::flatbuffers::VOffsetT = 22;
   pub const VT_RULED_OUT: ::flatbuffers::VOffsetT = 24;
+  pub const VT_NUMA_NODE: ::flatbuffers::VOffsetT = 26;
+  pub const VT_QUEUE_PAIRS: ::flatbuffers::VOffsetT = 28;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -2274,6 +2276,8 @@ impl<'a> RailEnd<'a> {
     if let Some(x) = args.name { builder.add_name(x); }
     builder.add_mtu(args.mtu);
     builder.add_lid(args.lid);
+    builder.add_queue_pairs(args.queue_pairs);
+    builder.add_numa_node(args.numa_node);
     builder.add_ruled_out(args.ruled_out);
     builder.add_reads(args.reads);
     builder.add_prefix_bits(args.prefix_bits);
@@ -2361,6 +2365,20 @@ impl<'a> RailEnd<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(RailEnd::VT_RULED_OUT, Some(false)).unwrap()}
   }
+  #[inline]
+  pub fn numa_node(&self) -> u8 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u8>(RailEnd::VT_NUMA_NODE, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn queue_pairs(&self) -> u8 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u8>(RailEnd::VT_QUEUE_PAIRS, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for RailEnd<'_> {
@@ -2380,6 +2398,8 @@ impl ::flatbuffers::Verifiable for RailEnd<'_> {
      .visit_field::<u8>("reads", Self::VT_READS, false)?
      .visit_field::<u32>("megabits", Self::VT_MEGABITS, false)?
      .visit_field::<bool>("ruled_out", Self::VT_RULED_OUT, false)?
+     .visit_field::<u8>("numa_node", Self::VT_NUMA_NODE, false)?
+     .visit_field::<u8>("queue_pairs", Self::VT_QUEUE_PAIRS, false)?
      .finish();
     Ok(())
   }
@@ -2396,6 +2416,8 @@ pub struct RailEndArgs<'a> {
     pub reads: u8,
     pub megabits: u32,
     pub ruled_out: bool,
+    pub numa_node: u8,
+    pub queue_pairs: u8,
 }
 impl<'a> Default for RailEndArgs<'a> {
   #[inline]
@@ -2412,6 +2434,8 @@ impl<'a> Default for RailEndArgs<'a> {
       reads: 0,
       megabits: 0,
       ruled_out: false,
+      numa_node: 0,
+      queue_pairs: 0,
     }
   }
 }
@@ -2466,6 +2490,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RailEndBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<bool>(RailEnd::VT_RULED_OUT, ruled_out, false);
   }
   #[inline]
+  pub fn add_numa_node(&mut self, numa_node: u8) {
+    self.fbb_.push_slot::<u8>(RailEnd::VT_NUMA_NODE, numa_node, 0);
+  }
+  #[inline]
+  pub fn add_queue_pairs(&mut self, queue_pairs: u8) {
+    self.fbb_.push_slot::<u8>(RailEnd::VT_QUEUE_PAIRS, queue_pairs, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RailEndBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     RailEndBuilder {
@@ -2494,6 +2526,8 @@ impl ::core::fmt::Debug for RailEnd<'_> {
       ds.field("reads", &self.reads());
       ds.field("megabits", &self.megabits());
       ds.field("ruled_out", &self.ruled_out());
+      ds.field("numa_node", &self.numa_node());
+      ds.field("queue_pairs", &self.queue_pairs());
       ds.finish()
   }
 }
@@ -8342,6 +8376,7 @@ impl<'a> ConnectQp<'a> {
   pub const VT_LISTENER: ::flatbuffers::VOffsetT = 10;
   pub const VT_QUEUE: ::flatbuffers::VOffsetT = 12;
   pub const VT_CLOSED: ::flatbuffers::VOffsetT = 14;
+  pub const VT_INDEX: ::flatbuffers::VOffsetT = 16;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -8359,6 +8394,7 @@ impl<'a> ConnectQp<'a> {
     if let Some(x) = args.listener { builder.add_listener(x); }
     if let Some(x) = args.dialler { builder.add_dialler(x); }
     builder.add_rail(args.rail);
+    builder.add_index(args.index);
     builder.finish()
   }
 
@@ -8405,6 +8441,13 @@ impl<'a> ConnectQp<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u32>>>(ConnectQp::VT_CLOSED, None)}
   }
+  #[inline]
+  pub fn index(&self) -> u8 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u8>(ConnectQp::VT_INDEX, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for ConnectQp<'_> {
@@ -8419,6 +8462,7 @@ impl ::flatbuffers::Verifiable for ConnectQp<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<RailEnd>>("listener", Self::VT_LISTENER, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<QueueEnd>>("queue", Self::VT_QUEUE, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u32>>>("closed", Self::VT_CLOSED, false)?
+     .visit_field::<u8>("index", Self::VT_INDEX, false)?
      .finish();
     Ok(())
   }
@@ -8430,6 +8474,7 @@ pub struct ConnectQpArgs<'a> {
     pub listener: Option<::flatbuffers::WIPOffset<RailEnd<'a>>>,
     pub queue: Option<::flatbuffers::WIPOffset<QueueEnd<'a>>>,
     pub closed: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u32>>>,
+    pub index: u8,
 }
 impl<'a> Default for ConnectQpArgs<'a> {
   #[inline]
@@ -8441,6 +8486,7 @@ impl<'a> Default for ConnectQpArgs<'a> {
       listener: None,
       queue: None,
       closed: None,
+      index: 0,
     }
   }
 }
@@ -8475,6 +8521,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ConnectQpBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ConnectQp::VT_CLOSED, closed);
   }
   #[inline]
+  pub fn add_index(&mut self, index: u8) {
+    self.fbb_.push_slot::<u8>(ConnectQp::VT_INDEX, index, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ConnectQpBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ConnectQpBuilder {
@@ -8498,6 +8548,7 @@ impl ::core::fmt::Debug for ConnectQp<'_> {
       ds.field("listener", &self.listener());
       ds.field("queue", &self.queue());
       ds.field("closed", &self.closed());
+      ds.field("index", &self.index());
       ds.finish()
   }
 }
@@ -12521,6 +12572,7 @@ impl<'a> ::flatbuffers::Follow<'a> for ListRails<'a> {
 }
 
 impl<'a> ListRails<'a> {
+  pub const VT_WITH_GPUS: ::flatbuffers::VOffsetT = 4;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -12529,12 +12581,21 @@ impl<'a> ListRails<'a> {
   #[allow(unused_mut)]
   pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
     _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-    _args: &'args ListRailsArgs
+    args: &'args ListRailsArgs
   ) -> ::flatbuffers::WIPOffset<ListRails<'bldr>> {
     let mut builder = ListRailsBuilder::new(_fbb);
+    builder.add_with_gpus(args.with_gpus);
     builder.finish()
   }
 
+
+  #[inline]
+  pub fn with_gpus(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(ListRails::VT_WITH_GPUS, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for ListRails<'_> {
@@ -12543,16 +12604,19 @@ impl ::flatbuffers::Verifiable for ListRails<'_> {
     v: &mut ::flatbuffers::Verifier, pos: usize
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
+     .visit_field::<bool>("with_gpus", Self::VT_WITH_GPUS, false)?
      .finish();
     Ok(())
   }
 }
 pub struct ListRailsArgs {
+    pub with_gpus: bool,
 }
 impl<'a> Default for ListRailsArgs {
   #[inline]
   fn default() -> Self {
     ListRailsArgs {
+      with_gpus: false,
     }
   }
 }
@@ -12562,6 +12626,10 @@ pub struct ListRailsBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
   start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
 }
 impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ListRailsBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_with_gpus(&mut self, with_gpus: bool) {
+    self.fbb_.push_slot::<bool>(ListRails::VT_WITH_GPUS, with_gpus, false);
+  }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ListRailsBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
@@ -12580,6 +12648,7 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ListRailsBuilder<'a, 'b, A> {
 impl ::core::fmt::Debug for ListRails<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("ListRails");
+      ds.field("with_gpus", &self.with_gpus());
       ds.finish()
   }
 }
@@ -12865,6 +12934,7 @@ impl<'a> Outcome<'a> {
   pub const VT_MICROSECONDS: ::flatbuffers::VOffsetT = 10;
   pub const VT_COMPARED_BYTES: ::flatbuffers::VOffsetT = 12;
   pub const VT_WRONG_BYTES: ::flatbuffers::VOffsetT = 14;
+  pub const VT_MEGABITS: ::flatbuffers::VOffsetT = 16;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -12880,6 +12950,7 @@ impl<'a> Outcome<'a> {
     builder.add_compared_bytes(args.compared_bytes);
     builder.add_microseconds(args.microseconds);
     builder.add_timed_bytes(args.timed_bytes);
+    builder.add_megabits(args.megabits);
     if let Some(x) = args.path { builder.add_path(x); }
     if let Some(x) = args.failure { builder.add_failure(x); }
     builder.finish()
@@ -12928,6 +12999,13 @@ impl<'a> Outcome<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Outcome::VT_WRONG_BYTES, Some(0)).unwrap()}
   }
+  #[inline]
+  pub fn megabits(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Outcome::VT_MEGABITS, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Outcome<'_> {
@@ -12942,6 +13020,7 @@ impl ::flatbuffers::Verifiable for Outcome<'_> {
      .visit_field::<u64>("microseconds", Self::VT_MICROSECONDS, false)?
      .visit_field::<u64>("compared_bytes", Self::VT_COMPARED_BYTES, false)?
      .visit_field::<u64>("wrong_bytes", Self::VT_WRONG_BYTES, false)?
+     .visit_field::<u32>("megabits", Self::VT_MEGABITS, false)?
      .finish();
     Ok(())
   }
@@ -12953,6 +13032,7 @@ pub struct OutcomeArgs<'a> {
     pub microseconds: u64,
     pub compared_bytes: u64,
     pub wrong_bytes: u64,
+    pub megabits: u32,
 }
 impl<'a> Default for OutcomeArgs<'a> {
   #[inline]
@@ -12964,6 +13044,7 @@ impl<'a> Default for OutcomeArgs<'a> {
       microseconds: 0,
       compared_bytes: 0,
       wrong_bytes: 0,
+      megabits: 0,
     }
   }
 }
@@ -12998,6 +13079,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> OutcomeBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u64>(Outcome::VT_WRONG_BYTES, wrong_bytes, 0);
   }
   #[inline]
+  pub fn add_megabits(&mut self, megabits: u32) {
+    self.fbb_.push_slot::<u32>(Outcome::VT_MEGABITS, megabits, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> OutcomeBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     OutcomeBuilder {
@@ -13021,6 +13106,7 @@ impl ::core::fmt::Debug for Outcome<'_> {
       ds.field("microseconds", &self.microseconds());
       ds.field("compared_bytes", &self.compared_bytes());
       ds.field("wrong_bytes", &self.wrong_bytes());
+      ds.field("megabits", &self.megabits());
       ds.finish()
   }
 }

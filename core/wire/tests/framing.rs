@@ -118,6 +118,8 @@ fn frame() -> impl Strategy<Value = (Message, u64)> {
                 reads,
                 megabits,
                 ruled_out,
+                numa_node: 1,
+                queue_pairs: 2,
             };
             (Ports { from: Incarnation(5), count: 32, ends: vec![end] }.into(), 0)
         }),

@@ -12,9 +12,10 @@ from support import command, eventually, port_of
 QUALIFY = [command("transfer_bench"), "qualify", "--json", "--timeout=20s", "--slow-below=0%"]
 
 
-def targets(hosts):
+def targets(hosts, first="None"):
     for host in hosts:
         process = host.python()
+        process(first)
         process.send("kvferry._native.run_transfer_bench(['transfer_bench', 'target'], [])")
         eventually(lambda process=process: "listening" in process.log)
     return [host.ips[0] for host in hosts]
@@ -59,3 +60,10 @@ def test_a_rail_that_is_slow_one_way_is_marked_and_only_its_own_device_is_used(h
         links = links_of(hosts[0], *words, "--rails=rxe1", "--slow-below=0.3MB/s")
     assert verdicts(links) == {(1, "rxe1"): "slow", (2, "rxe1"): "ok"}
     assert moved[0] == 0 < moved[1]
+
+
+def test_a_gpu_that_its_port_refuses_is_dead(hosts):
+    words = targets(hosts, "import gpu; cuda = gpu.Cuda()")
+    links = links_of(hosts[0], *words, "--gpu", "--rails=rxe0/gpu0")
+    assert verdicts(links) == {(1, "rxe0/gpu0"): "dead", (2, "rxe0/gpu0"): "dead"}
+    assert "GPUDirect does not work" in links[1, "rxe0/gpu0"]["detail"]

@@ -23,6 +23,18 @@ def test_the_bytes_are_exact_and_take_both_rails(hosts, rig, registered):
     assert "rxe1 GID 1 (198.51.100.1) to rxe1 GID 1 (198.51.100.2) [RoCE v2 in one subnet" in rig.near.log
 
 
+def test_each_port_gets_more_queue_pairs_under_load_and_they_survive_a_cut(hosts):
+    rig = Engines(hosts, near={"MC_NUM_QP_PER_EP": "3"}).join()
+    assert hosts[0].queue_pairs() == 2
+    rig.round_trip(18)
+    eventually(lambda: [host.queue_pairs() for host in hosts] == [6, 6])
+    hosts[1].cut(1)
+    rig.round_trip(19)
+    eventually(lambda: hosts[0].shell("rdma resource show qp link rxe0/1").count("type RC state RTS") == 3)
+    eventually(lambda: "1 of 2 RDMA rails" in rig.near.log, patience=60)
+    assert "status 12, vendor error" in rig.near.log
+
+
 def test_scattered_pieces_of_odd_sizes_land_in_their_places(hosts):
     rig = Engines(hosts).join()
     rig.fill(3)
@@ -119,6 +131,7 @@ def test_a_link_that_goes_down_here_is_left_out(hosts):
     rig.round_trip(11)
     hosts[0].shell("ip link set eth1 up")
     eventually(lambda: rig.near.log.count("2 of 2 RDMA rails") == 2, patience=60)
+    assert "RDMA port rxe1:1 is down" in rig.near.log
 
 
 def drop_roce(host):

@@ -121,7 +121,13 @@ fn a_node_gives_a_tenant_neither_anothers_value_nor_its_pool() {
     let whole = Access { parts: vec![Part { value: 0, offset: 0, length: 5 }], ..read.clone() };
     let under_own_key = Access { keys: key_of("mallory", "secret"), ..read.clone() };
     let mapped = Access { mapped: true, ..under_own_key.clone() };
-    for request in [Message::from(read), whole.into(), mapped.into(), Share {}.into(), ListRails {}.into()] {
+    for request in [
+        Message::from(read),
+        whole.into(),
+        mapped.into(),
+        Share {}.into(),
+        ListRails { with_gpus: false }.into(),
+    ] {
         let refusal = ask::<Served>(mallory, Role::Node, node.bound(), request.clone());
         assert_eq!(refusal.map_err(|error| error.kind()), Err(ErrorKind::Denied), "{request:?}");
     }

@@ -12,6 +12,7 @@ mod agreement;
 mod files;
 mod finding;
 pub(crate) mod gpu;
+mod gpudirect;
 mod host;
 mod metadata;
 mod nodes;

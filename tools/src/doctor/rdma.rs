@@ -1,6 +1,7 @@
 //! This host's RDMA devices, with their GIDs and MTUs.
 
 use std::collections::BTreeSet;
+use std::path::Path;
 
 use kvferry_auto::{Choice, Transport};
 use kvferry_config::settings::{DEVICES, TRANSPORT};
@@ -8,6 +9,7 @@ use kvferry_rdma::{Rdma, Settings, describe, open_devices};
 use kvferry_wire::{Error, ErrorKind, GidKind, RailEnd};
 
 use super::finding::{Check, Finding, Level};
+use super::gpudirect;
 use super::runner::Notes;
 use super::subject::Subject;
 
@@ -23,9 +25,9 @@ pub(super) fn examine(notes: &Notes, subject: &Subject) -> usize {
     let strict = transport == Transport::Rdma;
     let usable = open_devices().and_then(|nics| {
         let settings = Settings { devices: devices.clone(), strict, ..Settings::from_env()? };
-        Rdma::new(&nics, settings.clone()).map(|_| (nics, settings))
+        Rdma::new(&nics, settings.clone()).map(|rdma| (nics, settings, rdma))
     });
-    let Ok((nics, settings)) = usable.inspect_err(|error| notes.add(unusable(subject, error))) else {
+    let Ok((nics, settings, rdma)) = usable.inspect_err(|error| notes.add(unusable(subject, error))) else {
         return 0;
     };
 
@@ -51,7 +53,31 @@ pub(super) fn examine(notes: &Notes, subject: &Subject) -> usize {
         .for_each(|(name, ends)| notes.add(port(name, ends, settings.gid_index, !devices.is_empty())));
     let active: Vec<_> = ports.iter().filter_map(|(_, ends)| ends.first()).collect();
     unequal_mtus(&active).into_iter().for_each(|finding| notes.add(finding));
+    let classes = rdma.traffic_classes();
+    let is_used = |device: &str| classes.iter().any(|(port, _)| port.split(':').next() == Some(device));
+    let folders =
+        Vec::from_iter(nics.iter().filter(|nic| is_used(nic.name())).filter_map(|nic| nic.location()));
+    let gpus = gpudirect::examine(Path::new("/"), &folders, |bus_id, gpu| rdma.gpu_ports(bus_id, Some(gpu)));
+    let is_roce = active.iter().any(|end| end.kind != GidKind::InfiniBand);
+    is_roce.then(|| traffic_classes(&classes)).into_iter().chain(gpus).for_each(|finding| notes.add(finding));
     active.len()
+}
+
+/// No host can tell which class the switches keep lossless, so only a difference between its ports is a warning.
+fn traffic_classes(ports: &[(String, Option<u8>)]) -> Finding {
+    let classes = BTreeSet::from_iter(ports.iter().map(|(_, class)| *class));
+    match Vec::from_iter(classes)[..] {
+        [Some(class)] => Check::Rdma.ok(format!("RoCE uses traffic class {class}")),
+        [] | [None] => Check::Rdma.ok(
+            "RoCE uses traffic class 0, as none is set; if the switches keep only another lossless, such as 106, \
+             give that in MC_IB_TC",
+        ),
+        _ => {
+            let each = Vec::from_iter(ports.iter().map(|(port, class)| format!("{} on {port}", class.unwrap_or(0))));
+            let message = format!("the ports' traffic classes differ: {}", each.join(", "));
+            Check::Rdma.warning(message, "set MC_IB_TC to the class that the switches keep lossless")
+        }
+    }
 }
 
 fn unusable(subject: &Subject, error: &Error) -> Finding {
@@ -135,6 +161,8 @@ mod tests {
             reads: 16,
             megabits: 0,
             ruled_out: false,
+            numa_node: 0,
+            queue_pairs: 1,
         }
     }
 
@@ -152,6 +180,14 @@ mod tests {
             [false, false, false, true, false]
         );
         assert_eq!([&ends[..], &ends[..2], &[]].map(|ends| passes(ends, None)), [true, false, false]);
+    }
+
+    #[test]
+    fn the_traffic_class_is_named_and_should_be_the_same_on_all_ports() {
+        let finding = |classes: [_; 2]| traffic_classes(&classes.map(|class| ("mlx5_0".to_owned(), class)));
+        assert_eq!(finding([Some(106); 2]).message, "RoCE uses traffic class 106");
+        assert!(finding([None; 2]).message.contains("MC_IB_TC"));
+        assert!(finding([Some(106), None]).level == Level::Warning);
     }
 
     #[test]

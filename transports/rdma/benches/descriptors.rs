@@ -27,6 +27,8 @@ const LAYERS: u64 = 80;
 const LAYER_BYTES: u64 = 1 << 30;
 const PIECE_BYTES: u64 = 16 << 10;
 const ROUNDS: usize = 31;
+/// Of a 400 Gb/s port. Eight ranks have a shard and a port each.
+const PORT_BYTES_PER_SECOND: f64 = 50e9;
 
 struct Counting(AtomicU64);
 
@@ -79,7 +81,10 @@ fn main() {
     println!(
         "modelled device, {RAILS} rails, one shard, writes of 16 KiB over {LAYERS} regions; medians of {ROUNDS}"
     );
-    println!("{:>12} {:>16} {:>22}", "descriptors", "million a second", "allocations in a call");
+    println!(
+        "{:>12} {:>16} {:>22} {:>28}",
+        "descriptors", "million a second", "allocations in a call", "KiB a piece to fill 400 Gb/s"
+    );
     for count in [1_000, 41_000, 1_000_000] {
         let (local, remote) = (pieces(&near.1, count), pieces(&far.1, count));
         let round = |_| {
@@ -94,6 +99,7 @@ fn main() {
         times.sort();
         allocations.sort();
         let rate = count as f64 / times[ROUNDS / 2].as_secs_f64() / 1e6;
-        println!("{count:>12} {rate:>16.1} {:>22}", allocations[ROUNDS / 2]);
+        let filling = PORT_BYTES_PER_SECOND / (rate * 1e6) / 1024.0;
+        println!("{count:>12} {rate:>16.1} {:>22} {filling:>28.1}", allocations[ROUNDS / 2]);
     }
 }

@@ -7,7 +7,7 @@ use futures_util::future::{FutureExt, LocalBoxFuture, TryFutureExt, join_all};
 use kvferry_dataplane::{
     Backend, Outcome, Plan, Remote, STRIPE_BYTES, Serving, Target, Transfer, Values, Work, done,
 };
-use kvferry_memory::RemoteAccess;
+use kvferry_memory::{NumaNode, RemoteAccess};
 use kvferry_metrics::Path;
 use kvferry_rpc::{Call, Connection, Peer};
 use kvferry_wire::limits::KIB;
@@ -17,6 +17,8 @@ use crate::bounce::BOUNCE_BYTES;
 use crate::connect;
 use crate::endpoint::Endpoint;
 use crate::gathering::is_worth_gathering;
+use crate::nic::Side;
+use crate::progress::Stop;
 use crate::session::PeerSession;
 
 /// Fewer bytes of values arrive sooner inside the request or reply than by a further round trip of the devices.
@@ -24,7 +26,8 @@ const LEAST_VALUE_BYTES: u64 = 16 * KIB;
 /// One stripe is copied to or from its bounce buffer while the others are on the wire.
 const BOUNCES_PER_SHARD: usize = 4;
 /// A stripe uses every rail. The others are planned meanwhile, so that the rails never wait.
-const IN_PLACE: Plan = Plan { workers: 4, least_stripe_bytes: STRIPE_BYTES, most_stripe_bytes: None };
+pub(crate) const IN_PLACE: Plan =
+    Plan { workers: 4, least_stripe_bytes: STRIPE_BYTES, most_stripe_bytes: None };
 
 impl Backend for Endpoint {
     fn plan<'a>(&'a self, transfer: &'a Transfer) -> Work<'a, Option<Plan>> {
@@ -39,8 +42,8 @@ impl Backend for Endpoint {
                 return Ok(None);
             };
             Ok(match remote {
+                Remote::Values(values) => Some(plan_values(&session, transfer, values).await),
                 _ if is_gathered(transfer) => Some(bounced(transfer)),
-                Remote::Values(values) => Some(plan_values(&session, transfer, values)),
                 // The data plane has already had the peer check a descriptor that takes several messages.
                 Remote::Regions(remote) if !remote.descriptor.fits_a_message() => Some(IN_PLACE),
                 // One bad range must stop the whole call, so every key is fetched before any byte moves.
@@ -63,15 +66,16 @@ impl Backend for Endpoint {
                     transfer.exchange(&stripe, ask).await
                 }
                 Remote::Regions(remote) if is_gathered(transfer) => {
-                    // The target posts these requests, so they do not wait here for the rails that are being closed.
-                    self.fence(&transfer.call, &transfer.peer).await?;
-                    let ask =
-                        async |to: &mut Connection| session.ask_engine((transfer, remote), &stripe, to).await;
-                    transfer.exchange(&stripe, ask).await
+                    session.transfer_gathered((transfer, remote), &stripe).await
                 }
                 Remote::Regions(remote) => {
-                    let moved =
+                    let (mut moved, stop) =
                         session.transfer(&transfer.call, &transfer.payload, remote, stripe.clone()).await?;
+                    if stop == Some(Stop::OutOfReach(Side::Remote)) {
+                        let rest = stripe.start + moved..stripe.end;
+                        // This path is rare, and its future is large.
+                        moved += Box::pin(session.stage_at_both_ends((transfer, remote), rest)).await?;
+                    }
                     Ok(match moved == stripe.end - stripe.start {
                         true => Outcome::Moved { path: Path::Rdma, statuses: Vec::new() },
                         false => Outcome::Declined { moved: Some((Path::Rdma, moved)) },
@@ -128,7 +132,15 @@ impl Backend for Endpoint {
     }
 
     fn register(&self, ranges: &[(Range, RemoteAccess)]) -> Result<()> {
-        self.regions.add(ranges)
+        self.regions.add(ranges, None)
+    }
+
+    fn pool_nodes(&self) -> Option<Vec<NumaNode>> {
+        Some(self.ports.numa_nodes.clone())
+    }
+
+    fn register_pool(&self, part: Range, origin: u64) -> Result<()> {
+        self.regions.add(&[(part, RemoteAccess::None)], Some(origin))
     }
 
     fn unregister<'a>(&'a self, addresses: &'a [u64]) -> LocalBoxFuture<'a, ()> {
@@ -150,17 +162,22 @@ impl Backend for Endpoint {
     }
 }
 
-/// Registered memory is exposed in place. Any other goes a bounce buffer at a time.
-fn plan_values(session: &PeerSession, transfer: &Transfer, values: &Values) -> Plan {
+/// Registered memory that a rail reaches is exposed in place. Any other goes a bounce buffer at a time.
+async fn plan_values(session: &PeerSession, transfer: &Transfer, values: &Values) -> Plan {
     let (local, is_written) = (transfer.payload.descriptor(), !transfer.payload.is_sent());
     // A paged payload has few spans. A flat one has a span for each piece, so only this node's pieces are checked.
-    let regions = if local.is_paged() {
+    let regions = if is_gathered(transfer) {
+        None
+    } else if local.is_paged() {
         session.regions_to_expose(local.spans(), is_written)
     } else {
         let pieces = values.stripe(&(0..values.bytes())).pieces(&transfer.payload);
         session.regions_to_expose(pieces.ranges(), is_written)
     };
-    if regions.is_some() { IN_PLACE } else { bounced(transfer) }
+    session
+        .provide_rails_to_pool(&transfer.call, regions.as_deref().unwrap_or_default(), values.bytes())
+        .await;
+    if regions.is_some_and(|regions| session.reaches(&regions)) { IN_PLACE } else { bounced(transfer) }
 }
 
 fn bounced(transfer: &Transfer) -> Plan {

@@ -26,6 +26,8 @@ const REFUSAL_PAUSE: Duration = Duration::from_secs(60);
 struct Buffer {
     region: Arc<MemoryRegion>,
     memory: StagingBuffer,
+    /// The ports' epoch when it was registered. A device that has been reset since has no key to it.
+    epoch: u32,
 }
 
 pub(crate) struct Bounces {
@@ -53,7 +55,7 @@ impl Bounces {
         let turns =
             (OptionFuture::from(group.map(|it| it.bounces.acquire())).await, self.turns.acquire().await);
         let free = self.free.lock().pop();
-        let buffer = match free {
+        let buffer = match free.filter(|buffer| buffer.epoch == self.ports.epoch()) {
             Some(buffer) => buffer,
             None => self.make().await?,
         };
@@ -66,10 +68,10 @@ impl Bounces {
         }
         let ports = self.ports.clone();
         let make = move || -> Result<Buffer> {
-            let memory = StagingBuffer::new(BOUNCE_BYTES)?;
+            let (memory, epoch) = (StagingBuffer::new(BOUNCE_BYTES)?, ports.epoch());
             let range = Range { address: memory.address(), length: BOUNCE_BYTES };
             let region = Arc::new(MemoryRegion::new(&ports, range, RemoteAccess::ReadWrite)?);
-            Ok(Buffer { region, memory })
+            Ok(Buffer { region, memory, epoch })
         };
         let refuse = |error: &_| {
             warn_throttled!("buffers that are not registered go over TCP: {error}");

@@ -1,5 +1,9 @@
 //! Connecting one queue pair, at the end that dials and at the end that accepts.
 
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
 use async_lock::SemaphoreGuardArc;
 use kvferry_rpc::Call;
 use kvferry_shard::{now, unblock};
@@ -9,17 +13,21 @@ use scopeguard::{ScopeGuard, guard};
 use crate::control::NUMBER_MASK;
 use crate::endpoint::Endpoint;
 use crate::nic::{Path, Queue, Request};
-use crate::pairing::{Candidate, reason};
+use crate::pairing::{Candidate, Slot, reason};
 use crate::rail::{QpResources, Stage};
 use crate::rail_group::RailGroup;
 use crate::session::PeerSession;
 use crate::survey::describe;
 
 const PACKET_NUMBERS: u32 = 1 << 24;
+/// The limit for each request of the set-up.
+pub(crate) const STEP_TIMEOUT: Duration = Duration::from_secs(10);
+/// Connecting looks up the neighbour's link address, which may time out while a whole cluster starts.
+const CONNECT_TRIES: u32 = 3;
 
 pub(crate) enum Attempt {
     Works,
-    /// One of the ports has a rail, or is getting one.
+    /// Another rail has the slot, or is getting it.
     Busy,
     Fails(String),
 }
@@ -28,6 +36,7 @@ struct UnconnectedQp {
     queue: Box<dyn Queue>,
     permit: SemaphoreGuardArc,
     end: QueueEnd,
+    local_scratch_key: u32,
 }
 
 /// Tries a pair of GIDs, and keeps the rail unless it is a trial. An error comes from TCP, not from the pair.
@@ -35,16 +44,17 @@ pub(crate) async fn dial(
     session: &PeerSession,
     call: &Call,
     pair: &Candidate,
+    index: u8,
     is_trial: bool,
 ) -> Result<Attempt> {
     let (group, id) = (&*session.group, fastrand::u32(..=NUMBER_MASK));
-    let ports = pair.ports();
+    let slot = Slot { ports: pair.ports(), index };
     let close_on_drop = guard(id, |id| group.tell(move |state| state.close(id)));
-    if !group.ask(move |state| state.claim(id, ports)).await {
+    if !group.ask(move |state| state.claim(id, slot)).await {
         ScopeGuard::into_inner(close_on_drop);
         return Ok(Attempt::Busy);
     }
-    let qp = match negotiate(session, call, pair, id).await {
+    let qp = match negotiate(session, call, pair, id, index).await {
         Ok(Some(qp)) => qp,
         Ok(None) => return Ok(Attempt::Busy),
         Err(error) if error.kind() == ErrorKind::System => {
@@ -59,7 +69,7 @@ pub(crate) async fn dial(
         Some(Stage::Proving) => None,
         Some(_) => Some(Attempt::Works),
         None => Some(Attempt::Fails(
-            status.history.failures.get(&ports.0).map_or("it was closed", |why| why).to_owned(),
+            status.history.failures.get(&slot.ports.0).map_or("it was closed", |why| why).to_owned(),
         )),
     });
     let outcome = outcome.await;
@@ -74,32 +84,34 @@ async fn negotiate(
     call: &Call,
     pair: &Candidate,
     rail: u32,
+    index: u8,
 ) -> Result<Option<QpResources>> {
     let PeerSession { endpoint, group, .. } = session;
     let unconnected = make_queue(endpoint, group, pair.ours.port).await?;
     let closed = group.status().disconnecting.clone();
     let (dialler, listener, queue) = (pair.ours.clone(), pair.theirs.clone(), unconnected.end.clone());
-    let request = ConnectQp { from: endpoint.id, rail, dialler, listener, queue, closed: closed.clone() };
+    let request =
+        ConnectQp { from: endpoint.id, rail, dialler, listener, queue, closed: closed.clone(), index };
     let QpConnected { queue } = session.ask(call, request).await?;
     group.tell(move |state| state.closed_by_peer(&closed));
     let Some(theirs) = queue else { return Ok(None) };
     group.tell(move |state| state.learn(theirs.generation));
-    connect(endpoint, unconnected, (pair.ours.clone(), pair.theirs.clone()), theirs).await.map(Some)
+    connect(endpoint, unconnected, pair.clone(), theirs).await.map(Some)
 }
 
 pub(crate) async fn accept(endpoint: &Endpoint, request: ConnectQp) -> Result<QpConnected> {
-    let ConnectQp { from, rail, dialler: theirs, listener: ours, queue, closed } = request;
+    let ConnectQp { from, rail, dialler: theirs, listener: ours, queue, closed, index } = request;
     let is_it = |end: &RailEnd| (end.port, end.gid_index, end.gid) == (ours.port, ours.gid_index, ours.gid);
     if rail > NUMBER_MASK || !endpoint.survey().await?.iter().any(is_it) {
         return Err(Error::system(&format!("use {}", describe(&ours)), "it is no longer there"));
     }
     let group = endpoint.group(from);
-    let (ports, yields) = ((ours.port, theirs.port), endpoint.id > from);
+    let (slot, yields) = (Slot { ports: (ours.port, theirs.port), index }, endpoint.id > from);
     let close_on_drop = guard(rail, |id| group.tell(move |state| state.close(id)));
     let is_admitted = group.ask(move |state| {
         state.closed_by_peer(&closed);
         state.learn(queue.generation);
-        state.admit(rail, ports, yields)
+        state.admit(rail, slot, yields)
     });
     if !is_admitted.await {
         ScopeGuard::into_inner(close_on_drop);
@@ -107,7 +119,7 @@ pub(crate) async fn accept(endpoint: &Endpoint, request: ConnectQp) -> Result<Qp
     }
     let unconnected = make_queue(endpoint, &group, ours.port).await?;
     let end = unconnected.end.clone();
-    let qp = connect(endpoint, unconnected, (ours, theirs), queue).await?;
+    let qp = connect(endpoint, unconnected, Candidate::accepted(ours, theirs), queue).await?;
     let is_installed = group.ask(move |state| state.install(rail, qp, false, now())).await;
     ScopeGuard::into_inner(close_on_drop);
     Ok(QpConnected { queue: is_installed.then_some(end) })
@@ -115,53 +127,66 @@ pub(crate) async fn accept(endpoint: &Endpoint, request: ConnectQp) -> Result<Qp
 
 /// The rail must be claimed first, so that an invalidation newer than the generation read here waits for it.
 async fn make_queue(endpoint: &Endpoint, group: &RailGroup, port: u8) -> Result<UnconnectedQp> {
-    let (permit, channel) = (endpoint.qp_permit()?, endpoint.channel(group.shard, port)?);
+    let context = endpoint.ports.all[usize::from(port)].context();
+    let (permit, channel) = (endpoint.qp_permit()?, endpoint.channel(group.shard, port, &context)?);
     let (port, token) = (&endpoint.ports.all[usize::from(port)], group.peer.0);
     let (number, partition) = (port.number, endpoint.ports.settings.partition);
     let queue = unblock(move || channel.queue(number, partition, token)).await?;
     let queue =
-        queue.map_err(|cause| Error::system(&format!("make a queue pair on {}", port.nic.name()), cause))?;
+        queue.map_err(|cause| Error::system(&format!("make a queue pair on {}", port.device), cause))?;
     let end = QueueEnd {
         number: queue.number(),
         first_packet: fastrand::u32(..PACKET_NUMBERS),
         scratch: endpoint.ports.scratch.address(),
-        scratch_key: port.scratch_keys.remote,
+        scratch_key: context.scratch_keys.remote,
         generation: endpoint.regions.generation(),
     };
-    Ok(UnconnectedQp { queue, permit, end })
+    Ok(UnconnectedQp { queue, permit, end, local_scratch_key: context.scratch_keys.local })
 }
 
 async fn connect(
     endpoint: &Endpoint,
     unconnected: UnconnectedQp,
-    ends: (RailEnd, RailEnd),
+    pair: Candidate,
     peer: QueueEnd,
 ) -> Result<QpResources> {
-    let (UnconnectedQp { mut queue, permit, end }, (ours, theirs), ports) =
-        (unconnected, ends, endpoint.ports.clone());
+    let (UnconnectedQp { mut queue, permit, end, local_scratch_key }, ports) =
+        (unconnected, endpoint.ports.clone());
     let connect = move || {
+        let (Candidate { ours, theirs, .. }, timeout) = (&pair, ports.settings.timeout());
         let path = Path {
-            ours: &ours,
-            theirs: &theirs,
+            ours,
+            theirs,
             their_number: peer.number,
             our_first_packet: end.first_packet,
             their_first_packet: peer.first_packet,
-            traffic_class: ports.settings.traffic_class,
+            traffic_class: ports.all[usize::from(ours.port)].traffic_class.unwrap_or(0),
             service_level: ports.settings.service_level,
+            timeout,
         };
-        queue.connect(&path).map_err(|cause| Error::system("find a way there", cause))?;
+        connect_patiently(&mut *queue, &path).map_err(|cause| Error::system("find a way there", cause))?;
         let probe = Request {
             write: false,
             local: end.scratch,
             remote: peer.scratch,
             length: 1,
-            local_key: ports.all[usize::from(ours.port)].scratch_keys.local,
+            local_key: local_scratch_key,
             remote_key: peer.scratch_key,
         };
-        let (label, megabits) = (label(&ours, &theirs), ours.megabits.min(theirs.megabits));
-        Ok(QpResources { queue, probe, label, megabits, _permit: permit })
+        let label = label(ours, theirs);
+        Ok(QpResources { queue, probe, label, pair: Arc::new(pair), timeout, _permit: permit })
     };
     unblock(connect).await?
+}
+
+fn connect_patiently(queue: &mut dyn Queue, path: &Path<'_>) -> io::Result<()> {
+    for _ in 1..CONNECT_TRIES {
+        match queue.connect(path) {
+            Err(cause) if cause.kind() == io::ErrorKind::TimedOut => {}
+            outcome => return outcome,
+        }
+    }
+    queue.connect(path)
 }
 
 fn label(ours: &RailEnd, theirs: &RailEnd) -> String {

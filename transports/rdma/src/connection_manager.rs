@@ -1,4 +1,4 @@
-//! The task that connects the rails to one address, logs the result, and reconnects those that fail.
+//! The task that connects the primary rails to one address, logs the result, and reconnects those that fail.
 
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
@@ -11,15 +11,16 @@ use kvferry_rpc::{Backoff, Call, Peer, RequestOptions, Scope};
 use kvferry_shard::{now, sleep, timeout, warn_throttled};
 use kvferry_wire::{Error, ErrorKind, ExchangePorts, Ports, RailEnd, Result};
 
-use crate::connect::{Attempt, dial};
+use crate::connect::{Attempt, STEP_TIMEOUT, dial};
+use crate::demand::PortEnds;
 use crate::endpoint::Endpoint;
 use crate::group_state::{GroupState, Status};
 use crate::pairing::{Candidate, Record, Round, partner};
 use crate::peer_state::{PeerState, Phase};
 use crate::session::PeerSession;
 use crate::survey::describe;
+use crate::upgrade::Upgrades;
 
-const STEP_TIMEOUT: Duration = Duration::from_secs(10);
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 /// Pauses are this much longer where no rail has ever worked, because each round then tries every pair.
@@ -44,6 +45,7 @@ pub(crate) struct ConnectionManager {
 #[derive(Default)]
 struct History {
     record: Record,
+    upgrades: Upgrades,
     /// How many rails there can be.
     possible: usize,
     /// How many rails the last log line reported.
@@ -84,7 +86,7 @@ impl ConnectionManager {
             let (session, phase) = self.current();
             session.iter().for_each(|session| session.group.renew_lease());
             let outcome = match session.filter(|session| phase == Phase::Settled && self.is_whole(session)) {
-                Some(session) => session.disconnect(&self.step()).await,
+                Some(session) => self.maintain(&session).await,
                 None => self.repair().await,
             };
             if let Err(error) = outcome {
@@ -102,6 +104,16 @@ impl ConnectionManager {
         }
     }
 
+    async fn maintain(&mut self, session: &PeerSession) -> Result<()> {
+        session.disconnect(&self.step()).await?;
+        if self.history.upgrades.try_better(session, &self.call, &mut self.history.record).await? {
+            // The new rails are logged, though there are as many as before.
+            self.history.reported = None;
+            self.repair().await?;
+        }
+        Ok(())
+    }
+
     fn current(&self) -> (Option<Arc<PeerSession>>, Phase) {
         let setup = self.state.setup.lock();
         (setup.session.clone(), setup.phase)
@@ -112,7 +124,7 @@ impl ConnectionManager {
     }
 
     fn is_whole(&self, session: &PeerSession) -> bool {
-        session.group.status().open_rails().count() >= self.history.possible
+        session.group.status().primary_rails().count() >= self.history.possible
     }
 
     /// Waits until the next try is due, a rail is lost, the first one is made, or a call asks for a try.
@@ -125,8 +137,11 @@ impl ConnectionManager {
             let pause = if phase == Phase::Settled { RENEWAL } else { IDLE_LIMIT };
             return self.pause(pause).await;
         };
-        let pause = if self.is_whole(&session) { RENEWAL } else { self.backoff.next_pause() };
-        let summary = |status: &Status| (status.open_rails().count(), status.history.has_had_rails);
+        let pause = match self.is_whole(&session) {
+            true => self.history.upgrades.pause(&session).map_or(RENEWAL, |pause| pause.min(RENEWAL)),
+            false => self.backoff.next_pause(),
+        };
+        let summary = |status: &Status| (status.primary_rails().count(), status.history.has_had_rails);
         let (had, has_had_any) = summary(&session.group.status());
         let pause = if has_had_any { pause } else { pause * NEVER_WORKED_FACTOR };
         let differs = |(has, has_had)| has < had || has_had != has_had_any;
@@ -166,6 +181,8 @@ impl ConnectionManager {
         let allowed =
             |ends: &[RailEnd]| ends.iter().filter(|end| !end.ruled_out).cloned().collect::<Vec<_>>();
         self.state.update(|setup| setup.requires_rdma = self.endpoint.ports.settings.strict || is_pinned);
+        *session.secondaries.ends.write() =
+            Arc::new(PortEnds { ours: allowed(&ours), theirs: allowed(&theirs) });
         let mut result = self.round(&session, &allowed(&ours), &allowed(&theirs), false).await?;
         while result.is_cut_short && !session.group.status().has_rails() {
             result = self.round(&session, &allowed(&ours), &allowed(&theirs), false).await?;
@@ -214,7 +231,13 @@ impl ConnectionManager {
         let session = same.unwrap_or_else(|| {
             (self.history, self.backoff) = (History::default(), Backoff::new(FIRST_PAUSE, LONGEST_PAUSE));
             let (endpoint, process) = (self.endpoint.clone(), *process.get().expect("it has answered"));
-            Arc::new(PeerSession { group: endpoint.group(from), endpoint, peer, process })
+            Arc::new(PeerSession {
+                group: endpoint.group(from),
+                endpoint,
+                peer,
+                process,
+                secondaries: Arc::default(),
+            })
         });
         self.history.possible = self.endpoint.ports.all.len().min(count.into());
         self.state.update(|setup| {
@@ -237,11 +260,12 @@ impl ConnectionManager {
         let mut round = Round::new(ours, theirs, &self.history.record, self.endpoint.id.0);
         let (mut result, mut busy_waves) = (RoundResult::default(), 0);
         while busy_waves < MOST_BUSY_WAVES {
-            let mut taken: Vec<_> = session.group.status().open_rails().map(|rail| rail.ports).collect();
+            let mut taken: Vec<_> =
+                session.group.status().primary_rails().map(|rail| rail.slot.ports).collect();
             taken.extend(result.working.iter().map(Candidate::ports));
             session.group.renew_lease();
             let call = &self.step();
-            let attempt = async |pair| (dial(session, call, &pair, is_trial).await, pair);
+            let attempt = async |pair| (dial(session, call, &pair, 0, is_trial).await, pair);
             let mut wave: FuturesUnordered<_> = round.next_wave(&taken).into_iter().map(attempt).collect();
             if wave.is_empty() {
                 break;

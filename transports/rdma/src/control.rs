@@ -14,6 +14,11 @@ pub(crate) enum Control {
     /// Stop using keys older than this generation.
     Invalidate(u32),
     Invalidated(u32),
+    /// Your port has failed to reach the memory of your GPU.
+    Exclude {
+        gpu: u8,
+        port: u8,
+    },
 }
 
 impl Control {
@@ -24,6 +29,7 @@ impl Control {
             Self::Disconnected(rail) => (2, rail),
             Self::Invalidate(generation) => (3, generation),
             Self::Invalidated(generation) => (4, generation),
+            Self::Exclude { gpu, port } => (5, u32::from(gpu) << 8 | u32::from(port)),
         };
         kind << NUMBER_BITS | number & NUMBER_MASK
     }
@@ -36,6 +42,7 @@ impl Control {
             Self::Disconnected(number),
             Self::Invalidate(number),
             Self::Invalidated(number),
+            Self::Exclude { gpu: (number >> 8) as u8, port: number as u8 },
         ];
         kinds.get((word >> NUMBER_BITS) as usize).copied()
     }

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::future::poll_fn;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_channel::mpsc::UnboundedReceiver;
 use futures_lite::future::yield_now;
@@ -16,6 +16,9 @@ use crate::rail_group::RailGroup;
 
 /// A driver without rails wakes this often to see whether it may end.
 const LONGEST_SLEEP: Duration = Duration::from_secs(5);
+/// While chunks complete this close together, the driver polls instead of taking an interrupt for each. A MiB lasts
+/// 21 µs at 400 Gb/s.
+const POLL_WINDOW: Duration = Duration::from_micros(100);
 
 pub(crate) type Message = Box<dyn FnOnce(&mut GroupState) + Send>;
 
@@ -25,6 +28,8 @@ pub(crate) struct Driver {
     group: Arc<RailGroup>,
     inbox: UnboundedReceiver<Message>,
     state: GroupState,
+    /// When it last had a completion or something to post.
+    worked: Instant,
 }
 
 impl Driver {
@@ -33,7 +38,8 @@ impl Driver {
         inbox: UnboundedReceiver<Message>,
         may_end: impl Fn(&Arc<RailGroup>) -> bool,
     ) {
-        let driver = Rc::new(RefCell::new(Self { group, inbox, state: GroupState::default() }));
+        let state = GroupState::new(group.our_exclusions.clone(), group.their_exclusions.clone());
+        let driver = Rc::new(RefCell::new(Self { group, inbox, state, worked: now() }));
         DRIVERS.with_borrow_mut(|drivers| {
             drivers.retain(|other| other.strong_count() > 0);
             drivers.push(Rc::downgrade(&driver));
@@ -68,7 +74,11 @@ impl Driver {
     /// Returns true if it must be called again before sleeping.
     fn step(&mut self) -> bool {
         self.read_messages();
-        let is_busy = self.state.advance(now()) || self.state.arm();
+        let time = now();
+        let has_worked = self.state.advance(time);
+        self.worked = if has_worked { time } else { self.worked };
+        let is_polling = self.state.has_transfers() && time - self.worked < POLL_WINDOW;
+        let is_busy = has_worked || is_polling || self.state.arm();
         self.report();
         let closed = std::mem::take(&mut self.state.destroy_queue);
         if !closed.is_empty() {

@@ -5,6 +5,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use async_lock::{Semaphore, SemaphoreGuardArc};
+use kvferry_memory::Ordinal;
 use kvferry_rpc::{Address, Call, Peer, Scope};
 use kvferry_shard::{Interest, Socket, unblock, warn_throttled};
 use kvferry_wire::{Error, Incarnation, RailEnd, Result};
@@ -15,13 +16,17 @@ use crate::connection_manager::ConnectionManager;
 use crate::group_state::GroupState;
 use crate::nic::Channel;
 use crate::peer_state::PeerState;
-use crate::ports::{Port, Ports};
+use crate::port::{Context, Port};
+use crate::ports::Ports;
 use crate::rail_group::RailGroup;
 use crate::regions::RegionTable;
 use crate::session::PeerSession;
+use crate::{GpuPorts, Rdma};
 
-/// This allows 8 rails to each of 512 peers. A device slows down when its queue pairs outgrow its cache.
-const MOST_QUEUES: usize = 4096;
+/// The limit on an endpoint's queue pairs, for each of its ports. It lets 1,000 hosts of 8 ranks have four on a port.
+const MOST_QUEUES_PER_PORT: usize = 32_768;
+
+type ChannelKey = (usize, u8, u32);
 
 /// The RDMA backend.
 pub struct Endpoint {
@@ -32,12 +37,12 @@ pub struct Endpoint {
     /// For peers' requests. Two engines that called each other could otherwise each wait for the other's buffers.
     pub(crate) serving_bounces: Bounces,
     this: Weak<Self>,
-    scope: Scope,
+    pub(crate) scope: Scope,
     qp_permits: Arc<Semaphore>,
     pub(crate) groups: RwLock<HashMap<Incarnation, Arc<RailGroup>>>,
     pub(crate) peers: RwLock<HashMap<Address, Arc<PeerState>>>,
-    /// The completion channel of each shard and port.
-    pub(crate) channels: Mutex<HashMap<(usize, u8), Arc<dyn Channel>>>,
+    /// The completion channel of each shard, port and epoch of that.
+    pub(crate) channels: Mutex<HashMap<ChannelKey, Arc<dyn Channel>>>,
 }
 
 impl Endpoint {
@@ -48,9 +53,9 @@ impl Endpoint {
             regions: RegionTable::new(&ports),
             bounces: Bounces::new(ports.clone()),
             serving_bounces: Bounces::new(ports.clone()),
+            qp_permits: Arc::new(Semaphore::new(MOST_QUEUES_PER_PORT * ports.all.len())),
             ports,
             scope: scope.clone(),
-            qp_permits: Arc::new(Semaphore::new(MOST_QUEUES)),
             groups: RwLock::default(),
             peers: RwLock::default(),
             channels: Mutex::default(),
@@ -63,6 +68,10 @@ impl Endpoint {
 
     pub fn port_names(&self) -> Vec<String> {
         self.ports.all.iter().map(Port::name).collect()
+    }
+
+    pub fn gpu_ports(&self, bus_id: &str, ordinal: Option<Ordinal>) -> GpuPorts {
+        Rdma(self.ports.clone()).gpu_ports(bus_id, ordinal)
     }
 
     /// Makes an endpoint on one port alone, for a trial. It reaches a peer's matching port or fails. It blocks.
@@ -94,17 +103,22 @@ impl Endpoint {
     }
 
     pub(crate) fn qp_permit(&self) -> Result<SemaphoreGuardArc> {
-        let full = || Error::system("make a queue pair", format_args!("it has its limit of {MOST_QUEUES}"));
+        let full = || {
+            Error::system(
+                "make a queue pair",
+                format_args!("it has its limit of {MOST_QUEUES_PER_PORT} for each port"),
+            )
+        };
         self.qp_permits.try_acquire_arc().ok_or_else(full)
     }
 
     /// Returns a shard's completion channel for a port. The first call makes it, and the task that reads it.
-    pub(crate) fn channel(&self, shard: usize, port: u8) -> Result<Arc<dyn Channel>> {
-        let mut channels = self.channels.lock();
-        if let Some(channel) = channels.get(&(shard, port)) {
+    pub(crate) fn channel(&self, shard: usize, port: u8, context: &Context) -> Result<Arc<dyn Channel>> {
+        let (mut channels, key) = (self.channels.lock(), (shard, port, context.epoch));
+        if let Some(channel) = channels.get(&key) {
             return Ok(channel.clone());
         }
-        let nic = self.ports.all[usize::from(port)].nic.clone();
+        let nic = context.nic.clone();
         let failed = |cause| Error::system(&format!("wait for {}", nic.name()), cause);
         let channel = nic.clone().channel().map_err(failed)?;
         let descriptor = channel.descriptor().try_clone_to_owned().map_err(failed)?;
@@ -121,9 +135,9 @@ impl Endpoint {
                 };
             };
             warn_throttled!("{} no longer reports completions: {cause}", nic.name());
-            this.channels.lock().remove(&(shard, port));
+            this.channels.lock().remove(&key);
         });
-        Ok(channels.entry((shard, port)).or_insert(channel).clone())
+        Ok(channels.entry(key).or_insert(channel).clone())
     }
 
     pub(crate) fn known_group(&self, peer: Incarnation) -> Option<Arc<RailGroup>> {
@@ -134,7 +148,8 @@ impl Endpoint {
     pub(crate) fn group(&self, peer: Incarnation) -> Arc<RailGroup> {
         let mut groups = self.groups.write();
         let (shard, this) = (groups.len() % self.scope.shards().count(), self.shared());
-        let start = || RailGroup::start(peer, &self.scope, shard, move |group| this.forget_if_unused(group));
+        let may_end = move |group: &_| this.forget_if_unused(group);
+        let start = || RailGroup::start(peer, &self.scope, shard, self.ports.exclusions.clone(), may_end);
         let group = groups.entry(peer).or_insert_with(start);
         group.renew_lease();
         group.clone()

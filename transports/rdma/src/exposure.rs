@@ -4,15 +4,18 @@ use std::sync::Arc;
 
 use kvferry_dataplane::{Outcome, Payload, Pieces, ValueStripe};
 use kvferry_metrics::Path;
-use kvferry_rpc::Connection;
-use kvferry_wire::{Access, Moved, Range, RemoteDescriptor, Result, limits};
+use kvferry_rpc::{Call, Connection};
+use kvferry_shard::now;
+use kvferry_wire::{Access, Moved, Range, RemoteDescriptor, RemoteMr, Result, limits};
 
 use crate::bounce::{BOUNCE_BYTES, Bounce};
 use crate::gathering::is_worth_gathering;
+use crate::port_set::PortSet;
 use crate::rail_group::RailGroup;
 use crate::ranges::Finder;
 use crate::regions::{MemoryRegion, Use};
 use crate::session::PeerSession;
+use crate::topology::OUT_OF_REACH;
 
 type Exposure<'a> = (RemoteDescriptor, ExposureGuard<'a>);
 
@@ -69,9 +72,46 @@ impl PeerSession {
             .cover(ranges)
     }
 
+    /// Starts the rails that a node needs for so many bytes of these regions, and waits a while for those near GPUs.
+    pub(crate) async fn provide_rails_to_pool(&self, call: &Call, regions: &[Arc<MemoryRegion>], bytes: u64) {
+        let mut nearest = Vec::new();
+        for MemoryRegion { mr, .. } in regions.iter().map(|region| &**region).filter(|it| it.mr.gpu != 0) {
+            let ports = PortSet::nearest(&mr.distances, self.group.our_exclusions.ports(mr.gpu, now()));
+            if !nearest.contains(&ports) {
+                nearest.push(ports);
+            }
+        }
+        let demands =
+            Vec::from_iter(nearest.into_iter().flat_map(|it| self.secondaries.ends.read().for_pool(it)));
+        self.provide_rails(call, &demands, bytes).await;
+    }
+
+    /// Whether each region on a GPU has an open rail whose port reaches it.
+    pub(crate) fn reaches(&self, regions: &[Arc<MemoryRegion>]) -> bool {
+        regions.iter().filter(|region| region.mr.gpu != 0).all(|region| {
+            let (status, excluded) =
+                (self.group.status(), self.group.our_exclusions.ports(region.mr.gpu, now()));
+            let mut ports = status.open_rails().map(|rail| rail.slot.ports.0);
+            ports.any(|port| {
+                region.mr.distances[usize::from(port)] != OUT_OF_REACH && !excluded.contains(port)
+            })
+        })
+    }
+
+    /// Describes a region to the peer, without the ports that have failed to reach it.
+    fn window(&self, region: &MemoryRegion) -> RemoteMr {
+        let mut mr = region.mr.clone();
+        if mr.gpu != 0 {
+            let excluded = self.group.our_exclusions.ports(mr.gpu, now());
+            let distances = mr.distances.iter_mut().zip(0..).filter(|(_, port)| excluded.contains(*port));
+            distances.for_each(|(distance, _)| *distance = OUT_OF_REACH);
+        }
+        mr
+    }
+
     /// Opens the pieces to the peer, in place or through a bounce buffer. `None` leaves them to TCP.
     pub async fn expose<'a>(&'a self, local: &'a Pieces<'_>) -> Result<Option<Exposure<'a>>> {
-        match self.regions_to_expose(local.ranges(), local.is_written()) {
+        match self.regions_to_expose(local.ranges(), local.is_written()).filter(|it| self.reaches(it)) {
             Some(regions) => Ok(self.open(regions, local.ranges().collect(), None)),
             None => self.expose_bounced(local).await,
         }
@@ -99,13 +139,18 @@ impl PeerSession {
         if rails.is_empty() || ranges.len() as u64 > limits::BATCH_PIECES {
             return None;
         }
-        let windows = regions.iter().map(|region| region.mr.clone()).collect();
+        let windows = regions.iter().map(|region| self.window(region)).collect();
         let descriptor = RemoteDescriptor { from: self.endpoint.id, rails: rails.clone(), windows, ranges };
         Some((descriptor, ExposureGuard { group: &self.group, rails, bounce, _regions: regions }))
     }
 }
 
 impl ExposureGuard<'_> {
+    /// Whether the peer sees a bounce buffer, and not the memory itself.
+    pub fn is_staged(&self) -> bool {
+        self.bounce.is_some()
+    }
+
     /// Records that the peer has answered. The rails that it has `lost` may still have packets in the network,
     /// so they are closed here before this returns.
     pub fn release(&mut self, lost: &[u32]) {

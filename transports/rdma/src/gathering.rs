@@ -32,8 +32,39 @@ pub(crate) fn is_worth_gathering(payload: &Payload, remote: Option<&Descriptor>)
 }
 
 impl PeerSession {
+    /// Moves the rest of a stripe through the bounce buffers of both ends, because no rail reaches the engine's GPU.
+    /// Returns how many bytes are done.
+    pub(crate) async fn stage_at_both_ends(
+        &self,
+        (transfer, remote): (&Transfer, &RemoteRegions),
+        bytes: ops::Range<u64>,
+    ) -> Result<u64> {
+        for start in bytes.clone().step_by(BOUNCE_BYTES as usize) {
+            let part = start..bytes.end.min(start + BOUNCE_BYTES);
+            if let Outcome::Declined { .. } = self.transfer_gathered((transfer, remote), &part).await? {
+                return Ok(start - bytes.start);
+            }
+        }
+        Ok(bytes.end - bytes.start)
+    }
+
+    /// Has an engine move a stripe that fits a bounce buffer.
+    pub(crate) async fn transfer_gathered(
+        &self,
+        (transfer, remote): (&Transfer, &RemoteRegions),
+        stripe: &ops::Range<u64>,
+    ) -> Result<Outcome> {
+        // The target posts these requests, so they do not wait here for the rails that are being closed.
+        if self.group.status().needs_fence {
+            self.disconnect(&transfer.call).await?;
+        }
+        self.provide_rails(&transfer.call, &[], stripe.end - stripe.start).await;
+        let ask = async |to: &mut Connection| self.ask_engine((transfer, remote), stripe, to).await;
+        transfer.exchange(stripe, ask).await
+    }
+
     /// Has an engine move a stripe to or from one of this end's bounce buffers.
-    pub(crate) async fn ask_engine(
+    async fn ask_engine(
         &self,
         (Transfer { payload, .. }, remote): (&Transfer, &RemoteRegions),
         stripe: &ops::Range<u64>,

@@ -2,14 +2,16 @@
 //!
 //! A *rail* is one reliable queue pair between a port of each of two endpoints, and a *rail group* is the rails to one
 //! peer. The end that calls connects them: it asks for the peer's ports over TCP, tries pairs of GIDs from the best
-//! down, and proves each with a small transfer. Either end may then use the rails.
+//! down, and proves each with a small transfer. That gives each port one *primary* rail. *Secondary* rails are
+//! added when a transfer needs them. Either end may use all of them.
 //!
 //! | Modules | What they hold |
 //! |---|---|
 //! | `nic`, `verbs` | The interface to a device, and its implementation on libibverbs |
-//! | `ports`, `survey`, `topology`, `settings` | This host's ports, their addresses and their places |
-//! | `connection_manager`, `pairing`, `connect`, `peer_state` | Connecting the rails |
-//! | `regions`, `rkeys`, `bounce`,  `ranges`, `plan` | Memory, keys, and cutting a transfer into work requests |
+//! | `ports`, `port`, `survey`, `port_config`, `topology`, `topology_file`, `settings`, `report` | This host's ports, their addresses and their places |
+//! | `connection_manager`, `pairing`, `connect`, `peer_state`, `upgrade` | Connecting the primary rails |
+//! | `demand`, `secondary`, `port_set`, `exclusions` | The ports that a transfer needs, and their rails |
+//! | `regions`, `registration`, `rkeys`, `bounce`, `ranges`, `plan` | Memory, keys, and cutting a transfer into work requests |
 //! | `driver`, `group_state`, `rail`, `progress`, `schedule`, `control` | What the owning shard runs |
 //! | `rail_group`, `transfer` | How other threads reach that shard |
 //! | `backend`, `endpoint`, `session`, `exposure`, `serving` | What the data plane calls |
@@ -26,7 +28,12 @@ mod bounce;
 mod connect;
 mod connection_manager;
 mod control;
+mod demand;
 mod driver;
+mod exclusions;
+mod port;
+mod port_config;
+
 mod endpoint;
 mod exposure;
 mod gathering;
@@ -35,21 +42,34 @@ pub mod nic;
 mod pairing;
 mod peer_state;
 mod plan;
+mod port_set;
 mod ports;
 mod progress;
 mod rail;
 mod rail_group;
 mod ranges;
 mod regions;
+mod registration;
+mod report;
 mod rkeys;
 mod schedule;
+mod secondary;
 mod serving;
 mod session;
 mod settings;
 mod survey;
 mod topology;
+mod topology_file;
 mod transfer;
+mod upgrade;
 mod verbs;
+
+// The modelled devices are shared with tests outside the crate, which know it by this name.
+#[cfg(test)]
+extern crate self as kvferry_rdma;
+#[cfg(test)]
+#[path = "../tests/timed/mod.rs"]
+mod timed;
 
 use std::sync::Arc;
 
@@ -57,9 +77,11 @@ pub use endpoint::Endpoint;
 pub use exposure::ExposureGuard;
 use kvferry_dataplane::Stack;
 use kvferry_wire::Result;
+pub use report::GpuPorts;
 pub use session::PeerSession;
 pub use settings::Settings;
 pub use survey::describe;
+pub use topology_file::TopologyFile;
 
 use crate::nic::Nic;
 use crate::ports::Ports;

@@ -1,10 +1,11 @@
 //! What this crate needs of a device. `verbs` is the real one; tests and benchmarks bring models.
 #![allow(unsafe_code)]
 
-use std::io;
 use std::os::fd::BorrowedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
+use std::{fmt, io};
 
 use kvferry_memory::{DmaBuf, RemoteAccess};
 use kvferry_wire::{RailEnd, Range};
@@ -23,6 +24,10 @@ pub trait Nic: Send + Sync {
     fn survey(&self, port: u8) -> Vec<RailEnd>;
     fn register(&self, request: &Registering<'_>) -> io::Result<Keys>;
     fn channel(self: Arc<Self>) -> io::Result<Arc<dyn Channel>>;
+    /// Whether the device has been reset or removed since it was opened. Its keys and queues are then void.
+    fn is_gone(&self) -> bool;
+    /// Opens the device that now has its name. It blocks.
+    fn reopen(&self) -> io::Result<Arc<dyn Nic>>;
 }
 
 #[derive(Clone, Copy)]
@@ -61,6 +66,8 @@ pub struct Path<'a> {
     pub their_first_packet: u32,
     pub traffic_class: u8,
     pub service_level: u8,
+    /// The least time for which a packet is repeated before the queue fails.
+    pub timeout: Duration,
 }
 
 /// One READ or WRITE.
@@ -86,14 +93,31 @@ pub enum Completion {
 
 /// A failure of the rail itself, which another rail need not have.
 pub(crate) fn failed(cause: &'static str) -> Completion {
-    Completion::Failed(Fault { cause, is_memory: false })
+    Completion::Failed(Fault { cause, memory: None, codes: None })
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Fault {
     pub cause: &'static str,
-    /// The oldest chain's memory was refused, so another rail would do no better.
-    pub is_memory: bool,
+    /// The end whose device could not reach the oldest chain's memory, if that was the cause.
+    pub memory: Option<Side>,
+    /// The status and the vendor's error in the work completion, if there was one.
+    pub codes: Option<(u32, u32)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Side {
+    Local,
+    Remote,
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.codes {
+            Some((status, vendor)) => write!(f, "{}, status {status}, vendor error {vendor:#x}", self.cause),
+            None => f.write_str(self.cause),
+        }
+    }
 }
 
 /// A reliable connected queue pair with its completion queue. It has one owner at a time: a helper thread makes and

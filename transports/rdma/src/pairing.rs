@@ -1,6 +1,6 @@
 //! Which ports and GIDs of two endpoints to join, and in what order. It owns no socket and reads no clock.
 //!
-//! A port has at most one rail to a peer. Rails are tried in waves, each port taking its best pair that is left.
+//! A port has at most one primary rail to a peer. Those are tried in waves, each port taking its best pair that is left.
 
 use std::collections::HashMap;
 use std::net::Ipv6Addr;
@@ -59,21 +59,60 @@ pub(crate) struct Candidate {
 }
 
 impl Candidate {
+    /// The pair that a peer has dialled. It cannot tell whether the peer lowered the MTU.
+    pub(crate) fn accepted(ours: RailEnd, theirs: RailEnd) -> Self {
+        let rank = (reason(&ours, &theirs).unwrap_or(Reason::LinkLocal), false);
+        Self { ours, theirs, rank }
+    }
+
+    /// The line rate of the slower port.
+    pub(crate) fn megabits(&self) -> u32 {
+        self.ours.megabits.min(self.theirs.megabits)
+    }
+
     pub(crate) fn ports(&self) -> (u8, u8) {
         (self.ours.port, self.theirs.port)
     }
 }
 
 /// The reason, and whether the MTU was lowered.
-type Rank = (Reason, bool);
+pub(crate) type Rank = (Reason, bool);
 
 /// For each of our ports, the rank that has worked. After a cut, a worse one must not win by being tried just
 /// as the cable comes back.
 pub(crate) type Record = HashMap<u8, Rank>;
 
 /// Whether two rails, each given as our port and the peer's, have a port in common.
-pub(crate) fn share_a_port(a: (u8, u8), b: (u8, u8)) -> bool {
+fn share_a_port(a: (u8, u8), b: (u8, u8)) -> bool {
     a.0 == b.0 || a.1 == b.1
+}
+
+/// The place of a rail in its group.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Slot {
+    /// Our port and the peer's.
+    pub(crate) ports: (u8, u8),
+    /// Tells apart the rails between those ports. Zero is a primary rail.
+    pub(crate) index: u8,
+}
+
+impl Slot {
+    /// For a rail that only tests a pair of GIDs, beside those in use.
+    pub(crate) const TRIAL_INDEX: u8 = u8::MAX;
+
+    pub(crate) fn is_primary(self) -> bool {
+        self.index == 0
+    }
+
+    /// Whether a group cannot have a rail in both.
+    pub(crate) fn conflicts_with(self, other: Self) -> bool {
+        self == other || (self.is_primary() && other.is_primary() && share_a_port(self.ports, other.ports))
+    }
+}
+
+/// Returns every pair of GIDs that may work, with each MTU to try. The best is first.
+pub(crate) fn candidates(ours: &[RailEnd], theirs: &[RailEnd]) -> Vec<Candidate> {
+    Round::new(ours, theirs, &Record::default(), 0).left
 }
 
 /// One pass over the pairs.
@@ -138,7 +177,21 @@ mod tests {
         let gid: Ipv6Addr = gid.parse().or_else(|_| format!("::ffff:{gid}").parse()).unwrap();
         let prefix_bits = if gid.to_ipv4_mapped().is_some() { 120 } else { 64 };
         let (name, lid, mtu, reads, megabits) = (format!("mlx5_{port}"), 0, 4096, 16, 400_000);
-        RailEnd { port, name, kind, gid, gid_index, prefix_bits, lid, mtu, reads, megabits, ruled_out: false }
+        RailEnd {
+            port,
+            name,
+            kind,
+            gid,
+            gid_index,
+            prefix_bits,
+            lid,
+            mtu,
+            reads,
+            megabits,
+            ruled_out: false,
+            numa_node: 0,
+            queue_pairs: 1,
+        }
     }
 
     /// The table of a ConnectX card: link-local and IPv4, each as RoCE v1 and v2.

@@ -4,6 +4,7 @@ use std::ops;
 
 use futures_channel::oneshot;
 
+use crate::nic::Side;
 use crate::plan::Plan;
 
 /// What lets a transfer touch the peer's memory.
@@ -21,6 +22,8 @@ pub(crate) enum Stop {
     /// Some of the local memory is not registered, so nothing was posted.
     Unregistered,
     Invalidated,
+    /// There are rails, but none is near the GPU at this end as well as the memory at the other.
+    OutOfReach(Side),
     Refused,
     Cancelled,
 }

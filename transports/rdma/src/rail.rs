@@ -3,20 +3,24 @@
 
 use std::collections::VecDeque;
 use std::ops;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use async_lock::SemaphoreGuardArc;
 
 use crate::control::Control;
 use crate::nic::{Completion, QUEUE_DEPTH, Queue, Request, failed};
+use crate::pairing::{Candidate, Slot};
 use crate::plan::{CHUNK_SLICES, Plan};
 use crate::ports::SCRATCH_BYTES;
 use crate::schedule::RateEstimate;
 
 /// Chunks leave this many places in the send queue free, for control messages and heartbeats.
 const RESERVED_REQUESTS: usize = 16;
-/// A rail with no completion for this long has failed. The device reports most faults sooner.
-const STALL: Duration = Duration::from_millis(1500);
+/// A rail has failed if it has no completion for this long after its device should have given up.
+const STALL_MARGIN: Duration = Duration::from_millis(1050);
+/// The limit for a proof, however long the devices would repeat it.
+const PROOF_STALL: Duration = Duration::from_millis(1500);
 /// An idle rail is probed this often, so that a dead peer or cable is noticed.
 const HEARTBEAT: Duration = Duration::from_secs(5);
 const PROOF_WAIT: Duration = Duration::from_secs(10);
@@ -52,15 +56,16 @@ pub(crate) struct QpResources {
     /// A READ of a byte of the peer's scratch page into ours.
     pub(crate) probe: Request,
     pub(crate) label: String,
-    pub(crate) megabits: u32,
+    pub(crate) pair: Arc<Candidate>,
+    /// How long its device repeats a packet.
+    pub(crate) timeout: Duration,
     /// It counts against the endpoint's limit on queue pairs until it is destroyed.
     pub(crate) _permit: SemaphoreGuardArc,
 }
 
 pub(crate) struct Rail {
     pub(crate) id: u32,
-    /// Our port and the peer's.
-    pub(crate) ports: (u8, u8),
+    pub(crate) slot: Slot,
     pub(crate) stage: Stage,
     pub(crate) qp: QpResources,
     pub(crate) rate: RateEstimate,
@@ -76,12 +81,12 @@ pub(crate) struct Rail {
 }
 
 impl Rail {
-    pub(crate) fn new(id: u32, ports: (u8, u8), stage: Stage, qp: QpResources, now: Instant) -> Self {
+    pub(crate) fn new(id: u32, slot: Slot, stage: Stage, qp: QpResources, now: Instant) -> Self {
         Self {
             id,
-            ports,
+            slot,
             stage,
-            rate: RateEstimate::new(qp.megabits),
+            rate: RateEstimate::new(qp.pair.megabits()),
             qp,
             queued_bytes: 0,
             moved: now,
@@ -115,7 +120,8 @@ impl Rail {
         self.moved
             + match self.stage {
                 _ if self.is_refused => Duration::ZERO,
-                _ if !self.in_flight.is_empty() => STALL,
+                Stage::Proving => PROOF_STALL,
+                _ if !self.in_flight.is_empty() => self.qp.timeout + STALL_MARGIN,
                 Stage::Open => HEARTBEAT,
                 _ => PROOF_WAIT,
             }
@@ -133,7 +139,7 @@ impl Rail {
         now: Instant,
     ) {
         self.chain.clear();
-        self.chain.extend(plan.requests(slices, self.ports));
+        self.chain.extend(plan.requests(slices, self.slot.ports));
         // A write's completion says only that the peer's device has the bytes. A READ behind it completes only
         // when they have reached memory, even a GPU's or one with relaxed ordering.
         if let Some(&last) = self.chain.last().filter(|_| plan.write) {

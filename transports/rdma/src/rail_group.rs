@@ -17,6 +17,7 @@ use kvferry_wire::Incarnation;
 use parking_lot::RwLock;
 
 use crate::driver::{Driver, Message};
+use crate::exclusions::Exclusions;
 use crate::group_state::{GroupState, Status};
 use crate::rkeys::RkeyCache;
 
@@ -32,6 +33,9 @@ pub(crate) struct RailGroup {
     pub(crate) shard: usize,
     pub(crate) rkeys: RkeyCache,
     pub(crate) bounces: Semaphore,
+    /// The ports that have failed to reach a GPU, at this end and at the peer.
+    pub(crate) our_exclusions: Arc<Exclusions>,
+    pub(crate) their_exclusions: Arc<Exclusions>,
     mailbox: UnboundedSender<Message>,
     status: RwLock<Arc<Status>>,
     published: Event,
@@ -44,12 +48,24 @@ impl RailGroup {
         peer: Incarnation,
         scope: &Scope,
         shard: usize,
+        our_exclusions: Arc<Exclusions>,
         may_end: impl Fn(&Arc<Self>) -> bool + Send + 'static,
     ) -> Arc<Self> {
         let (mailbox, inbox) = unbounded();
-        let (rkeys, status, published) = Default::default();
+        let (rkeys, their_exclusions, status, published) = Default::default();
         let (bounces, process) = (Semaphore::new(BOUNCE_BUFFERS), scope.process());
-        let group = Arc::new(Self { peer, shard, rkeys, bounces, mailbox, status, published, process });
+        let group = Arc::new(Self {
+            peer,
+            shard,
+            rkeys,
+            bounces,
+            our_exclusions,
+            their_exclusions,
+            mailbox,
+            status,
+            published,
+            process,
+        });
         let driven = group.clone();
         scope.spawn(shard, move || Driver::run(driven, inbox, may_end));
         group

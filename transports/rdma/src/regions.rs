@@ -2,28 +2,22 @@
 
 use std::borrow::Borrow;
 use std::collections::BTreeMap;
-use std::io;
-use std::path::Path;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
-use kvferry_memory::{ByteSize, RemoteAccess, export_dma_buf, gpu_at};
+use kvferry_memory::{INTERLEAVE_BYTES, RemoteAccess, gpu_at, interleaved_node};
 use kvferry_shard::warn_throttled;
-use kvferry_wire::limits::MIB;
 use kvferry_wire::{Error, ErrorKind, Grants, Range, RemoteMr, Result};
 use parking_lot::{Mutex, RwLock};
-use rustix::process::{Resource, getrlimit};
 
-use crate::nic::{Keys, Registering};
-use crate::ports::{Port, Ports};
+use crate::nic::Nic;
+use crate::ports::Ports;
 use crate::ranges::{Finder, Walk, containing};
-use crate::topology::{OUT_OF_REACH, Place};
+use crate::registration::{Registered, Registration, register_gpu, register_host, register_with};
+use crate::topology::{OUT_OF_REACH, POOL_STEP, Place};
 
-/// Regions of this size take long enough to register that each device gets a thread.
-const PARALLEL_BYTES: u64 = 256 * MIB;
-
-/// A region, or as much of one as the devices take at once, registered with every port.
+/// A region, or as much of one as the devices take at once, registered with the ports that will use it.
 pub(crate) struct MemoryRegion {
     pub(crate) mr: RemoteMr,
     pub(crate) local_keys: Vec<u32>,
@@ -34,7 +28,17 @@ pub(crate) struct MemoryRegion {
     takes_reads: bool,
     /// Whether a peer may have kept its keys.
     is_granted: AtomicBool,
-    _registered: Vec<Keys>,
+    interleave: Option<Interleave>,
+    registered: Registered,
+}
+
+/// Where the pages of a node's pool are.
+#[derive(Clone)]
+struct Interleave {
+    /// The start of the pool.
+    origin: u64,
+    /// For each NUMA node in turn, the distance of each port.
+    distances: Vec<Vec<u8>>,
 }
 
 impl Borrow<RemoteMr> for MemoryRegion {
@@ -53,35 +57,15 @@ pub(crate) struct Use {
 impl MemoryRegion {
     pub(crate) fn new(ports: &Ports, range: Range, access: RemoteAccess) -> Result<Self> {
         let gpu = gpu_at(range.address);
-        let dma_buf = gpu.as_ref().and_then(|_| export_dma_buf(range).ok());
-        let wanted = Registering { range, access, writable: true, dma_buf: dma_buf.as_ref() };
-        let outcomes = match range.length >= PARALLEL_BYTES && gpu.is_none() {
-            false => ports.all.iter().map(|port| register(port, wanted)).collect::<Vec<_>>(),
-            true => std::thread::scope(|scope| {
-                let threads: Vec<_> =
-                    ports.all.iter().map(|port| scope.spawn(move || register(port, wanted))).collect();
-                threads.into_iter().map(|thread| thread.join().expect("registering does not panic")).collect()
-            }),
-        };
-        // A port that cannot reach a GPU, such as a management card's, must not keep the others from it.
-        let may_differ = gpu.is_some() && outcomes.iter().any(Result::is_ok);
-        let optional = |outcome: Result<_>| if may_differ { Ok(outcome.ok()) } else { outcome.map(Some) };
-        let registered = outcomes.into_iter().map(optional).collect::<Result<Vec<_>>>()?;
-        let keys = |port: &Option<(Keys, _)>| port.as_ref().map_or((0, 0), |(it, _)| (it.local, it.remote));
-        let (local_keys, keys) = registered.iter().map(keys).unzip();
-        let distances = match &gpu {
-            Some(gpu) => {
-                let place = Place::of_gpu(Path::new("/sys"), &gpu.bus_id);
-                let distance = |(port, keys): (&Port, &Option<_>)| {
-                    keys.as_ref().map_or(OUT_OF_REACH, |_| place.gpu_distance(&port.place))
-                };
-                ports.all.iter().zip(&registered).map(distance).collect()
-            }
+        let (registered, distances) = match &gpu {
+            Some(gpu) => register_gpu(ports, range, access, gpu)?,
             None => {
-                let place = Place::of_page(range.address);
-                ports.all.iter().map(|port| place.host_distance(&port.place)).collect()
+                let (registered, place) =
+                    (register_host(ports, range, access)?, Place::of_page(range.address));
+                (registered, ports.all.iter().map(|port| place.host_distance(&port.place)).collect())
             }
         };
+        let (local_keys, keys) = keys_of(&registered);
         Ok(Self {
             mr: RemoteMr {
                 address: range.address,
@@ -94,10 +78,57 @@ impl MemoryRegion {
             local_keys,
             base: range.address,
             access,
-            takes_reads: registered.iter().flatten().all(|(_, writable)| *writable),
+            takes_reads: registered.iter().flatten().all(|port| port.is_writable),
             is_granted: AtomicBool::new(false),
-            _registered: registered.into_iter().flatten().map(|(keys, _)| keys).collect(),
+            interleave: None,
+            registered,
         })
+    }
+
+    /// Notes that it is a part of a pool that starts at `origin`, and is interleaved over the ports' NUMA nodes.
+    pub(crate) fn in_pool(self, ports: &Ports, origin: u64) -> Self {
+        let from = |node: u32| {
+            let is_far = ports.all.iter().map(|port| port.place.numa.is_some_and(|other| other != node));
+            Vec::from_iter(is_far.map(|is_far| POOL_STEP * u8::from(is_far)))
+        };
+        let distances = Vec::from_iter(ports.numa_nodes.iter().map(|node| from(node.number)));
+        Self { interleave: (distances.len() > 1).then_some(Interleave { origin, distances }), ..self }
+    }
+
+    pub(crate) fn is_interleaved(&self) -> bool {
+        self.interleave.is_some()
+    }
+
+    /// Returns how many bytes from this address on are on its NUMA node, if the region is interleaved.
+    pub(crate) fn room_on_node(&self, address: u64) -> u64 {
+        self.interleave
+            .as_ref()
+            .map_or(u64::MAX, |it| INTERLEAVE_BYTES - (address - it.origin) % INTERLEAVE_BYTES)
+    }
+
+    /// Returns each port's distance from the byte at this address.
+    pub(crate) fn distances_at(&self, address: u64) -> &[u8] {
+        match &self.interleave {
+            Some(Interleave { origin, distances }) => {
+                &distances[interleaved_node(address - origin, distances.len())]
+            }
+            None => &self.mr.distances,
+        }
+    }
+
+    /// Returns a copy in which one port has new keys.
+    fn with_keys(&self, port: usize, registration: Registration) -> Self {
+        let mut registered = self.registered.clone();
+        registered[port] = Some(registration);
+        let (local_keys, keys) = keys_of(&registered);
+        Self {
+            mr: RemoteMr { keys, ..self.mr.clone() },
+            local_keys,
+            is_granted: AtomicBool::new(self.is_granted.load(Relaxed)),
+            interleave: self.interleave.clone(),
+            registered,
+            ..*self
+        }
     }
 
     fn suits(&self, purpose: Use) -> bool {
@@ -109,59 +140,24 @@ impl MemoryRegion {
     }
 }
 
-/// Returns the keys, and whether they let this end write. Read-only memory is registered without that.
-fn register(port: &Port, mut wanted: Registering<'_>) -> Result<(Keys, bool)> {
-    loop {
-        let cause = match port.nic.register(&wanted) {
-            Ok(keys) => return Ok((keys, wanted.writable)),
-            Err(cause) => cause,
-        };
-        // The module nvidia-peermem takes GPU memory by its address.
-        if wanted.dma_buf.take().is_some() {
-            continue;
-        }
-        let is_unmapped = cause.raw_os_error() == Some(libc::EFAULT);
-        if is_unmapped && wanted.access != RemoteAccess::ReadWrite && std::mem::take(&mut wanted.writable) {
-            continue;
-        }
-        return Err(refusal(port, wanted.range, &cause));
-    }
+/// Returns each port's local and remote key.
+fn keys_of(registered: &Registered) -> (Vec<u32>, Vec<u32>) {
+    registered.iter().map(|port| port.as_ref().map_or((0, 0), |it| (it.keys.local, it.keys.remote))).unzip()
 }
 
-fn refusal(port: &Port, Range { address, length }: Range, cause: &io::Error) -> Error {
-    let failure =
-        format!("{} cannot register {} at {address:#x}: {cause}", port.nic.name(), ByteSize(length));
-    match cause.raw_os_error() {
-        Some(libc::EFAULT) => {
-            Error::invalid(format!("{failure}; it is not mapped, or is read-only or a file's"))
-        }
-        _ => Error::new(
-            ErrorKind::System,
-            format!("{failure}; {}, or set KVFERRY_TRANSPORT=tcp", lock_limit()),
-        ),
-    }
-}
-
-pub(crate) fn lock_limit() -> String {
-    match getrlimit(Resource::Memlock).current {
-        Some(bytes) => {
-            format!(
-                "the limit on locked memory is {}, and each port counts; raise `ulimit -l`",
-                ByteSize(bytes)
-            )
-        }
-        None => "locked memory has no limit, so the device's own limits or the host's memory have run out"
-            .to_owned(),
-    }
-}
+/// The bus IDs of the GPUs whose memory this process has registered. A GPU's number is its place here, from 1.
+static GPUS: Mutex<Vec<String>> = Mutex::new(Vec::new());
 
 fn gpu_number(bus_id: String) -> u8 {
-    static KNOWN: Mutex<Vec<String>> = Mutex::new(Vec::new());
-    let mut known = KNOWN.lock();
+    let mut known = GPUS.lock();
     if !known.contains(&bus_id) {
         known.push(bus_id.clone());
     }
     known.iter().position(|other| *other == bus_id).map_or(0, |index| index as u8 + 1)
+}
+
+pub(crate) fn gpu_bus_id(number: u8) -> Option<String> {
+    GPUS.lock().get(usize::from(number.checked_sub(1)?)).cloned()
 }
 
 #[derive(Default)]
@@ -175,6 +171,29 @@ struct Table {
 /// The tables of all endpoints on some ports. vLLM registers its cache with the engine, and then uses it with the store.
 #[derive(Default)]
 pub(crate) struct SharedTables(RwLock<Vec<Weak<RwLock<Table>>>>);
+
+impl SharedTables {
+    /// Registers all that a port should have with its device, which has been opened again. A peer learns of the new
+    /// generation from its next rail, and so before it can use that port.
+    pub(crate) fn register_again(&self, ports: &Ports, port: usize, nic: &dyn Nic) -> Result<()> {
+        let tables = Vec::from_iter(self.0.read().iter().filter_map(Weak::upgrade));
+        for table in tables {
+            let mut regions = Vec::from_iter(table.read().regions.values().cloned());
+            regions.retain(|region| region.mr.distances[port] != OUT_OF_REACH);
+            let renewed = regions.iter().map(|region| register_with(ports, nic, &region.mr, region.access));
+            let renewed = renewed.collect::<Result<Vec<_>>>()?;
+            let mut table = table.write();
+            for (region, registration) in regions.iter().zip(renewed) {
+                // It may have been unregistered meanwhile.
+                if let Some(entry) = table.regions.get_mut(&region.mr.address) {
+                    *entry = Arc::new(region.with_keys(port, registration));
+                }
+            }
+            table.generation += 1;
+        }
+        Ok(())
+    }
+}
 
 /// The memory that one endpoint has registered.
 pub(crate) struct RegionTable {
@@ -190,21 +209,25 @@ impl RegionTable {
         Self { ports: ports.clone(), table }
     }
 
-    pub(crate) fn add(&self, ranges: &[(Range, RemoteAccess)]) -> Result<()> {
-        let mut regions = Vec::new();
+    /// `pool_origin` is the start of the interleaved pool that the ranges are in, if any.
+    pub(crate) fn add(&self, ranges: &[(Range, RemoteAccess)], pool_origin: Option<u64>) -> Result<()> {
+        let (mut regions, _registering) = (Vec::new(), self.ports.registering.read());
         for &(range, access) in ranges {
             let mut walk = Walk::new([range].into_iter());
             let parts = std::iter::from_fn(|| walk.step(self.ports.largest_region));
             let register = |part| {
-                Ok(MemoryRegion { base: range.address, ..MemoryRegion::new(&self.ports, part, access)? })
+                let region =
+                    MemoryRegion { base: range.address, ..MemoryRegion::new(&self.ports, part, access)? };
+                Ok(match pool_origin {
+                    Some(origin) => region.in_pool(&self.ports, origin),
+                    None => region,
+                })
             };
             match parts.map(register).collect::<Result<Vec<_>>>() {
                 Ok(parts) => regions.extend(parts),
                 Err(error) if gpu_at(range.address).is_some() => {
-                    let cause = error.to_string();
-                    let cause = cause.split("; ").next().unwrap_or_default();
                     let remedy = "GPUDirect needs NVIDIA's open kernel modules or nvidia-peermem";
-                    warn_throttled!("GPU memory is staged through the host, as {cause}. {remedy}");
+                    warn_throttled!("GPU memory is staged through the host, as {error}. {remedy}");
                 }
                 Err(error) => return Err(error),
             }

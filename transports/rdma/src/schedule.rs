@@ -5,10 +5,13 @@ use std::time::Duration;
 
 use kvferry_wire::limits::{KIB, MIB};
 
-use crate::topology::{GPU_STEP, OUT_OF_REACH};
+use crate::topology::{OUT_OF_REACH, POOL_STEP};
 
 /// Smaller completions are not measured, because their time is mostly the round trip.
 const LEAST_SAMPLE_BYTES: u64 = 256 * KIB;
+/// A sample counts as at most this many times the estimate. A longer one is often a shard that lost its core, and would
+/// leave a sound rail without work.
+const MOST_SAMPLE_FACTOR: f64 = 4.0;
 /// How much work is posted to a rail at once, as time. It bounds the wait of a small call and a switch's queue.
 const WINDOW_SECONDS: f64 = 0.002;
 /// The largest window lasts 80 µs at 800 Gb/s, by which time the shard has polled again.
@@ -31,7 +34,8 @@ impl RateEstimate {
 
     pub(crate) fn observe(&mut self, bytes: u64, took: Duration) {
         if bytes >= LEAST_SAMPLE_BYTES {
-            self.seconds += ((took.as_secs_f64() / bytes as f64).max(self.nominal) - self.seconds) / 4.0;
+            let sample = (took.as_secs_f64() / bytes as f64).min(MOST_SAMPLE_FACTOR * self.seconds);
+            self.seconds += (sample.max(self.nominal) - self.seconds) / 4.0;
         }
     }
 
@@ -53,12 +57,12 @@ pub(crate) struct RailLoad {
 }
 
 /// Returns the rail that would finish these bytes first. A GPU's memory keeps to its nearest rails, because traffic
-/// across PCIe roots is slow and takes links that the other GPUs need.
+/// across PCIe roots is slow and takes links that the other GPUs need. So does a node's pool.
 pub(crate) fn choose(loads: impl Iterator<Item = RailLoad>, bytes: u64) -> Option<usize> {
     let cost = |load: RailLoad| {
-        let slowdown = 1.0 + NUMA_PENALTY * f64::from(load.distance % GPU_STEP);
+        let slowdown = 1.0 + NUMA_PENALTY * f64::from(load.distance % POOL_STEP);
         let seconds = (load.queued_bytes + bytes) as f64 * load.rate.seconds * slowdown;
-        (load.distance / GPU_STEP, seconds, load.rail)
+        (load.distance / POOL_STEP, seconds, load.rail)
     };
     let loads = loads.filter(|load| load.distance != OUT_OF_REACH);
     loads.map(cost).min_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1))).map(|best| best.2)
@@ -67,6 +71,7 @@ pub(crate) fn choose(loads: impl Iterator<Item = RailLoad>, bytes: u64) -> Optio
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::topology::GPU_STEP;
 
     /// How many of 60 chunks each rail gets, given its distance and rate.
     fn shares(rails: &[(u8, RateEstimate)]) -> Vec<u64> {
@@ -96,6 +101,13 @@ mod tests {
         assert_eq!(shares(&[(0, fast), (0, slow)]), [50, 10]);
         slow.forget();
         assert_eq!(shares(&[(0, fast), (0, slow)]), [30, 30]);
+    }
+
+    #[test]
+    fn one_late_poll_does_not_starve_a_rail() {
+        let (prompt, mut late) = (RateEstimate::new(400_000), RateEstimate::new(400_000));
+        late.observe(MIB, Duration::from_millis(50));
+        assert_eq!(shares(&[(0, prompt), (0, late)]), [38, 22]);
     }
 
     #[test]

@@ -81,6 +81,9 @@ impl Endpoint {
         let total: u64 = bytes.iter().map(|bytes| bytes.end - bytes.start).sum();
         let find_mr = |address| containing(&mrs, address).cloned();
         let grant = AccessGrant::Descriptor(remote.rails.clone());
-        group.transfer(&self.ports, grant, local, ranges, find_region, find_mr).await.bytes == total
+        // Only the rails in the descriptor may be used, so it is the peer that makes more.
+        let outcome =
+            group.transfer(&self.ports, grant, (local, find_region), (ranges, find_mr), async |_| {});
+        outcome.await.bytes == total
     }
 }

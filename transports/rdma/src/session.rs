@@ -7,16 +7,20 @@ use std::sync::{Arc, OnceLock};
 use futures_util::{StreamExt, stream};
 use kvferry_dataplane::{Payload, Pieces, RemoteRegions};
 use kvferry_rpc::{Call, Peer, RequestOptions};
+use kvferry_shard::now;
 use kvferry_wire::{
     Body, Descriptor, Disconnect, Done, Error, ErrorKind, Grants, Incarnation, Reply, Resolve, Result,
 };
 
 use crate::bounce::BOUNCE_BYTES;
 use crate::endpoint::Endpoint;
+use crate::nic::Side;
+use crate::plan::Plan;
 use crate::progress::{AccessGrant, Outcome, Stop};
 use crate::rail_group::RailGroup;
 use crate::ranges::Finder;
 use crate::regions::{MemoryRegion, Use};
+use crate::secondary::Secondaries;
 
 /// A call goes on over TCP once the peer has invalidated its keys this many times.
 const MOST_INVALIDATIONS: usize = 8;
@@ -24,18 +28,25 @@ const MOST_INVALIDATIONS: usize = 8;
 const BOUNCES_AT_ONCE: usize = 3;
 
 /// One process at an address, and the rails to it. A peer that restarts gets a new session.
+#[derive(Clone)]
 pub struct PeerSession {
     pub(crate) endpoint: Arc<Endpoint>,
     pub(crate) peer: Arc<Peer>,
     /// The incarnation that the peer's connections announce.
     pub(crate) process: Incarnation,
     pub(crate) group: Arc<RailGroup>,
+    pub(crate) secondaries: Arc<Secondaries>,
 }
 
 impl PeerSession {
-    /// Describes the two ends of each open rail.
+    /// Describes the two ends of each primary rail.
     pub fn rail_labels(&self) -> Vec<String> {
-        self.group.status().open_rails().map(|rail| rail.label.clone()).collect()
+        self.group.status().primary_rails().map(|rail| rail.label.clone()).collect()
+    }
+
+    /// Returns the sum of the primary rails' line rates.
+    pub fn megabits(&self) -> u32 {
+        self.group.status().primary_rails().map(|rail| rail.pair.megabits()).fold(0, u32::saturating_add)
     }
 
     /// Sends a request over TCP. It fails if another process has the address now.
@@ -60,29 +71,29 @@ impl PeerSession {
     }
 
     /// Moves a stripe of the payload to or from the peer's registered memory. Returns how many bytes from its
-    /// start are done, and leaves the rest to TCP.
+    /// start are done, and why the rest are not.
     pub(crate) async fn transfer(
         &self,
         call: &Call,
         payload: &Payload,
         target: &RemoteRegions,
         stripe: ops::Range<u64>,
-    ) -> Result<u64> {
+    ) -> Result<(u64, Option<Stop>)> {
         // The addresses are those of the process that the call reached first. If the peer has restarted since,
         // TCP reports that.
         if target.incarnation.get().is_some_and(|process| *process != self.process) {
-            return Ok(0);
+            return Ok((0, None));
         }
-        let mut done = 0;
+        let (mut done, mut stop) = (0, None);
         for _ in 0..MOST_INVALIDATIONS {
             let generation = self.group.status().their_generation;
-            let attempt = Attempt { session: self, payload, remote: &target.descriptor, generation };
+            let attempt = Attempt { session: self, call, payload, remote: &target.descriptor, generation };
             let outcome = call.bound(attempt.transfer(stripe.start + done..stripe.end)).await;
             let outcome = outcome.map_err(|ended| self.explain(&ended))??;
             if outcome.reached && *target.incarnation.get_or_init(|| self.process) != self.process {
-                return Ok(0);
+                return Ok((0, None));
             }
-            done += outcome.bytes;
+            (done, stop) = (done + outcome.bytes, outcome.stop);
             if outcome.stop == Some(Stop::Refused) {
                 self.group.rkeys.clear();
             }
@@ -93,7 +104,7 @@ impl PeerSession {
                 break;
             }
         }
-        Ok(done)
+        Ok((done, stop))
     }
 
     fn explain(&self, ended: &Error) -> Error {
@@ -126,21 +137,23 @@ impl PeerSession {
 /// One try at a stripe, with the peer's keys of one generation.
 struct Attempt<'a> {
     session: &'a PeerSession,
+    call: &'a Call,
     payload: &'a Payload,
     remote: &'a Descriptor,
     generation: u64,
 }
 
 impl Attempt<'_> {
-    /// Transfers in place if all of the local memory is registered, and otherwise through bounce buffers.
+    /// Transfers in place if all of the local memory is registered and within reach, and otherwise through bounce buffers.
     async fn transfer(&self, bytes: ops::Range<u64>) -> Result<Outcome> {
         let purpose = Use { is_written: !self.payload.is_sent(), by_peer: false };
         let find_region = |address| self.session.endpoint.regions.find(address, purpose);
         let outcome = self.run(&self.payload.pieces(bytes.clone()), bytes.clone(), find_region).await;
-        if outcome.stop != Some(Stop::Unregistered) {
+        if !matches!(outcome.stop, Some(Stop::Unregistered | Stop::OutOfReach(Side::Local))) {
             return Ok(outcome);
         }
-        let all = Cell::new(Outcome::default());
+        let (bytes, all) =
+            (bytes.start + outcome.bytes..bytes.end, Cell::new(Outcome { stop: None, ..outcome }));
         // After a stop, the portions under way are left to end, because dropping them would close the rails.
         let starts = bytes.clone().step_by(BOUNCE_BYTES as usize).take_while(|_| all.get().stop.is_none());
         let portions = starts.map(|start| self.bounce(start..bytes.end.min(start + BOUNCE_BYTES)));
@@ -177,6 +190,13 @@ impl Attempt<'_> {
         let PeerSession { endpoint, group, .. } = self.session;
         let find_mr = |address| group.rkeys.find(address, self.generation, self.payload.is_sent());
         let grant = AccessGrant::Keys(self.generation);
-        group.transfer(&endpoint.ports, grant, local, self.remote.ranges(bytes), find_region, find_mr).await
+        let length = bytes.end - bytes.start;
+        let provide_rails = async |plan: &Plan| {
+            let here = |gpu| group.our_exclusions.ports(gpu, now());
+            let demands = plan.demands(here, |gpu| group.their_exclusions.ports(gpu, now()));
+            self.session.provide_rails(self.call, &demands, length).await;
+        };
+        let remote = (self.remote.ranges(bytes), find_mr);
+        group.transfer(&endpoint.ports, grant, (local, find_region), remote, provide_rails).await
     }
 }

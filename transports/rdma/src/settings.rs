@@ -1,8 +1,15 @@
 //! The settings that override what the transport would choose. All of them are optional.
 
 use std::ops::RangeInclusive;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
+use kvferry_shard::parse_variable;
 use kvferry_wire::{Error, Result};
+
+use crate::TopologyFile;
+
+const USUAL_TIMEOUT: Duration = Duration::from_millis(450);
 
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
@@ -13,11 +20,21 @@ pub struct Settings {
     pub port: Option<u8>,
     pub gid_index: Option<u8>,
     pub mtu: Option<u16>,
-    pub traffic_class: u8,
+    /// `None` takes each port's own.
+    pub traffic_class: Option<u8>,
     pub service_level: u8,
     /// An index into the port's table of partition keys.
     pub partition: u16,
     pub largest_region: Option<u64>,
+    /// The queue pairs between two ports under load.
+    pub queue_pairs: Option<u8>,
+    /// How long a device repeats a packet before its rail fails.
+    pub timeout: Option<Duration>,
+    pub topology: Option<TopologyFile>,
+    /// Whether GPU memory is registered by its address first, and only then by DMA-BUF.
+    pub peermem_first: bool,
+    /// Where sysfs is, for modelled hosts.
+    pub sysfs: Option<PathBuf>,
 }
 
 impl Settings {
@@ -31,12 +48,24 @@ impl Settings {
             port: number("MC_IB_PORT", 1..=255)?.map(|port| port as u8),
             gid_index: number("MC_GID_INDEX", 0..=255)?.map(|index| index as u8),
             mtu: mtu.map(|mtu| mtu as u16),
-            traffic_class: number("MC_IB_TC", 0..=255)?.unwrap_or(0) as u8,
+            traffic_class: number("MC_IB_TC", 0..=255)?.map(|class| class as u8),
             service_level: number("MC_IB_SL", 0..=15)?.unwrap_or(0) as u8,
             partition: number("MC_PKEY_INDEX", 0..=65535)?.unwrap_or(0) as u16,
             largest_region: number("MC_MAX_MR_SIZE", 4096..=u64::MAX)?,
+            queue_pairs: number("MC_NUM_QP_PER_EP", 1..=16)?.map(|count| count as u8),
+            timeout: number("KVFERRY_RDMA_TIMEOUT_MS", 100..=60_000)?.map(Duration::from_millis),
+            topology: parse_variable("MC_CUSTOM_TOPO_JSON", |path| TopologyFile::read(Path::new(path)))?,
+            peermem_first: parse_variable("WITH_NVIDIA_PEERMEM", switch)?.unwrap_or(false),
             ..Self::default()
         })
+    }
+
+    pub(crate) fn timeout(&self) -> Duration {
+        self.timeout.unwrap_or(USUAL_TIMEOUT)
+    }
+
+    pub fn sysfs(&self) -> &Path {
+        self.sysfs.as_deref().unwrap_or(Path::new("/sys"))
     }
 }
 
@@ -50,4 +79,12 @@ fn number(name: &str, allowed: RangeInclusive<u64>) -> Result<Option<u64>> {
     let (least, most) = (allowed.start(), allowed.end());
     let bad = || Error::invalid(format!("{name}={text:?}: use a number from {least} to {most}, or unset it"));
     text.trim().parse().ok().filter(|number| allowed.contains(number)).map(Some).ok_or_else(bad)
+}
+
+fn switch(text: &str) -> Result<bool> {
+    match text.to_ascii_lowercase().as_str() {
+        "1" | "true" | "yes" | "on" => Ok(true),
+        "0" | "false" | "no" | "off" => Ok(false),
+        _ => Err(Error::invalid(format!("{text:?}: use 1 or 0, or unset it"))),
+    }
 }

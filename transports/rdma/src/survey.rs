@@ -34,7 +34,7 @@ pub(crate) fn ends(folder: &Path, facts: &PortFacts, subnets: &[(Ipv6Addr, u8)])
     let gigabits = read("rate").and_then(|rate| rate.split(' ').next()?.parse::<f64>().ok());
     let end = |gid_index: u8| {
         let gid: Ipv6Addr = read(&format!("gids/{gid_index}"))?.trim().parse().ok()?;
-        // A hole is all zeros, or only a subnet prefix. In a container, so are other namespaces' entries.
+        // A hole is all zeros, or only a subnet prefix.
         if gid.to_bits() as u64 == 0 {
             return None;
         }
@@ -56,9 +56,17 @@ pub(crate) fn ends(folder: &Path, facts: &PortFacts, subnets: &[(Ipv6Addr, u8)])
             reads: facts.reads,
             megabits: (1000.0 * gigabits.unwrap_or(0.0)) as u32,
             ruled_out: false,
+            numa_node: 0,
+            queue_pairs: 1,
         })
     };
-    (0..=u8::MAX).filter_map(end).collect()
+    let mut ends: Vec<_> = (0..=u8::MAX).filter_map(end).collect();
+    // A stock kernel lists the GIDs of every network namespace. One without an address on the port borrows theirs.
+    let is_own = |end: &RailEnd| subnets.iter().any(|subnet| subnet.0 == end.gid);
+    if facts.is_ethernet && ends.iter().any(|end| is_own(end) && !end.gid.is_unicast_link_local()) {
+        ends.retain(|end| is_own(end) || end.gid.is_unicast_link_local());
+    }
+    ends
 }
 
 /// An end as logs and errors name it.
@@ -104,6 +112,14 @@ mod tests {
             .map(|end| (end.gid_index, end.kind, end.prefix_bits, end.megabits))
             .collect();
         assert_eq!(found, [(4, GidKind::RoceV1, 64, 400_000), (7, GidKind::RoceV2, 112, 400_000)]);
+    }
+
+    #[test]
+    fn another_namespaces_gid_is_used_only_by_one_that_has_none() {
+        let foreign = (3, "0000:0000:0000:0000:0000:ffff:0a01:0909", Some("RoCE v2"));
+        let own = (7, "0000:0000:0000:0000:0000:ffff:0a01:0203", Some("RoCE v2"));
+        let indices = |gids| Vec::from_iter(port_with(gids, true).iter().map(|end| end.gid_index));
+        assert_eq!([indices(&[foreign, own]), indices(&[foreign])], [[7], [3]]);
     }
 
     #[test]

@@ -3,9 +3,12 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-/// A distance counts steps between a GPU and a device in units of this, and those of host memory in ones.
-/// So the sum for a rail's two ends ranks by the GPUs first.
+/// A distance counts steps between a GPU and a device in units of this, so the sum for a rail's two ends ranks by the
+/// GPUs first.
 pub(crate) const GPU_STEP: u8 = 8;
+/// The distance to a part of an interleaved pool on another NUMA node. Each port has its own part to serve, so a far one
+/// is used only if there is no other. Other host memory on another node is at 1, which only counts against a port.
+pub(crate) const POOL_STEP: u8 = 4;
 /// The port has no key to the memory.
 pub(crate) const OUT_OF_REACH: u8 = u8::MAX;
 
@@ -13,7 +16,7 @@ pub(crate) const OUT_OF_REACH: u8 = u8::MAX;
 pub(crate) struct Place {
     /// Its folder, whose path names each bridge above it.
     pci: Option<PathBuf>,
-    numa: Option<u32>,
+    pub(crate) numa: Option<u32>,
 }
 
 impl Place {
@@ -57,6 +60,12 @@ impl Place {
         };
         GPU_STEP * steps.unwrap_or(2 + self.host_distance(nic))
     }
+}
+
+/// The greatest distance at which a port is used for a GPU: that of the nearest, or within one tree of PCIe switches.
+/// Beyond that, GPUDirect crosses the CPU, which is slower than staging or does not work.
+pub(crate) fn gpu_reach(distances: &[u8]) -> u8 {
+    distances.iter().copied().min().unwrap_or(0).clamp(GPU_STEP, OUT_OF_REACH - 1)
 }
 
 #[cfg(test)]

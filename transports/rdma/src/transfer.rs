@@ -15,26 +15,27 @@ use crate::rail_group::RailGroup;
 use crate::regions::MemoryRegion;
 
 impl RailGroup {
-    /// Moves bytes between the local pieces and the remote ranges. Dropping the future stops all DMA to and from the
-    /// local memory before the drop returns.
+    /// Moves bytes between the local pieces and the remote ranges, once `prepare` has seen the plan. Dropping the future
+    /// stops all DMA to and from the local memory before the drop returns.
     pub(crate) async fn transfer(
         &self,
         ports: &Ports,
         grant: AccessGrant,
-        local: &Pieces<'_>,
-        remote: impl Iterator<Item = Range>,
-        find_region: impl FnMut(u64) -> Option<Arc<MemoryRegion>>,
-        find_mr: impl FnMut(u64) -> Option<Arc<RemoteMr>>,
+        (local, find_region): (&Pieces<'_>, impl FnMut(u64) -> Option<Arc<MemoryRegion>>),
+        (remote, find_mr): (impl Iterator<Item = Range>, impl FnMut(u64) -> Option<Arc<RemoteMr>>),
+        prepare: impl AsyncFnOnce(&Plan),
     ) -> Outcome {
         // A group that has published a rail has a running driver, so the drop cannot wait for one to start.
         if self.status().rails.is_empty() {
             return Outcome::stopped(Stop::NoRail);
         }
-        let (reply, ended) = oneshot::channel();
-        let progress = match Plan::new(ports, local, remote, find_region, find_mr) {
-            Ok(plan) => TransferProgress::new(plan, grant, reply),
+        let plan = match Plan::new(ports, local, remote, find_region, find_mr) {
+            Ok(plan) => plan,
             Err(why) => return Outcome::stopped(why),
         };
+        prepare(&plan).await;
+        let (reply, ended) = oneshot::channel();
+        let progress = TransferProgress::new(plan, grant, reply);
         let mut running = scopeguard::guard(ended, |mut ended| {
             if let Ok(None) = ended.try_recv() {
                 ended.close();

@@ -11,6 +11,7 @@
 //! receiver reads the sender's memory, as a node does for a put. Trials have a few MiB of their own, and touch
 //! no value.
 
+mod gpus;
 mod pattern;
 mod receiver;
 mod sender;
@@ -21,8 +22,10 @@ use std::sync::Arc;
 use kvferry_dataplane::{Backend, Dataplane, Outcome, Plan, Serving, Stack, Target, Transfer, Work, done};
 use kvferry_rdma::Endpoint;
 use kvferry_rpc::{Connection, Network, Scope, Server, Service};
-use kvferry_wire::{Message, Rails, Result, Role};
+use kvferry_shard::unblock;
+use kvferry_wire::{Error, Message, Rails, Result, Role};
 
+pub use crate::gpus::TrialGpus;
 use crate::receiver::Receiver;
 use crate::sender::Sender;
 
@@ -32,11 +35,24 @@ pub struct Trials {
     receiver: Receiver,
     /// Whether it serves only an endpoint that has a pool. So a node serves trials, and an engine does not.
     needs_pool: bool,
+    gpus: Option<Arc<dyn TrialGpus>>,
 }
 
 impl Trials {
     pub fn new(network: &Network, scope: &Scope) -> Self {
-        Self { sender: Sender::new(network), receiver: Receiver::new(scope), needs_pool: true }
+        Self { sender: Sender::new(network), receiver: Receiver::new(scope), needs_pool: true, gpus: None }
+    }
+
+    async fn rails(&self, with_gpus: bool, rdma: Option<Arc<Endpoint>>) -> Result<Rails> {
+        let ports = match (with_gpus, rdma) {
+            (false, rdma) => rdma.map(|rdma| rdma.port_names()).unwrap_or_default(),
+            (true, None) => return Err(Error::invalid("it has no RDMA, so it has no GPUDirect")),
+            (true, Some(rdma)) => {
+                let gpus = self.gpus.clone().ok_or_else(gpus::absent)?;
+                unblock(move || gpus::rails(&*gpus, &rdma)).await??
+            }
+        };
+        Ok(Rails { id: self.receiver.id, ports })
     }
 }
 
@@ -58,12 +74,11 @@ impl Backend for Trials {
         let rdma = || target.dataplane.backend::<Endpoint>();
         Some(match request {
             _ if self.needs_pool && target.pool().is_err() => return None,
-            Message::ListRails(_) => {
-                let ports = rdma().map(|rdma| rdma.port_names()).unwrap_or_default();
-                Box::pin(connection.answer(done(Rails { id: self.receiver.id, ports })))
-            }
+            Message::ListRails(list) => Box::pin(connection.answer(self.rails(list.with_gpus, rdma()))),
             Message::Sample(sample) => Box::pin(self.receiver.serve(sample.clone(), rdma(), connection)),
-            Message::Trial(trial) => Box::pin(connection.answer(self.sender.run(trial.clone(), rdma()))),
+            Message::Trial(trial) => {
+                Box::pin(connection.answer(self.sender.run(trial.clone(), rdma(), self.gpus.clone())))
+            }
             _ => return None,
         })
     }
@@ -87,9 +102,9 @@ impl Service for TrialService {
 }
 
 impl TrialServer {
-    pub fn start(stack: &Stack, bind: SocketAddr) -> Result<Self> {
+    pub fn start(stack: &Stack, bind: SocketAddr, gpus: Option<Arc<dyn TrialGpus>>) -> Result<Self> {
         let scope = Scope::new("trial server", stack.shards.clone());
-        let trials = Arc::new(Trials { needs_pool: false, ..Trials::new(stack, &scope) });
+        let trials = Arc::new(Trials { needs_pool: false, gpus, ..Trials::new(stack, &scope) });
         let stack = &stack.clone().with(move |_| trials.clone());
         let service = Arc::new(TrialService(Dataplane::new(stack, &scope, ["node"; 2])));
         Ok(Self { server: Server::start(stack, bind, service.clone())?, scope, service })

@@ -15,6 +15,7 @@ use kvferry_wire::{
     Done, Error, ErrorKind, NodeId, NodeInfo, Outcome, Range, Result, Role, Sample, Trial, Tried,
 };
 
+use crate::gpus::{self, TrialGpus};
 use crate::pattern::{self, PERIOD};
 
 /// The first sample is several packets of any MTU, and soon over on the slowest link. Samples grow while they are quick.
@@ -36,7 +37,12 @@ impl Sender {
     }
 
     /// Returns an outcome for each peer. The trial stops if the future is dropped.
-    pub(crate) async fn run(&self, trial: Trial, rdma: Option<Arc<Endpoint>>) -> Result<Tried> {
+    pub(crate) async fn run(
+        &self,
+        trial: Trial,
+        rdma: Option<Arc<Endpoint>>,
+        gpus: Option<Arc<dyn TrialGpus>>,
+    ) -> Result<Tried> {
         let addresses = trial.peers.iter().map(|peer| Address::parse_peer(&peer.address, 0));
         let addresses: Vec<_> = addresses.collect::<Result<_>>()?;
         let asker = Arc::new(());
@@ -48,7 +54,8 @@ impl Sender {
         // Opening a port, registering memory and closing a scope all block.
         unblock(move || {
             let (_turn, peers) = (turn, addresses.len());
-            run(&network, rdma, trial, addresses, &wanted).unwrap_or_else(|error| vec![failed(&error); peers])
+            run(&network, rdma, gpus.as_deref(), trial, addresses, &wanted)
+                .unwrap_or_else(|error| vec![failed(&error); peers])
         })
         .await
         .map(|outcomes| Tried { outcomes })
@@ -63,22 +70,28 @@ fn failed(error: &Error) -> Outcome {
 fn run(
     network: &Network,
     rdma: Option<Arc<Endpoint>>,
+    gpus: Option<&dyn TrialGpus>,
     trial: Trial,
     addresses: Vec<Address>,
     wanted: &Weak<()>,
 ) -> Result<Vec<Outcome>> {
     let scope = Scope::new("trial", network.shards.clone());
+    let (port, gpu) = gpus::split(&trial.port);
     let rdma = match rdma {
         _ if trial.port.is_empty() => None,
-        Some(rdma) => Some(rdma.isolate(&trial.port, &scope)?),
+        Some(rdma) => Some(rdma.isolate(port, &scope)?),
         None => return Err(Error::invalid("it has no RDMA")),
     };
     let [duration, idle_timeout] = [trial.duration_ms, trial.patience_ms].map(Duration::from_millis);
     let mut memory =
         Mapping::new(PERIOD as u64 + if duration.is_zero() { FIRST_SAMPLE_BYTES } else { SAMPLE_BYTES })?;
     pattern::fill(memory.as_mut_slice());
-    let whole = Range { address: memory.address(), length: memory.length() };
-    let source = Arc::new(Buffers::of(&Arc::new(memory), [Range { address: 0, ..whole }].into_iter())?);
+    let all = Range { address: 0, length: memory.length() };
+    let source = Arc::new(match gpu {
+        Some(gpu) => gpus.ok_or_else(gpus::absent)?.upload(gpu, memory.as_mut_slice())?,
+        None => Buffers::of(&Arc::new(memory), [all].into_iter())?,
+    });
+    let whole = source.descriptor().spans().next().expect("it has one piece");
 
     let peers = Peers::new(network, Role::Node, &scope);
     let (device, pattern) = (rdma.clone(), source.clone());
@@ -115,7 +128,10 @@ impl Link {
         let mut lanes = Plan::on_every_shard(self.peer.network()).width(SAMPLE_BYTES) as u64;
         if let Some(rdma) = rdma {
             let session = self.connect(rdma).await?;
-            outcome.path = session.rail_labels().concat();
+            (outcome.path, outcome.megabits) = (session.rail_labels().concat(), session.megabits());
+            if !duration.is_zero() {
+                session.fill_ports(&self.call).await;
+            }
             (self.session, lanes) = (Some(session), SAMPLE_LANES);
         }
         let (link, is_tcp) = (Arc::new(self), rdma.is_none());
@@ -190,6 +206,11 @@ impl Link {
             };
             let lost = || Error::new(ErrorKind::Unreachable, "the rail failed under load");
             let (remote, mut guard) = session.expose(&pieces).await?.ok_or_else(lost)?;
+            if guard.is_staged() {
+                guard.release(&[]);
+                let why = "GPUDirect does not work for this GPU and port; see the sender's log, and run `kvferry doctor` there";
+                return Err(Error::new(ErrorKind::Unreachable, why));
+            }
             let done: Done = connection.ask(&Sample { offer: Some(remote), ..sample.clone() }, &[]).await?;
             guard.release(&[]);
             Ok(done)

@@ -11,7 +11,7 @@ use std::time::Duration;
 use kvferry_wire as wire;
 use kvferry_wire::limits::MIB;
 
-use super::{CHUNK_BYTES, Pool, SKEW_BYTES, State};
+use super::{CHUNK_BYTES, Pool, SKEW_BYTES, State, prefault};
 use crate::Mapping;
 
 /// The most that is prepared for devices in one go.
@@ -47,13 +47,21 @@ pub(super) fn run(
     while wakeups.recv_timeout(timeout) != Err(RecvTimeoutError::Disconnected) {
         while let Some((pool, mapping)) = pool.upgrade().zip(mapping.upgrade()) {
             let (start, due) = (pool.committed_bytes.load(SeqCst), pool.state.lock().commit_target);
-            let end = due.clamp(start, (start + 1).next_multiple_of(CHUNK_BYTES));
+            let nodes = pool.prefault_nodes.get();
+            let end = match nodes {
+                Some(_) => pool.next_prefault_end(),
+                None => due.clamp(start, (start + 1).next_multiple_of(CHUNK_BYTES)),
+            };
             if end > start {
-                mapping.commit(start..end);
+                match nodes {
+                    Some(nodes) => prefault::commit(&mapping, start..end, nodes),
+                    None => mapping.commit(start..end),
+                }
                 pool.committed_bytes.store(end, SeqCst);
                 pool.advanced.notify(usize::MAX);
             }
-            let (prepared, is_done) = (pool.prepared_bytes.load(SeqCst), end >= due);
+            let is_done = if nodes.is_some() { end == start } else { end >= due };
+            let prepared = pool.prepared_bytes.load(SeqCst);
             if end > prepared && (is_done || end - prepared >= PREPARE_BYTES) {
                 prepare(wire::Range { address: mapping.address() + prepared, length: end - prepared });
                 pool.prepared_bytes.store(end, SeqCst);

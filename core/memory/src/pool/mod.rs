@@ -2,6 +2,7 @@
 
 mod committer;
 mod growth;
+mod prefault;
 mod takeover;
 
 use std::ops::Range;
@@ -9,7 +10,7 @@ use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, OnceLock, mpsc};
 
 use event_listener::Event;
 use kvferry_shard::{Piece, Source, block_on, is_simulated, spawn_thread};
@@ -23,7 +24,7 @@ use crate::mapping::HUGE_PAGE_BYTES;
 use crate::memfd::Memfd;
 use crate::pool_file::PoolFile;
 use crate::ranges::Run;
-use crate::{Allocator, Extent, Mapping, Region, RemoteAccess, footprint, headroom, scatter};
+use crate::{Allocator, Extent, Mapping, NumaNode, Region, RemoteAccess, footprint, headroom, scatter};
 
 /// The pool grows and is committed in multiples of this.
 const CHUNK_BYTES: u64 = HUGE_PAGE_BYTES;
@@ -47,6 +48,8 @@ pub struct Pool {
     state: Mutex<State>,
     freed: Event,
     wake_committer: mpsc::Sender<()>,
+    /// Set if all of the pool is committed at its start.
+    prefault_nodes: OnceLock<Vec<NumaNode>>,
     committed_bytes: AtomicU64,
     prepared_bytes: AtomicU64,
     /// Notified when `committed_bytes` or `prepared_bytes` has grown.
@@ -89,7 +92,8 @@ fn capacity_of(bytes: u64) -> Result<u64> {
 }
 
 impl Pool {
-    /// `prepare` is given each new part of the pool once that is committed, on a thread of its own.
+    /// `prepare` is given each new part of the pool once that is committed, in order from the pool's start and on a thread
+    /// of its own.
     pub fn new(
         bytes: u64,
         is_shared: bool,
@@ -178,6 +182,7 @@ impl Pool {
             }),
             freed: Event::new(),
             wake_committer,
+            prefault_nodes: OnceLock::new(),
             committed_bytes: AtomicU64::new(0),
             prepared_bytes: AtomicU64::new(0),
             advanced: Event::new(),

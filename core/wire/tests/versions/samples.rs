@@ -29,6 +29,8 @@ fn end() -> RailEnd {
         reads: 16,
         megabits: 400_000,
         ruled_out: true,
+        numa_node: 1,
+        queue_pairs: 2,
     }
 }
 
@@ -154,7 +156,15 @@ fn replication() -> ReplicationTask {
 
 fn outcome() -> Outcome {
     let (failure, path) = ("why".into(), "here to there".into());
-    Outcome { failure, path, timed_bytes: 1, microseconds: 2, compared_bytes: 3, wrong_bytes: 4 }
+    Outcome {
+        failure,
+        path,
+        timed_bytes: 1,
+        microseconds: 2,
+        compared_bytes: 3,
+        wrong_bytes: 4,
+        megabits: 400_000,
+    }
 }
 
 fn paged(order: Order) -> Descriptor {
@@ -193,8 +203,16 @@ pub fn all() -> Vec<Message> {
         Moved { statuses: statuses(), closed: vec![4], declined: true }.into(),
         ExchangePorts { from: FROM }.into(),
         Ports { from: FROM, count: 2, ends: vec![end()] }.into(),
-        ConnectQp { from: FROM, rail: 4, dialler: end(), listener: end(), queue: queue(), closed: vec![3] }
-            .into(),
+        ConnectQp {
+            from: FROM,
+            rail: 4,
+            dialler: end(),
+            listener: end(),
+            queue: queue(),
+            closed: vec![3],
+            index: 1,
+        }
+        .into(),
         QpConnected { queue: Some(queue()) }.into(),
         Disconnect { from: FROM, rails: vec![4] }.into(),
         Resolve { ranges: vec![RANGE] }.into(),
@@ -230,7 +248,7 @@ pub fn all() -> Vec<Message> {
         Report { json: "{}".into() }.into(),
         CallBack { node: NODE }.into(),
         // Trials.
-        ListRails {}.into(),
+        ListRails { with_gpus: true }.into(),
         Rails { id: NODE, ports: vec!["mlx5_0".into()] }.into(),
         Trial { peers: vec![node()], port: "mlx5_0".into(), duration_ms: 300, patience_ms: 3000 }.into(),
         Tried { outcomes: vec![outcome()] }.into(),

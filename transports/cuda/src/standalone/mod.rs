@@ -71,6 +71,10 @@ impl Gpu {
         self.ordinal.0
     }
 
+    pub fn bus_id(&self) -> String {
+        self.bus_id.clone()
+    }
+
     /// Whether this GPU can read the other's memory.
     pub fn has_peer_access(&self, other: &Self) -> Result<bool> {
         let (api, mut has_access) = (self.api, 0);

@@ -3,12 +3,14 @@
 //! [`GroupState::advance`] polls and posts. The other calls only change what it will do, except that closing a
 //! rail takes effect at once.
 
+mod faults;
 mod invalidation;
 mod rails;
 mod status;
 mod transfers;
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use invalidation::Generations;
@@ -18,6 +20,7 @@ use status::RailHistory;
 pub(crate) use status::Status;
 
 use crate::control::Control;
+use crate::exclusions::Exclusions;
 use crate::nic::Completion;
 use crate::progress::TransferProgress;
 use crate::rail::{QpResources, Rail, Stage, WrContext};
@@ -41,6 +44,9 @@ pub(crate) struct GroupState {
     wants_heartbeats: bool,
     lease_ends: Option<Instant>,
     history: RailHistory,
+    /// The ports that have failed to reach a GPU, at this end and at the peer.
+    our_exclusions: Arc<Exclusions>,
+    their_exclusions: Arc<Exclusions>,
     /// Closed queue pairs. Destroying them is slow, so a helper thread does it.
     pub(crate) destroy_queue: Vec<QpResources>,
     /// Whether the published [`Status`] is out of date.
@@ -51,6 +57,10 @@ pub(crate) struct GroupState {
 }
 
 impl GroupState {
+    pub(crate) fn new(our_exclusions: Arc<Exclusions>, their_exclusions: Arc<Exclusions>) -> Self {
+        Self { our_exclusions, their_exclusions, ..Self::default() }
+    }
+
     /// Handles completions, and posts what it can. Returns false if there was nothing to do.
     pub(crate) fn advance(&mut self, now: Instant) -> bool {
         if self.lease_ends.is_some_and(|end| now > end) {
@@ -86,6 +96,10 @@ impl GroupState {
         self.rails.is_empty() && self.claims.is_empty() && self.transfers.is_empty()
     }
 
+    pub(crate) fn has_transfers(&self) -> bool {
+        !self.transfers.is_empty()
+    }
+
     pub(crate) fn renew_lease(&mut self, now: Instant) {
         self.lease_ends = Some(now + LEASE);
     }
@@ -103,8 +117,8 @@ impl GroupState {
             let Some(index) = self.position(id) else { break };
             match completion {
                 Completion::Done => self.complete(index, now),
-                Completion::Word(word) => self.on_control(index, word),
-                Completion::Failed(fault) => self.fail(index, fault),
+                Completion::Word(word) => self.on_control(index, word, now),
+                Completion::Failed(fault) => self.fail(index, fault, now),
             }
         }
         self.completions = completions;
@@ -129,7 +143,7 @@ impl GroupState {
         }
     }
 
-    fn on_control(&mut self, index: usize, word: u32) {
+    fn on_control(&mut self, index: usize, word: u32, now: Instant) {
         let Some(message) = Control::from_word(word) else { return };
         match message {
             Control::Proven if self.rails[index].stage == Stage::Awaiting => self.open(index),
@@ -141,6 +155,7 @@ impl GroupState {
             Control::Disconnected(id) => self.closed_by_peer(&[id]),
             Control::Invalidate(low) => self.on_invalidate(low),
             Control::Invalidated(low) => self.on_invalidated(low),
+            Control::Exclude { gpu, port } => self.on_exclude(gpu, port, now),
         }
     }
 

@@ -2,22 +2,20 @@
 
 use std::time::Instant;
 
-use kvferry_shard::warn_throttled;
+use kvferry_wire::limits::{RDMA_PORTS, RDMA_RAILS};
 
 use super::GroupState;
 use crate::control::Control;
-use crate::nic::Fault;
-use crate::pairing::share_a_port;
-use crate::progress::Stop;
+use crate::pairing::Slot;
 use crate::rail::{QpResources, Rail, Stage, WrContext};
 
 /// The limit on closed rails that are listed only so that the peer need not find out by its own heartbeat.
-const MOST_DISCONNECTING: usize = 64;
+const MOST_DISCONNECTING: usize = RDMA_RAILS as usize;
 
-/// Two ports that are set aside for a rail whose queue is being made.
+/// A slot that is set aside for a rail whose queue is being made.
 pub(super) struct Claim {
     id: u32,
-    ports: (u8, u8),
+    slot: Slot,
     is_ours: bool,
 }
 
@@ -29,24 +27,27 @@ pub(super) struct Disconnecting {
 }
 
 impl GroupState {
-    /// Sets ports aside for a rail that this end dials. Returns false if either is in use.
-    pub(crate) fn claim(&mut self, id: u32, ports: (u8, u8)) -> bool {
-        self.set_aside(Claim { id, ports, is_ours: true })
+    /// Sets a slot aside for a rail that this end dials. Returns false if it is in use.
+    pub(crate) fn claim(&mut self, id: u32, slot: Slot) -> bool {
+        self.set_aside(Claim { id, slot, is_ours: true })
     }
 
-    /// Sets ports aside for a rail that the peer dials. If both dial at once, the end that `yields` gives way.
-    pub(crate) fn admit(&mut self, id: u32, ports: (u8, u8), yields: bool) -> bool {
-        self.claims.retain(|claim| !(yields && claim.is_ours && share_a_port(claim.ports, ports)));
-        let is_admitted = self.set_aside(Claim { id, ports, is_ours: false });
+    /// Sets a slot aside for a rail that the peer dials. If both dial at once, the end that `yields` gives way.
+    pub(crate) fn admit(&mut self, id: u32, slot: Slot, yields: bool) -> bool {
+        self.claims.retain(|claim| !(yields && claim.is_ours && claim.slot.conflicts_with(slot)));
+        let is_admitted = self.set_aside(Claim { id, slot, is_ours: false });
         // The peer may have lost its end of the rail that is in the way.
         self.wants_heartbeats |= !is_admitted;
         is_admitted
     }
 
     fn set_aside(&mut self, claim: Claim) -> bool {
-        let rails = self.rails.iter().map(|rail| (rail.id, rail.ports));
-        let mut taken = rails.chain(self.claims.iter().map(|claim| (claim.id, claim.ports)));
-        let is_free = !taken.any(|(id, ports)| id == claim.id || share_a_port(ports, claim.ports));
+        let rails = self.rails.iter().map(|rail| (rail.id, rail.slot));
+        let mut taken = rails.chain(self.claims.iter().map(|claim| (claim.id, claim.slot)));
+        // Secondary rails leave room for a primary one on each port.
+        let limit = if claim.slot.is_primary() { RDMA_RAILS } else { RDMA_RAILS - RDMA_PORTS };
+        let is_free = ((self.rails.len() + self.claims.len()) as u64) < limit
+            && !taken.any(|(id, slot)| id == claim.id || slot.conflicts_with(claim.slot));
         self.claims.extend(is_free.then_some(claim));
         is_free
     }
@@ -59,29 +60,12 @@ impl GroupState {
             return false;
         };
         let stage = if claim.is_ours { Stage::Proving } else { Stage::Awaiting };
-        let mut rail = Rail::new(id, claim.ports, stage, qp, now);
+        let mut rail = Rail::new(id, claim.slot, stage, qp, now);
         if claim.is_ours {
             rail.post_proof(is_trial, now);
         }
         self.rails.push(rail);
         true
-    }
-
-    /// Records why a rail has failed, and closes it.
-    pub(super) fn fail(&mut self, index: usize, fault: Fault) {
-        let rail = &self.rails[index];
-        if let Some(&WrContext::Chunk { transfer, .. }) = rail.contexts().next().filter(|_| fault.is_memory) {
-            self.transfers[transfer].stop(Stop::Refused);
-        }
-        let failure = format!("{}: {}", rail.qp.label, fault.cause);
-        if rail.queued_bytes > 0 {
-            warn_throttled!("an RDMA rail has failed, and its work goes to the others or to TCP: {failure}");
-        }
-        self.history.failures.insert(rail.ports.0, failure);
-        // The same fault may have cut other rails, so they are all checked at once.
-        self.wants_heartbeats |= rail.stage == Stage::Open;
-        self.history.faults += u64::from(rail.stage == Stage::Open);
-        self.close(rail.id);
     }
 
     /// Closes a rail, which touches no local memory afterwards. Its chunks go to the other rails.

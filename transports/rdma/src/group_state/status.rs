@@ -1,8 +1,10 @@
 //! The snapshot of a rail group that its shard publishes for other threads.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use super::GroupState;
+use crate::pairing::{Candidate, Slot};
 use crate::rail::{Rail, Stage};
 
 #[derive(Default)]
@@ -20,7 +22,8 @@ pub(crate) struct Status {
 
 pub(crate) struct RailStatus {
     pub(crate) id: u32,
-    pub(crate) ports: (u8, u8),
+    pub(crate) slot: Slot,
+    pub(crate) pair: Arc<Candidate>,
     pub(crate) label: String,
     stage: Stage,
 }
@@ -44,6 +47,25 @@ impl Status {
         self.rails.iter().filter(|rail| rail.stage == Stage::Open)
     }
 
+    pub(crate) fn primary_rails(&self) -> impl Iterator<Item = &RailStatus> {
+        self.open_rails().filter(|rail| rail.slot.is_primary())
+    }
+
+    pub(crate) fn rails_between(&self, ports: (u8, u8)) -> impl Iterator<Item = &RailStatus> {
+        self.open_rails().filter(move |rail| rail.slot.ports == ports)
+    }
+
+    /// Returns each pair of ports that has an open rail. Those with a primary one come first.
+    pub(crate) fn joined_ports(&self) -> Vec<(u8, u8)> {
+        let mut joined = Vec::new();
+        for rail in self.primary_rails().chain(self.open_rails()) {
+            if !joined.contains(&rail.slot.ports) {
+                joined.push(rail.slot.ports);
+            }
+        }
+        joined
+    }
+
     pub(crate) fn has_rails(&self) -> bool {
         self.open_rails().next().is_some()
     }
@@ -51,8 +73,13 @@ impl Status {
 
 impl GroupState {
     pub(crate) fn status(&self) -> Status {
-        let describe =
-            |&Rail { id, ports, stage, ref qp, .. }| RailStatus { id, ports, stage, label: qp.label.clone() };
+        let describe = |&Rail { id, slot, stage, ref qp, .. }| RailStatus {
+            id,
+            slot,
+            stage,
+            pair: qp.pair.clone(),
+            label: qp.label.clone(),
+        };
         // Without a rail the peer can use no key, and a new rail tells it the current generation.
         let is_cut_off = self.rails.is_empty() && self.claims.is_empty();
         Status {

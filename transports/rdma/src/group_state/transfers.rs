@@ -4,9 +4,12 @@
 use std::time::Instant;
 
 use super::GroupState;
+use crate::nic::Side;
+use crate::port_set::PortSet;
 use crate::progress::{AccessGrant, Stop, TransferProgress};
 use crate::rail::{Rail, Stage, WrContext};
 use crate::schedule::{RailLoad, choose};
+use crate::topology::OUT_OF_REACH;
 
 /// One pass stops after this many transfers in a row whose rails are full. The rest get their turn later.
 const MOST_BLOCKED: usize = 16;
@@ -80,16 +83,26 @@ impl GroupState {
         // A descriptor shows that its rails are proven, even if their `Proven` message has not arrived yet.
         let may_use =
             |rail: &Rail| exposed.map_or(rail.stage == Stage::Open, |rails| rails.contains(&rail.id));
+        let (gpus, (here, there)) = (transfer.plan.gpus(slices.start), transfer.plan.distances(slices.start));
+        let excluded = (self.our_exclusions.ports(gpus.0, now), self.their_exclusions.ports(gpus.1, now));
+        let remote_distance = |rail: &Rail| distance(there, excluded.1, rail.slot.ports.1);
         let load = |(index, rail): (usize, &Rail)| RailLoad {
             rail: index,
-            distance: transfer.plan.distance(slices.start, rail.ports),
+            distance: distance(here, excluded.0, rail.slot.ports.0).saturating_add(remote_distance(rail)),
             queued_bytes: rail.queued_bytes,
             rate: rail.rate,
         };
-        let chosen = choose(self.rails.iter().enumerate().filter(|(_, rail)| may_use(rail)).map(load), bytes);
+        let usable = self.rails.iter().enumerate().filter(|(_, rail)| may_use(rail));
+        let chosen = choose(usable.clone().map(load), bytes);
         let is_invalidated = generation.is_some_and(|generation| generation != latest);
         let Some(index) = chosen.filter(|_| !is_invalidated) else {
-            transfer.stop(if is_invalidated { Stop::Invalidated } else { Stop::NoRail });
+            let why = match usable.map(|(_, rail)| remote_distance(rail)).min() {
+                _ if is_invalidated => Stop::Invalidated,
+                None => Stop::NoRail,
+                Some(OUT_OF_REACH) => Stop::OutOfReach(Side::Remote),
+                Some(_) => Stop::OutOfReach(Side::Local),
+            };
+            transfer.stop(why);
             return true;
         };
         let rail = &mut self.rails[index];
@@ -102,4 +115,8 @@ impl GroupState {
         unsafe { rail.post_chunk(&transfer.plan, (slices, bytes), context, now) };
         true
     }
+}
+
+fn distance(distances: &[u8], excluded: PortSet, port: u8) -> u8 {
+    distances.get(usize::from(port)).copied().filter(|_| !excluded.contains(port)).unwrap_or(OUT_OF_REACH)
 }

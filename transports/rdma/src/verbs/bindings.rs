@@ -71,7 +71,7 @@ structs! {
         post_recv: Option<Post<ibv_recv_wr>>,
         _compat_create_ah: [Unused; 5],
     }
-    struct ibv_context { device: *mut ibv_device, ops: ibv_context_ops, cmd_fd: c_int, async_fd: c_int }
+    struct ibv_context { device: *mut ibv_device, ops: ibv_context_ops, cmd_fd: c_int, async_fd: c_int, num_comp_vectors: c_int }
     struct ibv_comp_channel { context: *mut ibv_context, fd: c_int, refcnt: c_int }
     struct ibv_cq { context: *mut ibv_context }
     struct ibv_qp {

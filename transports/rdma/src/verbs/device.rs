@@ -4,6 +4,8 @@ use std::ffi::CStr;
 use std::os::fd::{AsRawFd, RawFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::{io, mem, ptr};
 
 use kvferry_memory::RemoteAccess;
@@ -12,7 +14,7 @@ use kvferry_wire::{RailEnd, Range};
 
 use super::queue::EventChannel;
 use super::sys::*;
-use super::{Handle, Library, check, library};
+use super::{Handle, Library, check, events, library};
 use crate::nic::{Channel, Keys, Nic, Registering};
 use crate::survey::{self, PortFacts};
 
@@ -32,24 +34,34 @@ pub(super) struct Device {
     port_count: u8,
     largest_region: u64,
     reads: u8,
+    pub(super) is_gone: AtomicBool,
+    /// Counts completion queues, from a random start so that the processes of a host differ.
+    vector_turn: AtomicU32,
     /// A child's copies would keep a dead parent's queues answering.
     _descriptors: [CloseOnFork<RawFd>; 2],
 }
 
 /// Opens every device that can be. The error says why there is none.
 pub(crate) fn open_all() -> Result<Vec<Arc<dyn Nic>>, String> {
+    open_named(|_| true)
+}
+
+fn open_named(is_wanted: impl Fn(&str) -> bool) -> Result<Vec<Arc<dyn Nic>>, String> {
     let (library, mut count) = (library()?, 0);
     // SAFETY: it only writes the count.
     let Ok(list) = Handle::new(unsafe { (library.ibv_get_device_list)(&mut count) }) else {
         return Err("the kernel has no RDMA support loaded".to_owned());
     };
-    let (mut devices, mut refusal) = (Vec::<Arc<dyn Nic>>::new(), None);
+    let (mut devices, mut refusal) = (Vec::new(), None);
     for index in 0..count as usize {
         // SAFETY: the list has that many devices, and each has a name.
         let (device, name) = unsafe {
             let device = *list.raw().add(index);
             (device, CStr::from_ptr((library.ibv_get_device_name)(device)).to_string_lossy().into_owned())
         };
+        if !is_wanted(&name) {
+            continue;
+        }
         // SAFETY: the list is not yet freed.
         match unsafe { Device::open(library, device, name.clone()) } {
             Ok(device) => devices.push(Arc::new(device)),
@@ -63,7 +75,8 @@ pub(crate) fn open_all() -> Result<Vec<Arc<dyn Nic>>, String> {
         let cause = refusal.unwrap_or_else(|| "no RDMA device was found".to_owned());
         return Err(format!("{cause}; a container needs /dev/infiniband and the device's provider library"));
     }
-    Ok(devices)
+    events::watch(&devices);
+    Ok(devices.into_iter().map(|device| device as _).collect())
 }
 
 impl Device {
@@ -80,6 +93,8 @@ impl Device {
                 library,
                 domain: Handle::new((library.ibv_alloc_pd)(context.raw()))?,
                 process: Process::current(),
+                is_gone: AtomicBool::new(false),
+                vector_turn: AtomicU32::new(fastrand::u32(..)),
                 name,
                 port_count: attributes.phys_port_cnt,
                 largest_region: attributes.max_mr_size,
@@ -89,6 +104,13 @@ impl Device {
                 context,
             })
         }
+    }
+
+    /// Returns the completion vectors in turn, because each one interrupts one core.
+    pub(super) fn next_vector(&self) -> i32 {
+        // SAFETY: the context stays open.
+        let count = unsafe { (*self.context.raw()).num_comp_vectors }.max(1);
+        (self.vector_turn.fetch_add(1, Relaxed) % count as u32) as i32
     }
 
     fn port(&self, number: u8) -> Option<ibv_port_attr> {
@@ -182,6 +204,14 @@ impl Nic for Device {
 
     fn channel(self: Arc<Self>) -> io::Result<Arc<dyn Channel>> {
         Ok(Arc::new(EventChannel::new(self)?))
+    }
+
+    fn is_gone(&self) -> bool {
+        self.is_gone.load(Relaxed)
+    }
+
+    fn reopen(&self) -> io::Result<Arc<dyn Nic>> {
+        Ok(open_named(|name| name == self.name).map_err(io::Error::other)?.swap_remove(0))
     }
 }
 

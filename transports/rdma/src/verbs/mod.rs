@@ -3,6 +3,7 @@
 
 mod bindings;
 mod device;
+mod events;
 mod queue;
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
@@ -64,6 +65,8 @@ functions! {
     fn ibv_create_qp(*mut ibv_pd, *mut ibv_qp_init_attr) -> *mut ibv_qp;
     fn ibv_modify_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int) -> c_int;
     fn ibv_destroy_qp(*mut ibv_qp) -> c_int;
+    fn ibv_get_async_event(*mut ibv_context, *mut events::AsyncEvent) -> c_int;
+    fn ibv_ack_async_event(*mut events::AsyncEvent);
     newer fn ibv_is_fork_initialized() -> c_uint;
     newer fn ibv_reg_mr_iova2(*mut ibv_pd, *mut c_void, usize, u64, c_uint) -> *mut ibv_mr;
     newer fn ibv_reg_dmabuf_mr(*mut ibv_pd, u64, usize, u64, c_int, c_int) -> *mut ibv_mr;

@@ -3,6 +3,7 @@
 use std::mem::{self, MaybeUninit};
 use std::os::fd::{BorrowedFd, RawFd};
 use std::sync::Arc;
+use std::time::Duration;
 use std::{io, ptr};
 
 use ibv_qp_attr_mask as mask;
@@ -11,15 +12,15 @@ use kvferry_shard::CloseOnFork;
 use super::device::Device;
 use super::sys::*;
 use super::{Handle, check};
-use crate::nic::{Channel, Completion, Fault, Path, QUEUE_DEPTH, Queue, Request, failed};
+use crate::nic::{Channel, Completion, Fault, Path, QUEUE_DEPTH, Queue, Request, Side, failed};
 
 /// Words that may arrive before this end has looked.
 const RECEIVE_DEPTH: usize = 64;
 /// The `wr_id` of a receive. Every send has zero.
 const RECEIVED: u64 = 1;
 const POLL_BATCH: usize = 32;
-/// 67 ms. With the retries, a dead path fails in about half a second, unless the firmware has a higher floor.
-const ACK_TIMEOUT: u8 = 14;
+/// The time that a device waits for an acknowledgement is this, times a power of two.
+const ACK_TIMEOUT_UNIT: Duration = Duration::from_nanos(4096);
 /// Some devices take 7 to mean for ever.
 const RETRIES: u8 = 6;
 const RNR_RETRY_FOR_EVER: u8 = 7;
@@ -96,8 +97,8 @@ impl Pair {
             ((QUEUE_DEPTH + RECEIVE_DEPTH) as i32, ptr::without_provenance_mut(token as usize));
         // SAFETY: each handle is checked before its use, and all zeros is a valid set of attributes.
         unsafe {
-            let completions =
-                Handle::new((library.ibv_create_cq)(context, entries, token, channel.channel.raw(), 0))?;
+            let (events, vector) = (channel.channel.raw(), channel.device.next_vector());
+            let completions = Handle::new((library.ibv_create_cq)(context, entries, token, events, vector))?;
             let mut wanted: ibv_qp_init_attr = mem::zeroed();
             (wanted.send_cq, wanted.recv_cq) = (completions.raw(), completions.raw());
             (wanted.cap.max_send_wr, wanted.cap.max_recv_wr) = (QUEUE_DEPTH as u32, RECEIVE_DEPTH as u32);
@@ -198,7 +199,8 @@ impl Queue for Pair {
         ];
         self.change(ibv_qp_state::IBV_QPS_RTS, &fields, |to| {
             (to.sq_psn, to.max_rd_atomic) = (path.our_first_packet, reads);
-            (to.timeout, to.retry_cnt, to.rnr_retry) = (ACK_TIMEOUT, RETRIES, RNR_RETRY_FOR_EVER);
+            (to.timeout, to.retry_cnt, to.rnr_retry) =
+                (ack_timeout(path.timeout), RETRIES, RNR_RETRY_FOR_EVER);
         })
     }
 
@@ -246,7 +248,7 @@ impl Queue for Pair {
                 unsafe { poll(self.completions.raw(), POLL_BATCH as i32, entries.as_mut_ptr().cast()) };
             let Ok(count) = usize::try_from(count) else { return into.push(failed("it cannot be polled")) };
             for entry in entries[..count].iter().map(MaybeUninit::as_ptr) {
-                // SAFETY: every entry has these two fields, and that of a received word has the word.
+                // SAFETY: every entry has these two fields and the vendor's error, and that of a received word has the word.
                 into.push(match unsafe { ((*entry).status, (*entry).wr_id) } {
                     (ibv_wc_status::IBV_WC_SUCCESS, RECEIVED) => match self.expect_word() {
                         // SAFETY: see above.
@@ -256,7 +258,8 @@ impl Queue for Pair {
                         Err(_) => failed("it takes no more receives"),
                     },
                     (ibv_wc_status::IBV_WC_SUCCESS, _) => Completion::Done,
-                    (status, _) => explain(status),
+                    // SAFETY: see above.
+                    (status, id) => explain(status, unsafe { (*entry).vendor_err }, id == RECEIVED),
                 });
             }
             if count < POLL_BATCH {
@@ -288,18 +291,41 @@ impl Drop for Pair {
     }
 }
 
-fn explain(status: u32) -> Completion {
-    let refused = |cause| Completion::Failed(Fault { cause, is_memory: true });
-    match status {
+/// Returns the exponent with which all tries of a packet take at least this long. Firmware may have a higher floor.
+fn ack_timeout(total: Duration) -> u8 {
+    let units = total.as_nanos().div_ceil((ACK_TIMEOUT_UNIT * (u32::from(RETRIES) + 1)).as_nanos());
+    units.next_power_of_two().ilog2().clamp(1, 31) as u8
+}
+
+fn explain(status: u32, vendor_error: u32, is_receive: bool) -> Completion {
+    let (cause, memory) = match status {
         ibv_wc_status::IBV_WC_RETRY_EXC_ERR => {
-            failed("the peer does not answer (transport retry counter exceeded)")
+            ("the peer does not answer (transport retry counter exceeded)", None)
         }
-        ibv_wc_status::IBV_WC_LOC_QP_OP_ERR => failed("it cannot send; its link may be down"),
-        ibv_wc_status::IBV_WC_WR_FLUSH_ERR => failed("the device has stopped its queue"),
-        ibv_wc_status::IBV_WC_LOC_PROT_ERR => refused("the device cannot reach the local memory"),
+        ibv_wc_status::IBV_WC_LOC_QP_OP_ERR => ("it cannot send; its link may be down", None),
+        ibv_wc_status::IBV_WC_WR_FLUSH_ERR => ("the device has stopped its queue", None),
+        ibv_wc_status::IBV_WC_LOC_PROT_ERR => {
+            ("the device cannot reach the local memory (local protection error)", Some(Side::Local))
+        }
         ibv_wc_status::IBV_WC_REM_ACCESS_ERR | ibv_wc_status::IBV_WC_REM_OP_ERR => {
-            refused("the peer's device cannot reach its memory")
+            ("the peer's device cannot reach its memory", Some(Side::Remote))
         }
-        _ => failed("the device reports an error; see the kernel's log"),
+        _ => ("the device reports an error; see the kernel's log", None),
+    };
+    // A receive names no memory, so its failure says nothing of the oldest chain's.
+    Completion::Failed(Fault {
+        cause,
+        memory: memory.filter(|_| !is_receive),
+        codes: Some((status, vendor_error)),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_exponent_covers_the_timeout() {
+        assert_eq!([450, 500, 5000].map(|ms| ack_timeout(Duration::from_millis(ms))), [14, 15, 18]);
     }
 }

@@ -1,82 +1,12 @@
 //! Small pieces of a modelled GPU, whose memory the devices can reach in place.
-#![allow(unsafe_code)]
 
-use std::ops;
-
-use kvferry_memory::*;
 use kvferry_rpc::PROGRESS_INTERVAL;
-use kvferry_wire::{Error, Result};
-use parking_lot::Mutex;
 
+use super::gpus::SLOW;
 use super::*;
 
 const SMALL: u64 = 4 << 10;
 const LARGE: u64 = 64 << 10;
-
-/// The mappings are never freed, so that no other test's memory can take their place.
-static ON_GPU: Mutex<Vec<Arc<Mapping>>> = Mutex::new(Vec::new());
-
-/// Copies to this memory take long, and are counted when they begin and end.
-static SLOW: Mutex<(ops::Range<u64>, usize, usize)> = Mutex::new((0..0, 0, 0));
-
-struct ModelledGpu;
-
-impl DeviceMemory for ModelledGpu {
-    fn is_started(&self) -> bool {
-        true
-    }
-
-    fn area_at(&self, address: u64) -> Area {
-        let all = Vec::from_iter(ON_GPU.lock().iter().map(|it| it.address()..it.address() + it.length()));
-        let next = all.iter().map(|bytes| bytes.start).filter(|start| *start > address).min();
-        match all.into_iter().find(|bytes| bytes.contains(&address)) {
-            Some(bytes) => Area { bytes, gpu: Some(Ordinal(0)) },
-            None => Area { bytes: address..next.unwrap_or(u64::MAX), gpu: None },
-        }
-    }
-
-    fn describe(&self, _: Ordinal) -> Gpu {
-        Gpu { bus_id: String::new() }
-    }
-
-    unsafe fn copy(&self, copy: &DeviceCopy) -> Result<()> {
-        let is_sent = copy.direction == Direction::ToHost;
-        let (from, to) = if is_sent { (&copy.own, &copy.other) } else { (&copy.other, &copy.own) };
-        // SAFETY: the caller's promise, and this GPU's memory is the host's.
-        let slice =
-            |it: Range| unsafe { std::slice::from_raw_parts_mut(it.address as *mut u8, it.length as usize) };
-        let bytes = Vec::from_iter(from.ranges().map(slice)).concat();
-        let (mut left, first) = (&bytes[..], to.ranges().next().unwrap().address);
-        let is_slow = SLOW.lock().0.contains(&first);
-        if is_slow {
-            SLOW.lock().1 += 1;
-            std::thread::sleep(3 * PROGRESS_INTERVAL);
-        }
-        to.ranges().for_each(|range| std::io::Read::read_exact(&mut left, slice(range)).unwrap());
-        SLOW.lock().2 += usize::from(is_slow);
-        Ok(())
-    }
-
-    fn record_event(&self, _: Stream) -> Result<Option<Box<dyn Event>>> {
-        Ok(None)
-    }
-
-    fn export_dma_buf(&self, _: Ordinal, _: Range) -> Result<DmaBuf> {
-        Err(Error::invalid("it is registered by its address"))
-    }
-
-    fn lock(&self, _: &Arc<Mapping>, _: ops::Range<u64>, _: Ordinal) -> Result<PageLock> {
-        Ok(Box::new(()))
-    }
-}
-
-fn on_gpu() -> Memory {
-    install_device_memory(&ModelledGpu);
-    notice_devices();
-    let memory = Memory::new();
-    ON_GPU.lock().push(memory.0.clone());
-    memory
-}
 
 /// All of the memory, in pieces of which no two touch.
 fn backwards(base: u64, length: u64) -> Vec<Range> {
@@ -89,7 +19,7 @@ fn pieces<Access>(memory: &Memory, length: u64) -> Buffers<Access> {
 
 fn engines_on_gpus() -> Engines {
     let mut engines = Engines::new(true);
-    (engines.local, engines.remote) = (on_gpu(), on_gpu());
+    (engines.local, engines.remote) = (Memory::on_gpu(0), Memory::on_gpu(0));
     engines.near.register(engines.local.region()).unwrap();
     engines.far.register(engines.remote.region()).unwrap();
     engines
@@ -124,7 +54,7 @@ fn an_engines_small_pieces_are_gathered_at_both_ends() {
 
 #[test]
 fn a_stores_small_pieces_are_gathered() {
-    let (store, memory) = (Store::new(), on_gpu());
+    let (store, memory) = (Store::new(), Memory::on_gpu(0));
     let (Store { switch, client, .. }, _node) = (&store, store.node(&store.far, loopback(), 8 * SIZE));
     client.register(memory.region()).unwrap();
     let put = |key: &str, length| {

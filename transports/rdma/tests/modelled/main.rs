@@ -3,7 +3,10 @@
 
 mod cancelling;
 mod gathering;
+mod gpu_hosts;
+mod gpus;
 mod model;
+mod recovery;
 mod refusals;
 mod stripes;
 mod trials;
@@ -72,6 +75,10 @@ struct Memory(Arc<Mapping>);
 impl Memory {
     fn new() -> Self {
         Self(Arc::new(Mapping::new(SIZE).unwrap()))
+    }
+
+    fn on_gpu(gpu: u8) -> Self {
+        Self(gpus::allocate(gpu, SIZE))
     }
 
     fn region(&self) -> Vec<Region> {
@@ -145,7 +152,10 @@ impl Store {
 
     fn new() -> Self {
         let switch = Arc::default();
-        let (near, far) = (network(&switch, 1), network(&switch, 2));
+        Self::between(network(&switch, 1), network(&switch, 2), switch)
+    }
+
+    fn between(near: Stack, far: Stack, switch: Arc<Switch>) -> Self {
         let master = Master::start(&far, loopback().to_bind(), Policy::default()).unwrap();
         let config = ClientConfig {
             master: Address::from(master.address()).into(),

@@ -3,7 +3,7 @@
 //! Unlike real ones, their cables can be made to hold packets and deliver them late.
 #![allow(unsafe_code, dead_code)]
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::io::{self, Read, Write};
 use std::net::Ipv4Addr;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -17,7 +17,7 @@ use kvferry_rdma::nic::*;
 use kvferry_wire::{GidKind, RailEnd, Range};
 use parking_lot::Mutex;
 
-const NO_ANSWER: Completion = Completion::Failed(Fault { cause: "no answer", is_memory: false });
+const NO_ANSWER: Completion = Completion::Failed(Fault { cause: "no answer", memory: None, codes: None });
 
 #[derive(Clone, Copy, Default, PartialEq)]
 pub enum Cable {
@@ -28,6 +28,9 @@ pub enum Cable {
     /// Nothing completes, well or badly.
     Stuck,
 }
+
+/// A host and one of its cables.
+pub type Device = (u8, u8);
 
 #[derive(Default)]
 pub struct Switch(pub Mutex<State>);
@@ -51,7 +54,27 @@ pub struct State {
     pub is_instant: bool,
     /// Writes on their way, each with its queue and its bytes.
     pub held: Vec<(u32, Request, Vec<u8>)>,
+    /// Whether ports on different cables reach each other, as through a spine.
+    pub is_routed: bool,
+    /// Payload by the two devices of its queue pair, the posting one first, and by that queue.
+    pub paths: BTreeMap<(Device, Device), BTreeMap<u32, u64>>,
+    /// The requests with payload, each with the device that posted it.
+    pub posted: Vec<(Device, Request)>,
+    /// The MTU and the traffic class of each queue that is connected.
+    pub connections: HashMap<u32, (u16, u8)>,
+    /// For a device, the errors that its next connections end with.
+    pub connect_errors: HashMap<Device, Vec<io::ErrorKind>>,
+    /// Memory that a device registers and then cannot reach, as with ACS.
+    pub unreachable: Vec<(Device, Range)>,
+    pub memory_faults: u32,
+    /// How many registrations of more than a page a device will refuse next.
+    pub register_refusals: HashMap<Device, u32>,
+    /// Devices that cannot be opened.
+    pub absent: HashSet<Device>,
+    resets: HashMap<Device, u32>,
     regions: HashMap<u32, (Range, RemoteAccess)>,
+    /// The device that gave each key.
+    owners: HashMap<u32, Device>,
     queues: HashMap<u32, End>,
     numbers: u32,
 }
@@ -71,9 +94,38 @@ struct End {
 impl Switch {
     /// A host's devices, one on each cable.
     pub fn host(self: &Arc<Self>, host: u8, cables: u8) -> Vec<Arc<dyn Nic>> {
-        let nic =
-            |cable| Arc::new(Card { switch: self.clone(), name: format!("model{cable}"), cable, host }) as _;
-        (0..cables).map(nic).collect()
+        (0..cables).map(|cable| Arc::new(self.card(host, cable)) as _).collect()
+    }
+
+    /// A slow device with no place in the host.
+    pub fn card(self: &Arc<Self>, host: u8, cable: u8) -> Card {
+        let (switch, name) = (self.clone(), format!("model{cable}"));
+        Card { switch, name, cable, host, resets: 0, location: None, megabits: 1000, mtu: 1024 }
+    }
+
+    /// Voids a device's keys and queues.
+    pub fn reset(&self, device: Device) {
+        let mut state = self.0.lock();
+        *state.resets.entry(device).or_default() += 1;
+        state.owners.retain(|_, owner| *owner != device);
+    }
+
+    /// The bytes of `range` that each of a host's devices has registered, by cable.
+    pub fn registered(&self, host: u8, range: Option<Range>) -> BTreeMap<u8, u64> {
+        let (state, mut bytes) = (self.0.lock(), BTreeMap::new());
+        for (key, (_, cable)) in state.owners.iter().filter(|(_, owner)| owner.0 == host) {
+            let region = state.regions[key].0;
+            if range.is_none_or(|range| within(&range, region.address, 1)) {
+                *bytes.entry(*cable).or_default() += region.length;
+            }
+        }
+        bytes
+    }
+
+    pub fn largest_region(&self, host: u8) -> Range {
+        let state = self.0.lock();
+        let keys = state.owners.iter().filter(|(_, owner)| owner.0 == host);
+        keys.map(|(key, _)| state.regions[key].0).max_by_key(|range| range.length).unwrap()
     }
 
     pub fn set(&self, cable: u8, state: Cable) {
@@ -112,6 +164,26 @@ impl Switch {
 }
 
 impl State {
+    fn is_alive(&self, queue: u32) -> bool {
+        self.queues.get(&queue).is_some_and(|end| !end.channel.card.is_void(self))
+    }
+
+    /// Returns the end that has no key to a request's memory, or cannot reach it.
+    fn refusing_side(&mut self, request: &Request, (here, there): (Device, Device)) -> Option<Side> {
+        let ends = [
+            (Side::Local, here, request.local, request.local_key),
+            (Side::Remote, there, request.remote, request.remote_key),
+        ];
+        ends.into_iter().find_map(|(side, device, address, key)| {
+            let is_stale = self.owners.get(&key) != Some(&device);
+            let is_blocked =
+                self.unreachable.iter().any(|(it, range)| *it == device && within(range, address, 1));
+            self.stale_keys += u64::from(is_stale);
+            self.memory_faults += u32::from(is_blocked);
+            (is_stale || is_blocked).then_some(side)
+        })
+    }
+
     fn execute(&mut self, request: &Request) -> bool {
         let needed = if request.write { RemoteAccess::ReadWrite } else { RemoteAccess::Read };
         let is_open = |(range, access): &(Range, RemoteAccess)| {
@@ -145,11 +217,26 @@ fn within(range: &Range, address: u64, length: u32) -> bool {
     range.address <= address && address + u64::from(length) <= range.address + range.length
 }
 
-struct Card {
+#[derive(Clone)]
+pub struct Card {
     switch: Arc<Switch>,
     name: String,
     cable: u8,
     host: u8,
+    resets: u32,
+    pub location: Option<PathBuf>,
+    pub megabits: u32,
+    pub mtu: u16,
+}
+
+impl Card {
+    fn device(&self) -> Device {
+        (self.host, self.cable)
+    }
+
+    fn is_void(&self, state: &State) -> bool {
+        self.resets != state.resets.get(&self.device()).copied().unwrap_or(0)
+    }
 }
 
 impl Nic for Card {
@@ -158,7 +245,7 @@ impl Nic for Card {
     }
 
     fn location(&self) -> Option<PathBuf> {
-        None
+        self.location.clone()
     }
 
     fn port_count(&self) -> u8 {
@@ -182,17 +269,29 @@ impl Nic for Card {
             gid_index: 3,
             prefix_bits: 120,
             lid: 0,
-            mtu: 1024,
+            mtu: self.mtu,
             reads: 16,
-            megabits: 1000,
+            megabits: self.megabits,
             ruled_out: false,
+            numa_node: 0,
+            queue_pairs: 1,
         }]
     }
 
     fn register(&self, request: &Registering<'_>) -> io::Result<Keys> {
         let mut state = self.switch.0.lock();
+        if self.is_void(&state) {
+            return Err(io::ErrorKind::NotFound.into());
+        }
+        if let Some(left @ 1..) =
+            state.register_refusals.get_mut(&self.device()).filter(|_| request.range.length > 4096)
+        {
+            *left -= 1;
+            return Err(io::ErrorKind::OutOfMemory.into());
+        }
         state.numbers += 1;
         let key = state.numbers;
+        state.owners.insert(key, self.device());
         state.regions.insert(key, (request.range, request.access));
         Ok(Keys { local: key, remote: key, registration: Box::new(Key(self.switch.clone(), key)) })
     }
@@ -201,13 +300,27 @@ impl Nic for Card {
         let (sender, receiver) = UnixStream::pair()?;
         Ok(Arc::new(Wire { card: self, sender, receiver }))
     }
+
+    fn is_gone(&self) -> bool {
+        self.is_void(&self.switch.0.lock())
+    }
+
+    fn reopen(&self) -> io::Result<Arc<dyn Nic>> {
+        let state = self.switch.0.lock();
+        if state.absent.contains(&self.device()) {
+            return Err(io::ErrorKind::NotFound.into());
+        }
+        Ok(Arc::new(Self { resets: state.resets[&self.device()], ..self.clone() }))
+    }
 }
 
 struct Key(Arc<Switch>, u32);
 
 impl Drop for Key {
     fn drop(&mut self) {
-        self.0.0.lock().regions.remove(&self.1);
+        let mut state = self.0.0.lock();
+        state.regions.remove(&self.1);
+        state.owners.remove(&self.1);
     }
 }
 
@@ -279,7 +392,9 @@ impl Pair {
         let (peer, cable) = (state.queues[&self.number].peer, state.cables.get(&self.card.cable).copied());
         let completion = match cable.unwrap_or_default() {
             _ if self.is_broken => None,
-            Cable::Whole if state.queues.contains_key(&peer) => Some(arrive(&mut state, peer)),
+            Cable::Whole if [self.number, peer].iter().all(|queue| state.is_alive(*queue)) => {
+                Some(arrive(&mut state, peer))
+            }
             Cable::Whole => Some(NO_ANSWER),
             cable => {
                 vanish(&mut state, peer);
@@ -297,8 +412,12 @@ impl Queue for Pair {
     }
 
     fn connect(&mut self, path: &Path<'_>) -> io::Result<()> {
-        let is_cabled = path.ours.gid.octets()[14] == path.theirs.gid.octets()[14];
         let mut state = self.card.switch.0.lock();
+        if let Some(error) = state.connect_errors.get_mut(&self.card.device()).and_then(Vec::pop) {
+            return Err(error.into());
+        }
+        state.connections.insert(self.number, (path.ours.mtu.min(path.theirs.mtu), path.traffic_class));
+        let is_cabled = state.is_routed || path.ours.gid.octets()[14] == path.theirs.gid.octets()[14];
         state.queues.get_mut(&self.number).expect("it is open").peer =
             if is_cabled { path.their_number } else { 0 };
         Ok(())
@@ -311,14 +430,28 @@ impl Queue for Pair {
             return Err(io::ErrorKind::OutOfMemory.into());
         }
         drop(state);
-        let arrive = |state: &mut State, _| {
+        let (here, number) = (self.card.device(), self.number);
+        let arrive = |state: &mut State, peer| {
+            let devices = (here, state.queues[&peer].channel.card.device());
             for request in
                 std::hint::black_box(requests).iter().take(if state.is_instant { 0 } else { usize::MAX })
             {
                 assert!(request.length <= 100_000);
-                assert!(within(&state.regions[&request.local_key].0, request.local, request.length));
-                if !state.execute(request) {
-                    return Completion::Failed(Fault { cause: "remote access error", is_memory: true });
+                let refusing = state.refusing_side(request, devices).or_else(|| {
+                    assert!(within(&state.regions[&request.local_key].0, request.local, request.length));
+                    (!state.execute(request)).then_some(Side::Remote)
+                });
+                if refusing.is_some() {
+                    return Completion::Failed(Fault {
+                        cause: "protection error",
+                        memory: refusing,
+                        codes: Some((4, 0x51)),
+                    });
+                }
+                if request.length > 4096 {
+                    *state.paths.entry(devices).or_default().entry(number).or_default() +=
+                        u64::from(request.length);
+                    state.posted.push((here, *request));
                 }
                 *state.moved.entry(cable).or_default() += u64::from(request.length);
             }
