@@ -144,7 +144,9 @@ def test_gpu_memory_that_the_device_refuses_is_staged_and_still_takes_the_rails(
         "import gpu; cuda = gpu.Cuda(); first, second = cuda.array(bytes(source)), cuda.array(bytes(back))"
     )
     rig.near("owner = globals().get('engine') or store; owner.register(first)")
-    assert re.search("GPU memory is staged through the host.*by DMA-BUF .* or by nvidia-peermem", rig.near.log)
+    assert re.search(
+        "GPU memory is staged through the host.*by DMA-BUF .* or by nvidia-peermem", rig.near.log
+    )
     rig.near("mixed = lambda array, host: [host[:100], array.at(100, len(host) - 100)]")
     with packets_of(hosts[0]) as moved:
         if isinstance(rig, Engines):
