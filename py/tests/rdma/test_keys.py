@@ -159,6 +159,13 @@ def test_gpu_memory_that_the_device_refuses_is_staged_and_still_takes_the_rails(
     assert rig.near("checksum(bytes(back[:100]) + second.read()[100:])") == checksum_of(11)
 
 
+def test_read_only_gpu_memory_is_not_mistaken_for_the_host_pages_at_its_address(hosts):
+    rig = Engines(hosts).join()
+    rig.far("import gpu; cuda = gpu.Cuda(); cache = cuda.array(pattern(MIB, 13))")
+    rig.near("engine.read(peer, back[:MIB], there)", there=rig.far("engine.register(cache, writable=False)"))
+    assert rig.near("checksum(back[:MIB])") == checksum_of(13, MIB)
+
+
 @pytest.mark.parametrize("rig", [Engines, Stores])
 def test_small_pieces_of_a_gpu_are_gathered_and_take_the_rails(hosts, rig):
     rig = rig(hosts).join()

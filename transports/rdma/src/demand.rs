@@ -12,6 +12,12 @@ pub(crate) struct Demand {
     pub(crate) theirs: PortSet,
 }
 
+impl Demand {
+    pub(crate) fn is_served_by(self, (ours, theirs): (u8, u8)) -> bool {
+        self.ours.contains(ours) && self.theirs.contains(theirs)
+    }
+}
+
 /// The addresses of the ports at both ends.
 #[derive(Default)]
 pub(crate) struct PortEnds {

@@ -120,12 +120,17 @@ fn register_either_way(
     dma_buf: &Result<DmaBuf>,
     peermem_first: bool,
 ) -> Result<Registration, String> {
+    // It always asks for write access. Linux 6.1 grants a read-only registration even of the inaccessible
+    // host pages that reserve a GPU's addresses, and the NIC would then send their zeros.
+    let register = |wanted: Registering<'_>| {
+        nic.register(&wanted).map(|keys| Registration { keys: Arc::new(keys), is_writable: true })
+    };
     let by_dma_buf = || match dma_buf {
-        Ok(buffer) => register(nic, Registering { dma_buf: Some(buffer), ..wanted })
+        Ok(buffer) => register(Registering { dma_buf: Some(buffer), ..wanted })
             .map_err(|cause| format!("by DMA-BUF ({cause})")),
         Err(error) => Err(format!("by DMA-BUF ({error})")),
     };
-    let by_address = || register(nic, wanted).map_err(|cause| format!("by nvidia-peermem ({cause})"));
+    let by_address = || register(wanted).map_err(|cause| format!("by nvidia-peermem ({cause})"));
     let ways: [&dyn Fn() -> _; 2] =
         if peermem_first { [&by_address, &by_dma_buf] } else { [&by_dma_buf, &by_address] };
     ways[0]().or_else(|first| {
@@ -134,6 +139,7 @@ fn register_either_way(
     })
 }
 
+/// Registers host memory, without write access if it is read-only.
 fn register(nic: &dyn Nic, wanted: Registering<'_>) -> io::Result<Registration> {
     let (keys, is_writable) = match nic.register(&wanted) {
         Err(cause)

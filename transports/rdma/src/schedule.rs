@@ -24,18 +24,20 @@ const NUMA_PENALTY: f64 = 0.5;
 pub(crate) struct RateEstimate {
     nominal: f64,
     seconds: f64,
+    is_measured: bool,
 }
 
 impl RateEstimate {
     pub(crate) fn new(megabits: u32) -> Self {
         let nominal = 8e-6 / f64::from(megabits.max(1000));
-        Self { nominal, seconds: nominal }
+        Self { nominal, seconds: nominal, is_measured: false }
     }
 
     pub(crate) fn observe(&mut self, bytes: u64, took: Duration) {
         if bytes >= LEAST_SAMPLE_BYTES {
             let sample = (took.as_secs_f64() / bytes as f64).min(MOST_SAMPLE_FACTOR * self.seconds);
             self.seconds += (sample.max(self.nominal) - self.seconds) / 4.0;
+            self.is_measured = true;
         }
     }
 
@@ -45,7 +47,20 @@ impl RateEstimate {
 
     /// Returns to the link's rate, or a rail that was slow once would never get the work to be measured again.
     pub(crate) fn forget(&mut self) {
-        self.seconds = self.nominal;
+        (self.seconds, self.is_measured) = (self.nominal, false);
+    }
+
+    /// Returns how many times slower than its link the rail has been, if it has been measured.
+    pub(crate) fn slowdown(&self) -> Option<f64> {
+        self.is_measured.then(|| self.seconds / self.nominal)
+    }
+
+    /// Takes another rail's slowdown until this one is measured. On a busy host it would otherwise seem so much faster
+    /// than the measured rails that it got all of their work.
+    pub(crate) fn assume(&mut self, slowdown: f64) {
+        if !self.is_measured {
+            self.seconds = self.nominal * slowdown;
+        }
     }
 }
 
@@ -101,6 +116,15 @@ mod tests {
         assert_eq!(shares(&[(0, fast), (0, slow)]), [50, 10]);
         slow.forget();
         assert_eq!(shares(&[(0, fast), (0, slow)]), [30, 30]);
+    }
+
+    #[test]
+    fn a_new_rail_shares_evenly_with_one_that_a_busy_host_has_slowed() {
+        let (mut old, mut new) = (RateEstimate::new(400_000), RateEstimate::new(400_000));
+        (0..50).for_each(|_| old.observe(MIB, Duration::from_millis(50)));
+        assert_eq!(shares(&[(0, old), (0, new)]), [0, 60]);
+        new.assume(old.slowdown().unwrap());
+        assert_eq!(shares(&[(0, old), (0, new)]), [30, 30]);
     }
 
     #[test]

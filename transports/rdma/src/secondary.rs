@@ -50,7 +50,7 @@ struct PairAttempt {
 }
 
 impl PeerSession {
-    /// Starts the rails that a transfer of so many bytes lacks, and waits a while for those between its nearest ports.
+    /// Starts the rails that a transfer of so many bytes lacks, and waits a while if none joins its nearest ports.
     /// Without `demands` it may use any rail.
     pub(crate) async fn provide_rails(&self, call: &Call, demands: &[Demand], bytes: u64) {
         let is_large = bytes >= LEAST_FILLING_BYTES;
@@ -60,7 +60,7 @@ impl PeerSession {
         let (status, ends) = (self.group.status(), self.secondaries.ends.read().clone());
         let joined = status.joined_ports();
         let pairs = match demands {
-            [] => joined,
+            [] => joined.clone(),
             _ => demands.iter().flat_map(|demand| ends.pairs(*demand, &joined)).collect(),
         };
         for &ports in &pairs {
@@ -69,7 +69,11 @@ impl PeerSession {
                 self.start_adding(call, ports, wanted);
             }
         }
-        for ports in pairs.into_iter().filter(|ports| status.rails_between(*ports).next().is_none()) {
+        let unserved =
+            demands.iter().filter(|demand| !joined.iter().any(|ports| demand.is_served_by(*ports)));
+        for ports in
+            unserved.filter_map(|demand| pairs.iter().copied().find(|ports| demand.is_served_by(*ports)))
+        {
             // The next step of a call that has ended reports that.
             let _ = call.bound(self.wait_for_rails(ports, 1)).await;
         }

@@ -19,6 +19,9 @@ impl GroupState {
     /// The local memory must stay valid until the transfer's reply has been sent or dropped, or until it has been
     /// abandoned and [`cancel_abandoned`](Self::cancel_abandoned) has returned.
     pub(crate) unsafe fn add_transfer(&mut self, transfer: TransferProgress) {
+        if let Some(least) = self.rails.iter().filter_map(|rail| rail.rate.slowdown()).reduce(f64::min) {
+            self.rails.iter_mut().for_each(|rail| rail.rate.assume(least));
+        }
         let key = self.transfers.insert(transfer);
         self.requeue(key);
     }
