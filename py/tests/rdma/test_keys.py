@@ -1,5 +1,6 @@
 """Registration, peers that come and go, and GPU memory."""
 
+import re
 import signal
 
 import pytest
@@ -143,7 +144,9 @@ def test_gpu_memory_that_the_device_refuses_is_staged_and_still_takes_the_rails(
         "import gpu; cuda = gpu.Cuda(); first, second = cuda.array(bytes(source)), cuda.array(bytes(back))"
     )
     rig.near("owner = globals().get('engine') or store; owner.register(first)")
-    assert "GPU memory is staged through the host" in rig.near.log
+    assert re.search(
+        "GPU memory is staged through the host.*by DMA-BUF .* or by nvidia-peermem", rig.near.log
+    )
     rig.near("mixed = lambda array, host: [host[:100], array.at(100, len(host) - 100)]")
     with packets_of(hosts[0]) as moved:
         if isinstance(rig, Engines):
@@ -154,6 +157,13 @@ def test_gpu_memory_that_the_device_refuses_is_staged_and_still_takes_the_rails(
             rig.near("store.put('k', mixed(first, source)); store.get_into('k', mixed(second, back))")
     assert sum(moved) >= SIZE
     assert rig.near("checksum(bytes(back[:100]) + second.read()[100:])") == checksum_of(11)
+
+
+def test_read_only_gpu_memory_is_not_mistaken_for_the_host_pages_at_its_address(hosts):
+    rig = Engines(hosts).join()
+    rig.far("import gpu; cuda = gpu.Cuda(); cache = cuda.array(pattern(MIB, 13))")
+    rig.near("engine.read(peer, back[:MIB], there)", there=rig.far("engine.register(cache, writable=False)"))
+    assert rig.near("checksum(back[:MIB])") == checksum_of(13, MIB)
 
 
 @pytest.mark.parametrize("rig", [Engines, Stores])

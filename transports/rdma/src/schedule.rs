@@ -5,10 +5,13 @@ use std::time::Duration;
 
 use kvferry_wire::limits::{KIB, MIB};
 
-use crate::topology::{GPU_STEP, OUT_OF_REACH};
+use crate::topology::{OUT_OF_REACH, POOL_STEP};
 
 /// Smaller completions are not measured, because their time is mostly the round trip.
 const LEAST_SAMPLE_BYTES: u64 = 256 * KIB;
+/// A sample counts as at most this many times the estimate. A longer one is often a shard that lost its core, and would
+/// leave a sound rail without work.
+const MOST_SAMPLE_FACTOR: f64 = 4.0;
 /// How much work is posted to a rail at once, as time. It bounds the wait of a small call and a switch's queue.
 const WINDOW_SECONDS: f64 = 0.002;
 /// The largest window lasts 80 µs at 800 Gb/s, by which time the shard has polled again.
@@ -21,17 +24,20 @@ const NUMA_PENALTY: f64 = 0.5;
 pub(crate) struct RateEstimate {
     nominal: f64,
     seconds: f64,
+    is_measured: bool,
 }
 
 impl RateEstimate {
     pub(crate) fn new(megabits: u32) -> Self {
         let nominal = 8e-6 / f64::from(megabits.max(1000));
-        Self { nominal, seconds: nominal }
+        Self { nominal, seconds: nominal, is_measured: false }
     }
 
     pub(crate) fn observe(&mut self, bytes: u64, took: Duration) {
         if bytes >= LEAST_SAMPLE_BYTES {
-            self.seconds += ((took.as_secs_f64() / bytes as f64).max(self.nominal) - self.seconds) / 4.0;
+            let sample = (took.as_secs_f64() / bytes as f64).min(MOST_SAMPLE_FACTOR * self.seconds);
+            self.seconds += (sample.max(self.nominal) - self.seconds) / 4.0;
+            self.is_measured = true;
         }
     }
 
@@ -41,7 +47,20 @@ impl RateEstimate {
 
     /// Returns to the link's rate, or a rail that was slow once would never get the work to be measured again.
     pub(crate) fn forget(&mut self) {
-        self.seconds = self.nominal;
+        (self.seconds, self.is_measured) = (self.nominal, false);
+    }
+
+    /// Returns how many times slower than its link the rail has been, if it has been measured.
+    pub(crate) fn slowdown(&self) -> Option<f64> {
+        self.is_measured.then(|| self.seconds / self.nominal)
+    }
+
+    /// Takes another rail's slowdown until this one is measured. On a busy host it would otherwise seem so much faster
+    /// than the measured rails that it got all of their work.
+    pub(crate) fn assume(&mut self, slowdown: f64) {
+        if !self.is_measured {
+            self.seconds = self.nominal * slowdown;
+        }
     }
 }
 
@@ -53,12 +72,12 @@ pub(crate) struct RailLoad {
 }
 
 /// Returns the rail that would finish these bytes first. A GPU's memory keeps to its nearest rails, because traffic
-/// across PCIe roots is slow and takes links that the other GPUs need.
+/// across PCIe roots is slow and takes links that the other GPUs need. So does a node's pool.
 pub(crate) fn choose(loads: impl Iterator<Item = RailLoad>, bytes: u64) -> Option<usize> {
     let cost = |load: RailLoad| {
-        let slowdown = 1.0 + NUMA_PENALTY * f64::from(load.distance % GPU_STEP);
+        let slowdown = 1.0 + NUMA_PENALTY * f64::from(load.distance % POOL_STEP);
         let seconds = (load.queued_bytes + bytes) as f64 * load.rate.seconds * slowdown;
-        (load.distance / GPU_STEP, seconds, load.rail)
+        (load.distance / POOL_STEP, seconds, load.rail)
     };
     let loads = loads.filter(|load| load.distance != OUT_OF_REACH);
     loads.map(cost).min_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1))).map(|best| best.2)
@@ -67,6 +86,7 @@ pub(crate) fn choose(loads: impl Iterator<Item = RailLoad>, bytes: u64) -> Optio
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::topology::GPU_STEP;
 
     /// How many of 60 chunks each rail gets, given its distance and rate.
     fn shares(rails: &[(u8, RateEstimate)]) -> Vec<u64> {
@@ -96,6 +116,22 @@ mod tests {
         assert_eq!(shares(&[(0, fast), (0, slow)]), [50, 10]);
         slow.forget();
         assert_eq!(shares(&[(0, fast), (0, slow)]), [30, 30]);
+    }
+
+    #[test]
+    fn a_new_rail_shares_evenly_with_one_that_a_busy_host_has_slowed() {
+        let (mut old, mut new) = (RateEstimate::new(400_000), RateEstimate::new(400_000));
+        (0..50).for_each(|_| old.observe(MIB, Duration::from_millis(50)));
+        assert_eq!(shares(&[(0, old), (0, new)]), [0, 60]);
+        new.assume(old.slowdown().unwrap());
+        assert_eq!(shares(&[(0, old), (0, new)]), [30, 30]);
+    }
+
+    #[test]
+    fn one_late_poll_does_not_starve_a_rail() {
+        let (prompt, mut late) = (RateEstimate::new(400_000), RateEstimate::new(400_000));
+        late.observe(MIB, Duration::from_millis(50));
+        assert_eq!(shares(&[(0, prompt), (0, late)]), [38, 22]);
     }
 
     #[test]
