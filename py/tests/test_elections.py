@@ -118,7 +118,7 @@ def test_what_keeps_a_client_from_its_leader_is_named(processes, etcd, refusing,
     [
         ("etcd://", "names no member"),
         ("etcd://host:port", "not a number"),
-        ("etcd://https://host", "no TLS"),
+        ("etcd://https://host", "KVFERRY_ETCD_TLS_DIR"),
         ("etcd://host/a b", "no cluster name"),
         ("etcd://" + "host," * 17, "limit is 16"),
         ("redis://host", "neither host:port nor etcd://"),

@@ -18,6 +18,8 @@ PROGRAMS = [
     entry.name for name in ("kvferry", "kvferry-mooncake") for entry in distribution(name).entry_points
 ]
 SERVERS = r"kvferry-master|kvferry node|kvferry-proxy|mooncake_|mc_store|.*\btarget\b"
+#: These can only be refused here, each in these words.
+NEED_RDMA = {"--transport rdma": "RDMA, which is required", "qualify .*--gpu": "it has no RDMA"}
 #: Added so that a benchmark is over soon.
 BRIEFLY = {
     r"transfer_bench($| --| initiator)": "--duration=20ms",
@@ -112,12 +114,15 @@ def test_every_help_has_an_example(name):
 
 @pytest.mark.parametrize("line", examples())
 def test_an_example_runs(site, processes, line):
-    if "--transport rdma" in line:
+    if refusal := next((it for pattern, it in NEED_RDMA.items() if re.search(pattern, line)), None):
         result = run(*site(line))
         assert result.returncode != 0
-        assert "RDMA, which is required" in result.stderr
+        assert refusal in result.stdout + result.stderr
     elif re.match(SERVERS, line):
         processes.start(*site(line)).expect(r"listening on| lends |:50060")
     else:
-        result = run(*site(line))
+        is_for_a_tenant = line.startswith("kvferry token --tenant")
+        result = run(
+            *site(line), **({"KVFERRY_TOKEN": "a-cluster-token-0123456789"} if is_for_a_tenant else {})
+        )
         assert result.returncode == 0, result.stdout + result.stderr

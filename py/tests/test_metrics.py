@@ -104,6 +104,8 @@ def test_a_scripted_store_is_counted_exactly_by_client_node_and_master(processes
         ("master_lookup_keys_total", "check", "miss"): 1,
         ("master_lookup_keys_total", "get", "hit"): 3,
         ("master_lookup_keys_total", "get", "miss"): 2,
+        ("master_prompt_blocks_total", "evicted_recently", "default"): 1,
+        ("master_prompt_blocks_total", "after_gap", "default"): 2,
         ("master_hit_bytes_total", "check"): 2 * VALUE,
         ("master_hit_bytes_total", "get"): 3 * VALUE,
         **{("master_values_total", event): count for event, count in events.items()},
@@ -191,7 +193,8 @@ def test_each_rank_serves_its_metrics_on_a_port_of_the_range_and_none_fails_for_
 def test_the_manual_and_the_dashboard_name_the_metrics_that_exist(processes):
     master, client = processes.watched_master(), processes.python()
     client("store = kvferry.Store(master, lend=MIB, address=LOOPBACK)", master=master.address)
-    client("store.put('key', b'x')")
+    client("store.put('key', b'x'), store.exists('key')")
+    client("store._client.report_prompt('model', [0, 16, 0, 0], [], 16).wait(20)")
     with pytest.raises(kvferry.Error):
         client("store.put('', b'x')")
     http(master.address, "GET", "/")

@@ -253,7 +253,7 @@ def test_a_bad_record_fails_lookups_until_an_engine_takes_the_name(processes):
         ("etcd://{other}", "is it etcd"),
         ("zookeeper://{refusing}", "zookeeper"),
         ("etcd://", "no address"),
-        ("etcd://https://{refusing}", "no TLS"),
+        ("etcd://https://{refusing}", "KVFERRY_ETCD_TLS_DIR"),
     ],
 )
 def test_an_unusable_server_fails_initialize_with_the_cause(processes, refusing, url, cause):
