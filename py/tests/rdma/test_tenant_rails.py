@@ -28,13 +28,13 @@ def test_a_tenant_gets_rails_only_to_a_node_that_is_no_server_and_reaches_only_i
 
     assert bytes_over_rdma("in a server", far("store.address")) < MIB
     words = [program, "node", f"--master={master}", "--lend=32MiB"]
-    far("node = subprocess.Popen(words, stderr=subprocess.PIPE, text=True)", words=words)
+    far("child = subprocess.Popen(words, stderr=subprocess.PIPE, text=True)", words=words)
     try:
-        node = re.search(r"node (\S+) lends", far("next(it for it in node.stderr if ' lends ' in it)"))[1]
+        node = re.search(r"node (\S+) lends", far("next(it for it in child.stderr if ' lends ' in it)"))[1]
         assert bytes_over_rdma("in a node", node) > SIZE
         far("store.put('of another', memory(size, 2), prefer=[node])", size=SIZE, node=node)
         assert not near("store.exists('of another')")
         with pytest.raises(kvferry.AuthenticationError):
             near("kvferry.Store(master, tenant='default').get('of another')", master=master)
     finally:
-        far("node.kill(), node.wait()")
+        far("child.kill(), child.wait()")
