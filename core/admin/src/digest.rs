@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Instant;
 
 use hmac::{Hmac, KeyInit, Mac};
+use kvferry_rpc::hex;
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 
@@ -92,10 +93,6 @@ fn field<'a>(header: &'a str, wanted: &str) -> &'a str {
 
 fn random() -> String {
     hex(&kvferry_rpc::nonce()[..16])
-}
-
-fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 #[cfg(test)]

@@ -29,4 +29,4 @@ pub use problem::{Origin, Problem, escaped};
 pub use server::{Scheme, Server};
 pub use setting::{Reader, Setting};
 pub use text::read_text;
-pub use value::Value;
+pub use value::{Value, parse_switch};

@@ -59,6 +59,15 @@ pub enum Value {
     Server(Server),
 }
 
+/// Returns `None` if the text is no word for true or false.
+pub fn parse_switch(text: &str) -> Option<bool> {
+    match text.to_ascii_lowercase().as_str() {
+        "1" | "true" | "yes" | "on" => Some(true),
+        "0" | "false" | "no" | "off" => Some(false),
+        _ => None,
+    }
+}
+
 impl Kind {
     /// `None` leaves the setting unset.
     pub(crate) fn read(self, written: &Written) -> Result<Option<Value>> {
@@ -101,11 +110,9 @@ impl Kind {
                 Value::Text(lower)
             }
             Self::Protocol => return Err(bad("no protocol; use tcp or rdma")),
-            Self::Switch | Self::Presence => Value::Switch(match lower.as_str() {
-                "1" | "true" | "yes" | "on" => true,
-                "0" | "false" | "no" | "off" => false,
-                _ => return Err(bad("neither true nor false; use one of those")),
-            }),
+            Self::Switch | Self::Presence => Value::Switch(
+                parse_switch(text).ok_or_else(|| bad("neither true nor false; use one of those"))?,
+            ),
             Self::Number(least, most) | Self::Pin(least, most) => {
                 let number = whole_number(text).filter(|number| (least..=most).contains(number));
                 Value::Number(number.ok_or_else(|| bad(&format!("not allowed; use {least} to {most}")))?)

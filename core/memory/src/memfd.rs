@@ -7,6 +7,11 @@ use kvferry_wire::{Error, Result};
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
 use rustix::process::{Resource, getrlimit};
 
+/// Past that limit, the kernel kills a process that lengthens a file, instead of failing the call.
+pub(crate) fn exceeds_file_size_limit(length: u64) -> bool {
+    getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < length)
+}
+
 pub(crate) struct Memfd {
     file: CloseOnFork<OwnedFd>,
     length: u64,
@@ -16,8 +21,7 @@ pub(crate) struct Memfd {
 impl Memfd {
     pub(crate) fn new(length: u64) -> Result<Self> {
         let failed = |cause: &dyn std::fmt::Display| Error::system("make a memfd", cause);
-        // Past that limit, the kernel kills the process instead of failing the call.
-        if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < length) {
+        if exceeds_file_size_limit(length) {
             return Err(failed(&"it is larger than `ulimit -f` allows"));
         }
         let make = || {

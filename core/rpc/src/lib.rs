@@ -59,6 +59,6 @@ pub use request::{LARGE_REQUEST_BYTES, RequestOptions};
 pub use resolver::Resolver;
 pub use server::{Server, Service, unserved};
 pub use tenant::Tenant;
-pub use token::{HOW_TO_SET, Side, Token, nonce};
+pub use token::{HOW_TO_SET, Side, Token, hex, nonce};
 pub use token_file::TokenFile;
 pub use transport::{Listener, LocalTransport, Network, Stream, Transport};

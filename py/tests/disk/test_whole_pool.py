@@ -16,12 +16,14 @@ def put(store, name, count, **options):
     return keys
 
 
-def test_what_a_diskless_node_evicts_reaches_anothers_disk_and_outlasts_both(processes, tmp_path):
+def pool_with_one_disk(processes, folder):
     master = processes.master()
-    diskless, host = (
-        processes.node(master.address, "4MiB"),
-        processes.node(master.address, "1MiB", f"--disk={tmp_path}"),
-    )
+    diskless = processes.node(master.address, "4MiB")
+    return master, diskless, processes.node(master.address, "1MiB", f"--disk={folder}")
+
+
+def test_what_a_diskless_node_evicts_reaches_anothers_disk_and_outlasts_both(processes, tmp_path):
+    master, diskless, host = pool_with_one_disk(processes, tmp_path)
     with kvferry.Store(master.address) as store:
         # No put can then go to the node with the disk.
         store.put("pinned", bytes(MIB), pin="hard", prefer=[host.address])
@@ -35,11 +37,7 @@ def test_what_a_diskless_node_evicts_reaches_anothers_disk_and_outlasts_both(pro
 
 
 def test_puts_go_on_while_the_node_with_the_disk_is_frozen(processes, tmp_path):
-    master = processes.master()
-    diskless, host = (
-        processes.node(master.address, "4MiB"),
-        processes.node(master.address, "1MiB", f"--disk={tmp_path}"),
-    )
+    master, diskless, host = pool_with_one_disk(processes, tmp_path)
     with kvferry.Store(master.address) as store:
         store.put("pinned", bytes(MIB), pin="hard", prefer=[host.address])
         host.pause()

@@ -82,9 +82,6 @@ fn number(name: &str, allowed: RangeInclusive<u64>) -> Result<Option<u64>> {
 }
 
 fn switch(text: &str) -> Result<bool> {
-    match text.to_ascii_lowercase().as_str() {
-        "1" | "true" | "yes" | "on" => Ok(true),
-        "0" | "false" | "no" | "off" => Ok(false),
-        _ => Err(Error::invalid(format!("{text:?}: use 1 or 0, or unset it"))),
-    }
+    kvferry_config::parse_switch(text)
+        .ok_or_else(|| Error::invalid(format!("{text:?}: use 1 or 0, or unset it")))
 }

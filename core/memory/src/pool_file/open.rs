@@ -9,11 +9,12 @@ use std::time::{Duration, Instant};
 
 use kvferry_shard::CloseOnFork;
 use kvferry_wire::{Error, ErrorKind, Result};
-use rustix::fs::{FallocateFlags, fallocate, fstatfs, fstatvfs, statfs};
-use rustix::process::{Resource, geteuid, getrlimit};
+use rustix::fs::{FallocateFlags, StatFs, fallocate, fstatfs, fstatvfs, statfs};
+use rustix::process::geteuid;
 
 use super::{FORMAT, FORMAT_WORD, INDEX_MAGIC, MAGIC_WORD, VALUES_MAGIC};
 use crate::ByteSize;
+use crate::memfd::exceeds_file_size_limit;
 
 const TMPFS: u32 = 0x0102_1994;
 const HUGETLBFS: u32 = 0x9584_58f6;
@@ -21,7 +22,11 @@ const HEADER_WORDS: usize = 256;
 pub(super) const RETRY_PAUSE: Duration = Duration::from_millis(5);
 
 pub(crate) fn is_in_memory(file: BorrowedFd<'_>) -> bool {
-    fstatfs(file).is_ok_and(|system| matches!(system.f_type as u32, TMPFS | HUGETLBFS))
+    fstatfs(file).is_ok_and(is_memory_file_system)
+}
+
+fn is_memory_file_system(system: StatFs) -> bool {
+    matches!(system.f_type as u32, TMPFS | HUGETLBFS)
 }
 
 pub(super) fn failed<E: std::fmt::Display>(step: &'static str) -> impl Fn(E) -> Error {
@@ -32,7 +37,7 @@ pub(super) fn failed<E: std::fmt::Display>(step: &'static str) -> impl Fn(E) -> 
 pub(super) fn lock_both(path: &Path, wait: Duration) -> Result<(MemoryFile, MemoryFile)> {
     let path = std::path::absolute(path).map_err(failed("use that path"))?;
     let nearest = path.ancestors().find_map(|it| statfs(it).ok());
-    if !nearest.is_some_and(|system| matches!(system.f_type as u32, TMPFS | HUGETLBFS)) {
+    if !nearest.is_some_and(is_memory_file_system) {
         return Err(Error::invalid("it must be on tmpfs or hugetlbfs, as /dev/shm/kvferry/pool is"));
     }
     let folder = path.parent().ok_or_else(|| Error::invalid("it must name a file"))?;
@@ -114,8 +119,7 @@ impl MemoryFile {
     }
 
     pub(super) fn set_length(&self, length: u64) -> Result<()> {
-        // Past that limit, the kernel kills the process instead of failing the call.
-        if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < length) {
+        if exceeds_file_size_limit(length) {
             return Err(Error::invalid("it would be larger than `ulimit -f` allows"));
         }
         self.file.set_len(length).map_err(failed("set its length"))
