@@ -62,7 +62,7 @@ pub use packing_buffer::PackingBuffer;
 pub use paged_memory::PagedMemory;
 pub use piece_io::{PieceReader, PieceWriter};
 pub use pipeline::Pipeline;
-pub use pool::{Allocation, Pool};
+pub use pool::{Allocation, Pool, prefault_part_end};
 pub use pool_file::{Inherited, PoolIndex, Record, WriteLock};
 pub use pool_lock::is_locking_pools;
 pub use pool_view::PoolView;

@@ -35,8 +35,8 @@ impl NumaNode {
         self.cores.len()
     }
 
-    /// Moves the calling thread to the node. If that fails, its pages are only further from their ports.
-    pub(crate) fn enter(&self) {
+    /// Moves the calling thread to the node. If that fails, the thread and its pages are only further from their ports.
+    pub fn enter(&self) {
         let mut cores = CpuSet::new();
         self.cores.iter().for_each(|core| cores.set(*core));
         let _ = sched_setaffinity(None, &cores);

@@ -11,7 +11,7 @@ use std::time::Duration;
 use kvferry_wire as wire;
 use kvferry_wire::limits::MIB;
 
-use super::{CHUNK_BYTES, Pool, SKEW_BYTES, State, prefault};
+use super::{CHUNK_BYTES, Pool, SKEW_BYTES, State};
 use crate::Mapping;
 
 /// The most that is prepared for devices in one go.
@@ -34,6 +34,34 @@ impl Pool {
             let _ = self.wake_committer.send(());
         }
     }
+
+    /// Commits a chunk towards the target, and returns whether more are due.
+    fn commit_step(&self, mapping: &Mapping, prepare: impl FnOnce(wire::Range)) -> bool {
+        let (start, due) = (self.committed_bytes.load(SeqCst), self.state.lock().commit_target);
+        let end = due.clamp(start, (start + 1).next_multiple_of(CHUNK_BYTES));
+        if end > start {
+            mapping.commit(start..end);
+            self.note_committed(end);
+        }
+        if end >= due || end - self.prepared_bytes.load(SeqCst) >= PREPARE_BYTES {
+            self.prepare_up_to(end, mapping, prepare);
+        }
+        end < due
+    }
+
+    pub(super) fn note_committed(&self, end: u64) {
+        self.committed_bytes.store(end, SeqCst);
+        self.advanced.notify(usize::MAX);
+    }
+
+    pub(super) fn prepare_up_to(&self, end: u64, mapping: &Mapping, prepare: impl FnOnce(wire::Range)) {
+        let prepared = self.prepared_bytes.load(SeqCst);
+        if end > prepared {
+            prepare(wire::Range { address: mapping.address() + prepared, length: end - prepared });
+            self.prepared_bytes.store(end, SeqCst);
+            self.advanced.notify(usize::MAX);
+        }
+    }
 }
 
 pub(super) fn run(
@@ -46,28 +74,11 @@ pub(super) fn run(
     let mut timeout = Duration::MAX;
     while wakeups.recv_timeout(timeout) != Err(RecvTimeoutError::Disconnected) {
         while let Some((pool, mapping)) = pool.upgrade().zip(mapping.upgrade()) {
-            let (start, due) = (pool.committed_bytes.load(SeqCst), pool.state.lock().commit_target);
-            let nodes = pool.prefault_nodes.get();
-            let end = match nodes {
-                Some(_) => pool.next_prefault_end(),
-                None => due.clamp(start, (start + 1).next_multiple_of(CHUNK_BYTES)),
+            let has_more = match pool.prefault_nodes.get() {
+                Some(nodes) => pool.prefault_step(&mapping, nodes, &mut prepare),
+                None => pool.commit_step(&mapping, &mut prepare),
             };
-            if end > start {
-                match nodes {
-                    Some(nodes) => prefault::commit(&mapping, start..end, nodes),
-                    None => mapping.commit(start..end),
-                }
-                pool.committed_bytes.store(end, SeqCst);
-                pool.advanced.notify(usize::MAX);
-            }
-            let is_done = if nodes.is_some() { end == start } else { end >= due };
-            let prepared = pool.prepared_bytes.load(SeqCst);
-            if end > prepared && (is_done || end - prepared >= PREPARE_BYTES) {
-                prepare(wire::Range { address: mapping.address() + prepared, length: end - prepared });
-                pool.prepared_bytes.store(end, SeqCst);
-                pool.advanced.notify(usize::MAX);
-            }
-            if is_done {
+            if !has_more {
                 break;
             }
         }

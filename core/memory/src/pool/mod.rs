@@ -3,6 +3,8 @@
 mod committer;
 mod growth;
 mod prefault;
+
+pub use prefault::prefault_part_end;
 mod takeover;
 
 use std::ops::Range;

@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering::SeqCst;
 
+use kvferry_wire as wire;
 use kvferry_wire::limits::MIB;
 
 use super::{CHUNK_BYTES, Pool, SKEW_BYTES};
@@ -22,10 +23,23 @@ impl Pool {
         let _ = self.wake_committer.send(());
     }
 
-    /// Opens the next part of the pool as far as the machine can spare it, and returns where that part ends.
-    pub(super) fn next_prefault_end(&self) -> u64 {
+    /// Commits the next part of the pool while it prepares the last one. Returns whether there was a next.
+    pub(super) fn prefault_step(
+        &self,
+        mapping: &Mapping,
+        nodes: &[NumaNode],
+        prepare: impl FnOnce(wire::Range),
+    ) -> bool {
         let start = self.committed_bytes.load(SeqCst);
-        let wanted = (start + start.clamp(LEAST_STEP_BYTES, MOST_STEP_BYTES)).next_multiple_of(CHUNK_BYTES);
+        let end = self.open_next_part(start);
+        commit(mapping, start..end, nodes, || self.prepare_up_to(start, mapping, prepare));
+        self.note_committed(end);
+        end > start
+    }
+
+    /// Opens the next part of the pool as far as the machine can spare it, and returns where that part ends.
+    fn open_next_part(&self, start: u64) -> u64 {
+        let wanted = prefault_part_end(start);
         let mut state = self.state.lock();
         if let Some(missing @ 1..) = wanted.checked_sub(SKEW_BYTES + state.opened_bytes) {
             self.grow(&mut state, missing);
@@ -34,8 +48,16 @@ impl Pool {
     }
 }
 
-/// Commits each chunk on a thread of its node.
-pub(super) fn commit(mapping: &Mapping, bytes: Range<u64>, nodes: &[NumaNode]) {
+/// Returns where the part of a prefaulted pool ends that starts at this offset.
+pub fn prefault_part_end(start: u64) -> u64 {
+    (start + start.clamp(LEAST_STEP_BYTES, MOST_STEP_BYTES)).next_multiple_of(CHUNK_BYTES)
+}
+
+/// Commits each chunk on a thread of its node, and runs `meanwhile` on this one.
+fn commit(mapping: &Mapping, bytes: Range<u64>, nodes: &[NumaNode], meanwhile: impl FnOnce()) {
+    if bytes.is_empty() {
+        return meanwhile();
+    }
     let anywhere = std::thread::available_parallelism().map_or(1, usize::from);
     std::thread::scope(|scope| {
         for place in 0..nodes.len().max(1) {
@@ -53,6 +75,7 @@ pub(super) fn commit(mapping: &Mapping, bytes: Range<u64>, nodes: &[NumaNode]) {
                 }
             }
         }
+        meanwhile();
     });
 }
 
@@ -66,7 +89,7 @@ fn chunks_of(bytes: Range<u64>, place: usize, nodes: usize) -> impl Iterator<Ite
 
 #[cfg(test)]
 mod tests {
-    use std::sync::mpsc;
+    use std::sync::{Arc, OnceLock, mpsc};
 
     use kvferry_shard::block_on;
 
@@ -97,9 +120,9 @@ mod tests {
 
     #[test]
     fn it_takes_no_more_than_the_machine_can_spare() {
-        static SPARE: std::sync::atomic::AtomicU64 = std::sync::atomic::AtomicU64::new(9 * MIB);
-        let pool =
-            Pool::within(1024 * MIB, false, |_| SPARE.store(0, SeqCst), || SPARE.load(SeqCst)).unwrap();
+        static POOL: OnceLock<Arc<Pool>> = OnceLock::new();
+        let spare = || 9 * MIB - POOL.get().map_or(0, |pool| pool.committed_bytes());
+        let pool = POOL.get_or_init(|| Pool::within(1024 * MIB, false, |_| {}, spare).unwrap());
         pool.prefault(Vec::new());
         block_on(pool.advanced_to(&pool.prepared_bytes, 8 * MIB)).unwrap();
         assert_eq!((pool.committed_bytes(), pool.capacity_bytes()), (8 * MIB, 8 * MIB - SKEW_BYTES));
