@@ -124,7 +124,7 @@ table![
     QUEUE_PAIRS = Setting::new("queue_pairs", Process, Kind::Pin(1, 16))
         .variables(&["MC_NUM_QP_PER_EP"])
         .otherwise("by the port's rate and cables"),
-    RDMA_TIMEOUT_MS = Setting::new("rdma_timeout_ms", Process, Kind::Pin(100, 60_000)).default("450"),
+    RDMA_TIMEOUT_MS = Setting::new("rdma_timeout_ms", Process, Kind::Pin(100, 60_000)).default("3700"),
     TOPOLOGY_FILE = Setting::new("topology_file", Process, Kind::Path).variables(&["MC_CUSTOM_TOPO_JSON"]),
     PEERMEM_FIRST = Setting::new("peermem_first", Process, Kind::Switch)
         .variables(&["WITH_NVIDIA_PEERMEM"])

@@ -5,14 +5,15 @@ use std::path::Path;
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-pub(crate) fn pin(shard: usize) -> std::io::Result<()> {
-    let allowed = sched_getaffinity(None)?;
-    let allowed = (0..CpuSet::MAX_CPU).filter(|core| allowed.is_set(*core));
-    let cores = interleaved(allowed, Path::new("/sys/devices/system/cpu"));
-    let mut one = CpuSet::new();
+/// Returns the core's NUMA node.
+pub(crate) fn pin(shard: usize) -> std::io::Result<Option<u32>> {
+    let (allowed, sysfs) = (sched_getaffinity(None)?, Path::new("/sys/devices/system/cpu"));
+    let cores = interleaved((0..CpuSet::MAX_CPU).filter(|core| allowed.is_set(*core)), sysfs);
     // The offset keeps the servers of one host from all starting at the first core.
-    one.set(cores[(std::process::id() as usize + shard) % cores.len()]);
-    Ok(sched_setaffinity(None, &one)?)
+    let (core, mut one) = (cores[(std::process::id() as usize + shard) % cores.len()], CpuSet::new());
+    one.set(core);
+    sched_setaffinity(None, &one)?;
+    Ok(numa_node(core, sysfs))
 }
 
 /// Orders the cores so that the first of every node comes first, then the second of every node, and so on.

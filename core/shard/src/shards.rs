@@ -42,6 +42,7 @@ pub struct Shards(Arc<Threads>);
 
 struct Threads {
     mailboxes: Vec<Arc<Mailbox>>,
+    numa_nodes: Vec<Option<u32>>,
     driver: Driver,
     process: Process,
 }
@@ -64,20 +65,33 @@ impl Shards {
     }
 
     fn start_on(driver: Driver, config: &ShardConfig) -> Result<Self> {
-        let mut threads = Threads { mailboxes: Vec::new(), driver, process: Process::current() };
+        let mut threads =
+            Threads { mailboxes: Vec::new(), numa_nodes: Vec::new(), driver, process: Process::current() };
         for index in 0..config.count.get() {
-            threads.mailboxes.push(start_thread(index, driver, config.pinned && config.count.get() > 1)?);
+            let (mailbox, numa_node) = start_thread(index, driver, config.pinned && config.count.get() > 1)?;
+            threads.mailboxes.push(mailbox);
+            threads.numa_nodes.push(numa_node);
         }
         Ok(Self(Arc::new(threads)))
     }
 
     pub(crate) fn of_one(mailbox: Arc<Mailbox>) -> Self {
         let process = Process::current();
-        Self(Arc::new(Threads { mailboxes: vec![mailbox], driver: Driver::Epoll, process }))
+        Self(Arc::new(Threads {
+            mailboxes: vec![mailbox],
+            numa_nodes: vec![None],
+            driver: Driver::Epoll,
+            process,
+        }))
     }
 
     pub fn count(&self) -> usize {
         self.0.mailboxes.len()
+    }
+
+    /// The NUMA node of the core that a shard is pinned to.
+    pub fn numa_node(&self, shard: usize) -> Option<u32> {
+        self.0.numa_nodes[shard]
     }
 
     pub fn driver(&self) -> Driver {
@@ -125,15 +139,17 @@ impl Drop for Threads {
     }
 }
 
-fn start_thread(index: usize, driver: Driver, pinned: bool) -> Result<Arc<Mailbox>> {
+/// Also returns the NUMA node of its core, if it is pinned.
+fn start_thread(index: usize, driver: Driver, pinned: bool) -> Result<(Arc<Mailbox>, Option<u32>)> {
     let mailbox = Mailbox::new()?;
     let (report, started) = mpsc::channel();
     spawn_thread(&format!("kvferry-{index}"), move || {
-        if pinned && let Err(cause) = crate::cores::pin(index) {
+        let numa_node = if pinned { crate::cores::pin(index) } else { Ok(None) }.unwrap_or_else(|cause| {
             tracing::warn!("shard {index} is not pinned to a core: {cause}");
-        }
+            None
+        });
         let runner = Runner::new(driver, mailbox.clone());
-        _ = report.send(runner.as_ref().map(|_| mailbox).map_err(Error::clone));
+        _ = report.send(runner.as_ref().map(|_| (mailbox, numa_node)).map_err(Error::clone));
         runner.into_iter().for_each(Runner::run);
     })?;
     started.recv().map_err(|_| Error::system("start a shard", "its executor panicked"))?

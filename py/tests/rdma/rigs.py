@@ -66,11 +66,11 @@ class Engines:
 class Stores:
     """`far` has the master and lends its memory. `near` is a client, with `source` and `back` as above."""
 
-    def __init__(self, hosts, *, registered=True):
-        self.far = hosts[1].python()
+    def __init__(self, hosts, *, registered=True, near=None, far=None):
+        self.far = hosts[1].python(**far or {})
         self.far("store = kvferry.Store(address='0.0.0.0', lend='64 MiB')")
         master = f"{hosts[1].ips[0]}:{port_of(self.far('store.master'))}"
-        self.near = hosts[0].python()
+        self.near = hosts[0].python(**near or {})
         self.near("store = kvferry.Store(master, connect_timeout=20)", master=master)
         self.near("source, back = memory(size), memory(size)", size=SIZE)
         if registered:

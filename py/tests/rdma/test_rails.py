@@ -32,7 +32,7 @@ def test_each_port_gets_more_queue_pairs_under_load_and_they_survive_a_cut(hosts
     rig.round_trip(19)
     eventually(lambda: hosts[0].shell("rdma resource show qp link rxe0/1").count("type RC state RTS") == 3)
     eventually(lambda: "1 of 2 RDMA rails" in rig.near.log, patience=60)
-    assert "status 12, vendor error" in rig.near.log
+    assert "does not answer on it, but does on other rails" in rig.near.log
 
 
 def test_scattered_pieces_of_odd_sizes_land_in_their_places(hosts):
@@ -151,6 +151,51 @@ def test_with_every_rail_gone_tcp_takes_over(hosts, rig):
     drop_roce(hosts[1])
     rig.round_trip(12)
     eventually(lambda: "is reached over TCP while no RDMA rail works" in rig.near.log, patience=60)
+    assert "status 12, vendor error" in rig.near.log + rig.far.log
+
+
+@both
+def test_a_pause_of_every_rail_sends_nothing_to_tcp(hosts, rig):
+    rig = rig(hosts).join()
+    rig.fill(20)
+    drop_roce(hosts[1])
+    with packets_of(hosts[0]) as moved:
+        rig.near.send(rig.WRITE)
+        hosts[1].shell("sleep 2; tc qdisc del dev eth0 root & tc qdisc del dev eth1 root; wait")
+        rig.near.receive()
+    rig.near(rig.READ)
+    assert rig.near("checksum(back)") == checksum_of(20)
+    assert sum(moved) >= SIZE
+    assert "over TCP" not in rig.near.log
+
+
+@both
+@pytest.mark.parametrize("host", [0, 1], ids=["here", "there"])
+def test_a_device_that_is_removed_and_added_again_carries_bytes(hosts, rig, host):
+    rig = rig(hosts).join()
+    rig.round_trip(21)
+    # Soft-RoCE finishes the removal only when every process has closed the device.
+    hosts[host].shell("timeout 60 rdma link delete rxe1")
+    try:
+        rig.round_trip(22)
+        assert "RDMA device rxe1 failed or was reset or removed" in (rig.near, rig.far)[host].log
+    finally:
+        hosts[host].shell("rdma link add rxe1 type rxe netdev eth1")
+    eventually(lambda: rig.near.log.rstrip().rpartition(" has ")[2].startswith("2 of 2"), patience=60)
+    with packets_of(hosts[host]) as moved:
+        rig.round_trip(23)
+    assert moved[1] > MIB / 4
+
+
+@both
+def test_rails_on_two_shards_carry_bytes_and_survive_a_cut(hosts, rig):
+    rig = rig(hosts, near={"KVFERRY_SHARDS": "2"}, far={"KVFERRY_SHARDS": "2"}).join()
+    with packets_of(hosts[0]) as moved:
+        rig.round_trip(24)
+    assert min(moved) > SIZE / 8
+    hosts[1].cut(1)
+    rig.round_trip(25)
+    eventually(lambda: "1 of 2 RDMA rails" in rig.near.log, patience=60)
 
 
 @pytest.mark.parametrize("call", ["read", "write"])

@@ -1,7 +1,7 @@
-//! One shard's cost for each descriptor, against a modelled device that completes at once and moves no byte.
+//! The shards' cost for each descriptor, against a modelled device that completes at once and moves no byte.
 //!
 //! It times all that an engine does from a started call to its result: checking the ranges, finding the keys,
-//! slicing, choosing rails, chaining and polling. What a real provider does with a chain is not in it.
+//! slicing, choosing rails, building libibverbs' work requests and polling. What a provider does with those is not in it.
 #![allow(unsafe_code)]
 
 #[path = "../tests/modelled/model.rs"]
@@ -50,8 +50,8 @@ unsafe impl GlobalAlloc for Counting {
 static ALLOCATIONS: Counting = Counting(AtomicU64::new(0));
 
 /// Its cache is address space only.
-fn engine(switch: &Arc<Switch>, host: u8) -> (Engine, Mapping) {
-    let shards = ShardConfig { count: 1.try_into().unwrap(), ..ShardConfig::from_env(1).unwrap() };
+fn engine(switch: &Arc<Switch>, host: u8, shards: usize) -> (Engine, Mapping) {
+    let shards = ShardConfig { count: shards.try_into().unwrap(), ..ShardConfig::from_env(1).unwrap() };
     let rdma = Rdma::new(&switch.host(host, RAILS), Settings::default()).unwrap();
     let network = rdma.add_to(kvferry_tcp::network(&shards).unwrap());
     let engine = Engine::start(&network, Address::parse("127.0.0.1", 0).unwrap()).unwrap();
@@ -71,19 +71,24 @@ fn pieces(cache: &Mapping, count: u64) -> Vec<Range> {
 }
 
 fn main() {
+    let cores = std::thread::available_parallelism().unwrap().get();
+    [1, 2, 4, 8].into_iter().filter(|shards| *shards <= cores).for_each(measure);
+}
+
+fn measure(shards: usize) {
     let switch = Arc::<Switch>::default();
     switch.0.lock().is_instant = true;
-    let (near, far) = (engine(&switch, 1), engine(&switch, 2));
+    let (near, far) = (engine(&switch, 1, shards), engine(&switch, 2, 1));
     assert!(near.0.is_direct(far.0.address()).wait().unwrap());
     while switch.queues() < 2 * usize::from(RAILS) {
         std::thread::sleep(Duration::from_millis(10));
     }
     println!(
-        "modelled device, {RAILS} rails, one shard, writes of 16 KiB over {LAYERS} regions; medians of {ROUNDS}"
+        "modelled device, {RAILS} rails, shards: {shards}, writes of 16 KiB over {LAYERS} regions; medians of {ROUNDS}"
     );
     println!(
         "{:>12} {:>16} {:>22} {:>28}",
-        "descriptors", "million a second", "allocations in a call", "KiB a piece to fill 400 Gb/s"
+        "descriptors", "million a second", "allocations in a call", "KiB to fill a port a shard"
     );
     for count in [1_000, 41_000, 1_000_000] {
         let (local, remote) = (pieces(&near.1, count), pieces(&far.1, count));
@@ -99,7 +104,7 @@ fn main() {
         times.sort();
         allocations.sort();
         let rate = count as f64 / times[ROUNDS / 2].as_secs_f64() / 1e6;
-        let filling = PORT_BYTES_PER_SECOND / (rate * 1e6) / 1024.0;
+        let filling = shards as f64 * PORT_BYTES_PER_SECOND / (rate * 1e6) / 1024.0;
         println!("{count:>12} {rate:>16.1} {:>22} {filling:>28.1}", allocations[ROUNDS / 2]);
     }
 }

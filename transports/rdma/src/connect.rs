@@ -14,6 +14,8 @@ use crate::control::NUMBER_MASK;
 use crate::endpoint::Endpoint;
 use crate::nic::{Path, Queue, Request};
 use crate::pairing::{Candidate, Slot, reason};
+use crate::qp_proxy::QpProxy;
+use crate::queue_pair::{QueuePair, RailQueue};
 use crate::rail::{QpResources, Stage};
 use crate::rail_group::RailGroup;
 use crate::session::PeerSession;
@@ -34,6 +36,9 @@ pub(crate) enum Attempt {
 
 struct UnconnectedQp {
     queue: Box<dyn Queue>,
+    /// The shard that will own it, and what its events carry.
+    shard: usize,
+    token: u64,
     permit: SemaphoreGuardArc,
     end: QueueEnd,
     local_scratch_key: u32,
@@ -96,7 +101,7 @@ async fn negotiate(
     group.tell(move |state| state.closed_by_peer(&closed));
     let Some(theirs) = queue else { return Ok(None) };
     group.tell(move |state| state.learn(theirs.generation));
-    connect(endpoint, unconnected, pair.clone(), theirs).await.map(Some)
+    connect(endpoint, group, unconnected, pair.clone(), theirs).await.map(Some)
 }
 
 pub(crate) async fn accept(endpoint: &Endpoint, request: ConnectQp) -> Result<QpConnected> {
@@ -119,7 +124,7 @@ pub(crate) async fn accept(endpoint: &Endpoint, request: ConnectQp) -> Result<Qp
     }
     let unconnected = make_queue(endpoint, &group, ours.port).await?;
     let end = unconnected.end.clone();
-    let qp = connect(endpoint, unconnected, Candidate::accepted(ours, theirs), queue).await?;
+    let qp = connect(endpoint, &group, unconnected, Candidate::accepted(ours, theirs), queue).await?;
     let is_installed = group.ask(move |state| state.install(rail, qp, false, now())).await;
     ScopeGuard::into_inner(close_on_drop);
     Ok(QpConnected { queue: is_installed.then_some(end) })
@@ -128,8 +133,10 @@ pub(crate) async fn accept(endpoint: &Endpoint, request: ConnectQp) -> Result<Qp
 /// The rail must be claimed first, so that an invalidation newer than the generation read here waits for it.
 async fn make_queue(endpoint: &Endpoint, group: &RailGroup, port: u8) -> Result<UnconnectedQp> {
     let context = endpoint.ports.all[usize::from(port)].context();
-    let (permit, channel) = (endpoint.qp_permit()?, endpoint.channel(group.shard, port, &context)?);
-    let (port, token) = (&endpoint.ports.all[usize::from(port)], group.peer.0);
+    let shard = group.shards_of_ports[usize::from(port)];
+    let (permit, channel) = (endpoint.qp_permit()?, endpoint.channel(shard, port, &context)?);
+    let token = if shard == group.shard { group.peer.0 } else { fastrand::u64(..) };
+    let port = &endpoint.ports.all[usize::from(port)];
     let (number, partition) = (port.number, endpoint.ports.settings.partition);
     let queue = unblock(move || channel.queue(number, partition, token)).await?;
     let queue =
@@ -141,19 +148,22 @@ async fn make_queue(endpoint: &Endpoint, group: &RailGroup, port: u8) -> Result<
         scratch_key: context.scratch_keys.remote,
         generation: endpoint.regions.generation(),
     };
-    Ok(UnconnectedQp { queue, permit, end, local_scratch_key: context.scratch_keys.local })
+    Ok(UnconnectedQp { queue, shard, token, permit, end, local_scratch_key: context.scratch_keys.local })
 }
 
 async fn connect(
     endpoint: &Endpoint,
+    group: &RailGroup,
     unconnected: UnconnectedQp,
     pair: Candidate,
     peer: QueueEnd,
 ) -> Result<QpResources> {
-    let (UnconnectedQp { mut queue, permit, end, local_scratch_key }, ports) =
-        (unconnected, endpoint.ports.clone());
+    let UnconnectedQp { mut queue, shard, token, permit, end, local_scratch_key } = unconnected;
+    let (ports, timeout) = (endpoint.ports.clone(), endpoint.ports.settings.timeout());
+    let (label, pair) = (label(&pair.ours, &pair.theirs), Arc::new(pair));
+    let ends = pair.clone();
     let connect = move || {
-        let (Candidate { ours, theirs, .. }, timeout) = (&pair, ports.settings.timeout());
+        let Candidate { ours, theirs, .. } = &*ends;
         let path = Path {
             ours,
             theirs,
@@ -173,10 +183,16 @@ async fn connect(
             local_key: local_scratch_key,
             remote_key: peer.scratch_key,
         };
-        let label = label(ours, theirs);
-        Ok(QpResources { queue, probe, label, pair: Arc::new(pair), timeout, _permit: permit })
+        Ok(QueuePair::new(queue, ends.ports(), probe, permit))
     };
-    unblock(connect).await?
+    let connected: Result<_> = unblock(connect).await?;
+    let queue: Box<dyn RailQueue> = if shard == group.shard {
+        Box::new(connected?)
+    } else {
+        let proxy = QpProxy::start((&endpoint.scope, shard), (connected?, token), group.waker()).await;
+        Box::new(proxy.ok_or_else(|| Error::new(ErrorKind::Closed, "closed"))?)
+    };
+    Ok(QpResources { queue, label, pair, timeout })
 }
 
 fn connect_patiently(queue: &mut dyn Queue, path: &Path<'_>) -> io::Result<()> {

@@ -51,6 +51,7 @@ struct History {
     /// How many rails the last log line reported.
     reported: Option<usize>,
     faults: u64,
+    silences: u64,
     last_fault: Option<Instant>,
 }
 
@@ -85,7 +86,10 @@ impl ConnectionManager {
             self.state.setup.lock().review_refusal();
             let (session, phase) = self.current();
             session.iter().for_each(|session| session.group.renew_lease());
-            let outcome = match session.filter(|session| phase == Phase::Settled && self.is_whole(session)) {
+            let silences = session.as_ref().map_or(0, |session| session.group.status().history.silences);
+            let is_sure = std::mem::replace(&mut self.history.silences, silences) == silences
+                && phase == Phase::Settled;
+            let outcome = match session.filter(|session| is_sure && self.is_whole(session)) {
                 Some(session) => self.maintain(&session).await,
                 None => self.repair().await,
             };
@@ -127,7 +131,7 @@ impl ConnectionManager {
         session.group.status().primary_rails().count() >= self.history.possible
     }
 
-    /// Waits until the next try is due, a rail is lost, the first one is made, or a call asks for a try.
+    /// Waits until the next try is due, a rail is lost or silent, the first one is made, or a call asks for a try.
     async fn wait(&mut self) {
         let (session, phase) = self.current();
         let is_watched =
@@ -144,10 +148,13 @@ impl ConnectionManager {
         let summary = |status: &Status| (status.primary_rails().count(), status.history.has_had_rails);
         let (had, has_had_any) = summary(&session.group.status());
         let pause = if has_had_any { pause } else { pause * NEVER_WORKED_FACTOR };
-        let differs = |(has, has_had)| has < had || has_had != has_had_any;
-        let lost = async {
-            Some(session.group.until(|now| differs(summary(now)).then_some(now.history.faults)).await)
+        let silences = self.history.silences;
+        let differs = |status: &Status| {
+            let (has, has_had) = summary(status);
+            has < had || has_had != has_had_any || status.history.silences != silences
         };
+        let lost =
+            async { Some(session.group.until(|now| differs(now).then_some(now.history.faults)).await) };
         let other = async {
             self.pause(pause).await;
             None
@@ -173,6 +180,8 @@ impl ConnectionManager {
     async fn repair(&mut self) -> Result<()> {
         let Some((session, mut theirs)) = self.exchange_ports().await? else { return Ok(()) };
         let ours = self.endpoint.survey().await?;
+        let [here, there] = [&ours, &theirs].map(|ends| ends.iter().map(|end| end.port).collect());
+        session.group.ask(move |state| state.close_inactive(here, there)).await;
         if let Some(place) = self.endpoint.ports.on_trial {
             let partner = partner(&ours, &theirs, place);
             theirs.retain(|end| Some(end.port) == partner);

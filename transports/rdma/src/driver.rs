@@ -1,4 +1,4 @@
-//! The task that owns one rail group's queue pairs and completion queues. It never leaves its shard.
+//! The task that runs one rail group, and owns those of its queue pairs that are on its shard. It never leaves that.
 
 use std::cell::RefCell;
 use std::future::poll_fn;
@@ -12,13 +12,14 @@ use futures_util::StreamExt;
 use kvferry_shard::{now, timeout, unblock};
 
 use crate::group_state::GroupState;
+use crate::qp_proxy;
+use crate::queue_pair::POLL_WINDOW;
 use crate::rail_group::RailGroup;
 
 /// A driver without rails wakes this often to see whether it may end.
 const LONGEST_SLEEP: Duration = Duration::from_secs(5);
-/// While chunks complete this close together, the driver polls instead of taking an interrupt for each. A MiB lasts
-/// 21 µs at 400 Gb/s.
-const POLL_WINDOW: Duration = Duration::from_micros(100);
+/// A shard that is blocked on another one reads its own messages this often.
+pub(crate) const BLOCKED_POLL: Duration = Duration::from_millis(1);
 
 pub(crate) type Message = Box<dyn FnOnce(&mut GroupState) + Send>;
 
@@ -60,8 +61,9 @@ impl Driver {
         }
     }
 
-    /// Handles the messages of every driver on this thread, whose tasks cannot run while it is blocked.
+    /// Handles the messages of every driver and queue pair on this thread, whose tasks cannot run while it is blocked.
     pub(crate) fn serve_this_thread() {
+        qp_proxy::serve_this_thread();
         for driver in DRIVERS.with_borrow(Vec::clone).iter().filter_map(Weak::upgrade) {
             let mut driver = driver.borrow_mut();
             driver.read_messages();
@@ -79,9 +81,8 @@ impl Driver {
         self.worked = if has_worked { time } else { self.worked };
         let is_polling = self.state.has_transfers() && time - self.worked < POLL_WINDOW;
         let is_busy = has_worked || is_polling || self.state.arm();
-        self.report();
-        let closed = std::mem::take(&mut self.state.destroy_queue);
-        if !closed.is_empty() {
+        if self.report() && !self.state.destroy_queue.is_empty() {
+            let closed = std::mem::take(&mut self.state.destroy_queue);
             drop(unblock(move || drop(closed)));
         }
         is_busy
@@ -94,13 +95,17 @@ impl Driver {
     }
 
     /// Publishes the status first, because a caller whose transfer has ended reads it to learn which rails
-    /// were lost and whether it must fence.
-    fn report(&mut self) {
+    /// were lost and whether it must fence. Returns false, and reports nothing, while a rail is closing.
+    fn report(&mut self) -> bool {
+        if self.state.is_closing() {
+            return false;
+        }
         if std::mem::take(&mut self.state.has_changed) || !self.state.replies.is_empty() {
             self.group.publish(self.state.status());
         }
         self.state.finish_transfers();
         self.state.replies.drain(..).for_each(|reply| reply());
+        true
     }
 }
 
@@ -108,6 +113,9 @@ impl Drop for Driver {
     /// Callers take a dropped message or reply as proof that DMA has stopped, so the rails close first.
     fn drop(&mut self) {
         self.state.close_all();
-        self.report();
+        while !self.report() {
+            qp_proxy::serve_this_thread();
+            std::thread::sleep(BLOCKED_POLL);
+        }
     }
 }

@@ -5,9 +5,10 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use async_lock::{Semaphore, SemaphoreGuardArc};
+use futures_lite::future::or;
 use kvferry_memory::Ordinal;
 use kvferry_rpc::{Address, Call, Peer, Scope};
-use kvferry_shard::{Interest, Socket, unblock, warn_throttled};
+use kvferry_shard::{Interest, Socket, sleep, unblock, warn_throttled};
 use kvferry_wire::{Error, Incarnation, RailEnd, Result};
 use parking_lot::{Mutex, RwLock};
 
@@ -16,15 +17,18 @@ use crate::connection_manager::ConnectionManager;
 use crate::group_state::GroupState;
 use crate::nic::Channel;
 use crate::peer_state::PeerState;
+use crate::placement::{Placement, confinement};
 use crate::port::{Context, Port};
 use crate::ports::Ports;
 use crate::rail_group::RailGroup;
 use crate::regions::RegionTable;
 use crate::session::PeerSession;
-use crate::{GpuPorts, Rdma};
+use crate::{GpuPorts, Rdma, qp_proxy};
 
 /// The limit on an endpoint's queue pairs, for each of its ports. It lets 1,000 hosts of 8 ranks have four on a port.
 const MOST_QUEUES_PER_PORT: usize = 32_768;
+/// How soon a completion channel lets go of a device that is gone, whose removal may be waiting for that.
+const RELEASE_CHECK: Duration = Duration::from_secs(1);
 
 type ChannelKey = (usize, u8, u32);
 
@@ -38,6 +42,7 @@ pub struct Endpoint {
     pub(crate) serving_bounces: Bounces,
     this: Weak<Self>,
     pub(crate) scope: Scope,
+    placement: Placement,
     qp_permits: Arc<Semaphore>,
     pub(crate) groups: RwLock<HashMap<Incarnation, Arc<RailGroup>>>,
     pub(crate) peers: RwLock<HashMap<Address, Arc<PeerState>>>,
@@ -53,6 +58,7 @@ impl Endpoint {
             regions: RegionTable::new(&ports),
             bounces: Bounces::new(ports.clone()),
             serving_bounces: Bounces::new(ports.clone()),
+            placement: Placement::new(scope.shards(), &ports),
             qp_permits: Arc::new(Semaphore::new(MOST_QUEUES_PER_PORT * ports.all.len())),
             ports,
             scope: scope.clone(),
@@ -126,18 +132,32 @@ impl Endpoint {
         let descriptor = Socket::new(socket2::Socket::from(descriptor)).map_err(failed)?;
         let (events, this) = (channel.clone(), self.shared());
         self.scope.spawn(shard, async move || {
-            let cause = loop {
-                match descriptor.when_ready(Interest::Read, |_| events.next_event()).await {
-                    Ok(token) => {
-                        this.known_group(Incarnation(token)).inspect(|it| it.tell(GroupState::disarm))
+            confinement(this.scope.shards(), &this.ports, shard).inspect(|node| node.enter());
+            let read = async {
+                let cause = loop {
+                    match descriptor.when_ready(Interest::Read, |_| events.next_event()).await {
+                        Ok(token) => this.on_event(token),
+                        Err(cause) => break cause,
                     }
-                    Err(cause) => break cause,
                 };
+                warn_throttled!("{} no longer reports completions: {cause}", nic.name());
             };
-            warn_throttled!("{} no longer reports completions: {cause}", nic.name());
+            let gone = async {
+                while !nic.is_gone() {
+                    sleep(RELEASE_CHECK).await;
+                }
+            };
+            or(read, gone).await;
             this.channels.lock().remove(&key);
         });
         Ok(channels.entry(key).or_insert(channel).clone())
+    }
+
+    /// A queue pair on its group's own shard has the peer's incarnation for a token.
+    fn on_event(&self, token: u64) {
+        if !qp_proxy::on_event(token) {
+            self.known_group(Incarnation(token)).inspect(|group| group.tell(GroupState::disarm));
+        }
     }
 
     pub(crate) fn known_group(&self, peer: Incarnation) -> Option<Arc<RailGroup>> {
@@ -147,9 +167,14 @@ impl Endpoint {
     /// Returns the rail group for a peer, which it starts if there is none, and renews its lease.
     pub(crate) fn group(&self, peer: Incarnation) -> Arc<RailGroup> {
         let mut groups = self.groups.write();
-        let (shard, this) = (groups.len() % self.scope.shards().count(), self.shared());
+        let (turn, this) = (groups.len(), self.shared());
         let may_end = move |group: &_| this.forget_if_unused(group);
-        let start = || RailGroup::start(peer, &self.scope, shard, self.ports.exclusions.clone(), may_end);
+        let start = || {
+            let shards = self.placement.shards_of_ports(turn);
+            // A rank uses one port, so with the driver on that port's shard its chunks cross no further thread.
+            let home = shards[self.ports.gpu_port.get().copied().unwrap_or(turn % shards.len())];
+            RailGroup::start(peer, &self.scope, (home, shards), self.ports.exclusions.clone(), may_end)
+        };
         let group = groups.entry(peer).or_insert_with(start);
         group.renew_lease();
         group.clone()

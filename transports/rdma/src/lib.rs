@@ -12,8 +12,9 @@
 //! | `connection_manager`, `pairing`, `connect`, `peer_state`, `upgrade` | Connecting the primary rails |
 //! | `demand`, `secondary`, `port_set`, `exclusions` | The ports that a transfer needs, and their rails |
 //! | `regions`, `registration`, `rkeys`, `bounce`, `ranges`, `plan` | Memory, keys, and cutting a transfer into work requests |
-//! | `driver`, `group_state`, `rail`, `progress`, `schedule`, `control` | What the owning shard runs |
-//! | `rail_group`, `transfer` | How other threads reach that shard |
+//! | `driver`, `group_state`, `rail`, `progress`, `schedule`, `control` | What a rail group's shard runs |
+//! | `queue_pair`, `qp_proxy`, `placement` | Posting and polling, on a shard near each port |
+//! | `rail_group`, `transfer` | How other threads reach a rail group's shard |
 //! | `backend`, `endpoint`, `session`, `exposure`, `serving` | What the data plane calls |
 //!
 //! Three rules keep the bytes right:
@@ -38,12 +39,15 @@ mod group_state;
 pub mod nic;
 mod pairing;
 mod peer_state;
+mod placement;
 mod plan;
 mod port;
 mod port_config;
 mod port_set;
 mod ports;
 mod progress;
+mod qp_proxy;
+mod queue_pair;
 mod rail;
 mod rail_group;
 mod ranges;

@@ -10,6 +10,8 @@ use std::{fmt, io};
 use kvferry_memory::{DmaBuf, RemoteAccess};
 use kvferry_wire::{RailEnd, Range};
 
+pub use crate::verbs::WrChain;
+
 /// The number of work requests that a send queue holds.
 pub const QUEUE_DEPTH: usize = 512;
 
@@ -133,7 +135,7 @@ pub trait Queue: Send {
     unsafe fn post(&mut self, requests: &[Request]) -> io::Result<()>;
     /// Sends a word as immediate data. It has one completion here, and one at the peer.
     fn send(&mut self, word: u32) -> io::Result<()>;
-    fn poll(&mut self, into: &mut Vec<Completion>);
+    fn poll(&mut self, each: &mut dyn FnMut(Completion));
     /// Asks for an event at the next completion.
     fn arm(&mut self);
     /// Stops all of its DMA, for this end and for the peer, before it returns. The drop does the slow rest.

@@ -1,7 +1,7 @@
 //! The ports that an endpoint uses.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use kvferry_memory::{Mapping, NumaNode, Ordinal};
@@ -35,6 +35,8 @@ pub(crate) struct Ports {
     pub(crate) tables: SharedTables,
     /// The ports that have failed to reach a GPU of this process.
     pub(crate) exclusions: Arc<Exclusions>,
+    /// The port nearest to the first GPU whose memory this process has registered.
+    pub(crate) gpu_port: OnceLock<usize>,
     /// The NUMA nodes that have a port, and on which this process may run.
     pub(crate) numa_nodes: Vec<NumaNode>,
     /// Shared while memory is added to a table, so that a device that is opened again misses none of it.
@@ -47,7 +49,10 @@ impl Ports {
     pub(crate) fn choose(nics: &[Arc<dyn Nic>], settings: Settings) -> Result<Self> {
         let scratch = Mapping::new(SCRATCH_BYTES.into())?;
         let (mut all, mut refusals) = (Vec::new(), Vec::new());
-        for (nic, number) in wanted(nics, &settings)?.into_iter().take(limits::RDMA_PORTS as usize) {
+        let current =
+            |nic: &Arc<dyn Nic>| nic.is_gone().then(|| nic.reopen().ok()).flatten().unwrap_or(nic.clone());
+        let nics = Vec::from_iter(nics.iter().map(current));
+        for (nic, number) in wanted(&nics, &settings)?.into_iter().take(limits::RDMA_PORTS as usize) {
             Context::open(nic, number, settings.partition, &scratch).map_or_else(
                 |why| refusals.push(why),
                 |context| all.push(Port::new(context, number, &settings)),
@@ -65,6 +70,7 @@ impl Ports {
         let ports = Self {
             numa_nodes: numbers.into_iter().filter_map(|it| NumaNode::find(settings.sysfs(), it)).collect(),
             exclusions: Arc::default(),
+            gpu_port: OnceLock::new(),
             registering: RwLock::default(),
             largest_region: least(|nic| nic.largest_region())
                 .min(settings.largest_region.unwrap_or(u64::MAX)),

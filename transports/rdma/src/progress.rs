@@ -1,6 +1,7 @@
 //! Which chunks of one transfer have been posted, completed or lost.
 
 use std::ops;
+use std::sync::Arc;
 
 use futures_channel::oneshot;
 
@@ -45,10 +46,10 @@ impl Outcome {
 
 /// The plan goes back with the outcome, because it may hold the last reference to a region, and deregistering
 /// is too slow for a shard.
-type Reply = oneshot::Sender<(Outcome, Plan)>;
+type Reply = oneshot::Sender<(Outcome, Arc<Plan>)>;
 
 pub(crate) struct TransferProgress {
-    pub(crate) plan: Plan,
+    pub(crate) plan: Arc<Plan>,
     pub(crate) grant: AccessGrant,
     reply: Reply,
     /// Whether it is in the queue of transfers that have chunks to post.
@@ -65,7 +66,7 @@ pub(crate) struct TransferProgress {
 impl TransferProgress {
     pub(crate) fn new(plan: Plan, grant: AccessGrant, reply: Reply) -> Self {
         let (is_queued, next, lost, chunks_out, reached, stop) = Default::default();
-        Self { plan, grant, reply, is_queued, next, lost, chunks_out, reached, stop }
+        Self { plan: Arc::new(plan), grant, reply, is_queued, next, lost, chunks_out, reached, stop }
     }
 
     /// Returns the slices and bytes of the next chunk to post.

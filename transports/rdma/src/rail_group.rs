@@ -1,6 +1,6 @@
 //! The handle by which any thread reaches the rails to one peer.
 //!
-//! The queue pairs belong to a [`Driver`] on one shard. The handle sends it messages, and reads the [`Status`]
+//! A [`Driver`] on one shard runs the rails. The handle sends it messages, and reads the [`Status`]
 //! that it publishes. The driver publishes before it replies, so whoever has a reply sees its effect.
 
 use std::sync::Arc;
@@ -16,21 +16,22 @@ use kvferry_shard::{Process, now, timeout};
 use kvferry_wire::Incarnation;
 use parking_lot::RwLock;
 
-use crate::driver::{Driver, Message};
+use crate::driver::{BLOCKED_POLL, Driver, Message};
 use crate::exclusions::Exclusions;
 use crate::group_state::{GroupState, Status};
 use crate::rkeys::RkeyCache;
 
 /// A peer that has not dropped its keys within this time loses its rails.
 const INVALIDATION_TIMEOUT: Duration = Duration::from_secs(1);
-/// A shard that is blocked on another one reads its own messages this often.
-const BLOCKED_POLL: Duration = Duration::from_millis(1);
 /// The limit for one peer, so that a frozen one cannot hold all of an endpoint's bounce buffers.
 const BOUNCE_BUFFERS: usize = 4;
 
 pub(crate) struct RailGroup {
     pub(crate) peer: Incarnation,
+    /// The driver's shard.
     pub(crate) shard: usize,
+    /// For each of our ports, the shard that owns its queue pairs.
+    pub(crate) shards_of_ports: Vec<usize>,
     pub(crate) rkeys: RkeyCache,
     pub(crate) bounces: Semaphore,
     /// The ports that have failed to reach a GPU, at this end and at the peer.
@@ -47,7 +48,7 @@ impl RailGroup {
     pub(crate) fn start(
         peer: Incarnation,
         scope: &Scope,
-        shard: usize,
+        (shard, shards_of_ports): (usize, Vec<usize>),
         our_exclusions: Arc<Exclusions>,
         may_end: impl Fn(&Arc<Self>) -> bool + Send + 'static,
     ) -> Arc<Self> {
@@ -57,6 +58,7 @@ impl RailGroup {
         let group = Arc::new(Self {
             peer,
             shard,
+            shards_of_ports,
             rkeys,
             bounces,
             our_exclusions,
@@ -95,6 +97,12 @@ impl RailGroup {
     pub(crate) fn tell(&self, change: impl FnOnce(&mut GroupState) + Send + 'static) {
         // A driver that has ended has closed its rails, so a message that it no longer takes is simply dropped.
         let _ = self.mailbox.unbounded_send(Box::new(change));
+    }
+
+    /// Returns a function that has the driver poll its rails. It does not keep the group from ending.
+    pub(crate) fn waker(&self) -> impl Fn() + Send + use<> {
+        let mailbox = self.mailbox.clone();
+        move || _ = mailbox.unbounded_send(Box::new(|_| {}))
     }
 
     /// Has the shard make a change, and returns its result, or the default if the driver has ended.

@@ -94,6 +94,7 @@ pub(crate) fn register_gpu(
         }
         _ => {}
     }
+    ports.gpu_port.get_or_init(|| distances.iter().position(|it| *it == nearest).unwrap_or(0));
     Ok((registered, distances))
 }
 

@@ -18,6 +18,8 @@ const WINDOW_SECONDS: f64 = 0.002;
 const WINDOW_BYTES: RangeInclusive<u64> = MIB..=8 * MIB;
 /// How much slower host memory is taken to be for each end that has it on another NUMA node.
 const NUMA_PENALTY: f64 = 0.5;
+/// What it is taken to cost to wake another shard for a chunk, and to be woken by it. So a small call stays on one shard.
+const HAND_OVER_SECONDS: f64 = 20e-6;
 
 /// How long a rail takes for a byte: by its link's rate at first, and then as measured.
 #[derive(Clone, Copy)]
@@ -69,6 +71,7 @@ pub(crate) struct RailLoad {
     pub(crate) distance: u8,
     pub(crate) queued_bytes: u64,
     pub(crate) rate: RateEstimate,
+    pub(crate) is_on_another_shard: bool,
 }
 
 /// Returns the rail that would finish these bytes first. A GPU's memory keeps to its nearest rails, because traffic
@@ -77,7 +80,8 @@ pub(crate) fn choose(loads: impl Iterator<Item = RailLoad>, bytes: u64) -> Optio
     let cost = |load: RailLoad| {
         let slowdown = 1.0 + NUMA_PENALTY * f64::from(load.distance % POOL_STEP);
         let seconds = (load.queued_bytes + bytes) as f64 * load.rate.seconds * slowdown;
-        (load.distance / POOL_STEP, seconds, load.rail)
+        let hand_over = if load.is_on_another_shard { HAND_OVER_SECONDS } else { 0.0 };
+        (load.distance / POOL_STEP, seconds + hand_over, load.rail)
     };
     let loads = loads.filter(|load| load.distance != OUT_OF_REACH);
     loads.map(cost).min_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1))).map(|best| best.2)
@@ -88,20 +92,32 @@ mod tests {
     use super::*;
     use crate::topology::GPU_STEP;
 
+    fn idle(rail: usize, distance: u8, rate: RateEstimate) -> RailLoad {
+        RailLoad { rail, distance, queued_bytes: 0, rate, is_on_another_shard: false }
+    }
+
     /// How many of 60 chunks each rail gets, given its distance and rate.
     fn shares(rails: &[(u8, RateEstimate)]) -> Vec<u64> {
         let mut chunks = vec![0; rails.len()];
         for _ in 0..60 {
             let load = |(rail, &(distance, rate))| RailLoad {
-                rail,
-                distance,
                 queued_bytes: chunks[rail] << 20,
-                rate,
+                ..idle(rail, distance, rate)
             };
             let rail = choose(rails.iter().enumerate().map(load), 1 << 20).unwrap();
             chunks[rail] += 1;
         }
         chunks
+    }
+
+    #[test]
+    fn another_shards_rail_gets_a_chunk_only_if_that_gains_more_than_the_hand_over() {
+        let rate = RateEstimate::new(400_000);
+        let chosen = |queued_bytes| {
+            let own = RailLoad { queued_bytes, ..idle(1, 0, rate) };
+            choose([RailLoad { is_on_another_shard: true, ..idle(0, 0, rate) }, own].into_iter(), 4 * KIB)
+        };
+        assert_eq!([0, 64 * KIB, MIB].map(chosen), [Some(1), Some(1), Some(0)]);
     }
 
     #[test]
@@ -138,10 +154,7 @@ mod tests {
     fn host_memory_leans_to_its_numa_node_and_a_gpu_keeps_to_its_nearest() {
         let rate = RateEstimate::new(400_000);
         assert_eq!(shares(&[(0, rate), (2, rate)]), [40, 20]);
-        assert_eq!(
-            choose([RailLoad { rail: 0, distance: OUT_OF_REACH, queued_bytes: 0, rate }].into_iter(), 1),
-            None
-        );
+        assert_eq!(choose([idle(0, OUT_OF_REACH, rate)].into_iter(), 1), None);
         assert_eq!(shares(&[(GPU_STEP, rate), (1, rate), (3 * GPU_STEP, rate)]), [0, 60, 0]);
         assert_eq!(shares(&[(2 * GPU_STEP, rate), (2 * GPU_STEP, rate), (3 * GPU_STEP, rate)]), [30, 30, 0]);
     }

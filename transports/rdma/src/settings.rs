@@ -9,7 +9,8 @@ use kvferry_wire::{Error, Result};
 
 use crate::TopologyFile;
 
-const USUAL_TIMEOUT: Duration = Duration::from_millis(450);
+/// A device then repeats a packet every 0.54 s, which is about the least that a ConnectX allows.
+const USUAL_TIMEOUT: Duration = Duration::from_millis(3700);
 
 #[derive(Clone, Debug, Default)]
 pub struct Settings {

@@ -1,11 +1,12 @@
 //! The queue pairs to one peer, and the transfers on them. This state machine owns no socket and reads no clock.
 //!
-//! [`GroupState::advance`] polls and posts. The other calls only change what it will do, except that closing a
-//! rail takes effect at once.
+//! [`GroupState::advance`] polls and posts. The other calls only change what it will do, except that a rail
+//! starts to close at once. Until it has, [`GroupState::is_closing`], and nobody may be told of it.
 
 mod faults;
 mod invalidation;
 mod rails;
+mod silence;
 mod status;
 mod transfers;
 
@@ -23,7 +24,8 @@ use crate::control::Control;
 use crate::exclusions::Exclusions;
 use crate::nic::Completion;
 use crate::progress::TransferProgress;
-use crate::rail::{QpResources, Rail, Stage, WrContext};
+use crate::queue_pair::Event;
+use crate::rail::{QpResources, Rail, Silence, Stage, WrContext};
 
 /// The rails are closed when neither end has renewed their lease for this long.
 const LEASE: Duration = Duration::from_secs(180);
@@ -40,14 +42,16 @@ pub(crate) struct GroupState {
     ready: VecDeque<usize>,
     /// The transfers whose outcomes have yet to be sent. One may be listed twice.
     finished: Vec<usize>,
-    completions: Vec<Completion>,
+    events: Vec<Event>,
+    /// How many chains have completed on all rails.
+    completions: u64,
     wants_heartbeats: bool,
     lease_ends: Option<Instant>,
     history: RailHistory,
     /// The ports that have failed to reach a GPU, at this end and at the peer.
     our_exclusions: Arc<Exclusions>,
     their_exclusions: Arc<Exclusions>,
-    /// Closed queue pairs. Destroying them is slow, so a helper thread does it.
+    /// Queue pairs that are closed or closing. Destroying them is slow, so a helper thread does it.
     pub(crate) destroy_queue: Vec<QpResources>,
     /// Whether the published [`Status`] is out of date.
     pub(crate) has_changed: bool,
@@ -71,29 +75,41 @@ impl GroupState {
         for index in 0..self.rails.len() {
             has_worked |= index < self.rails.len() && self.poll(index, now);
         }
+        if self.is_closing() {
+            return has_worked;
+        }
         self.post_heartbeats(now);
         self.answer_invalidation();
         has_worked |= self.post_controls(now);
         has_worked | self.post_chunks(now)
     }
 
+    /// Whether a rail that was closed may still touch memory, because the shard that owns it has yet to stop it.
+    pub(crate) fn is_closing(&mut self) -> bool {
+        self.destroy_queue.iter_mut().any(|qp| !qp.queue.is_closed())
+    }
+
     /// Asks for an event at the next completion. Returns true if `advance` must be called again before waiting.
     pub(crate) fn arm(&mut self) -> bool {
-        self.rails.iter_mut().fold(false, |any, rail| rail.arm() | any)
+        self.rails.iter_mut().fold(false, |any, rail| rail.qp.queue.arm() | any)
     }
 
     /// Call it after reading an event. Until then, some devices ignore a request for the next.
     pub(crate) fn disarm(&mut self) {
-        self.rails.iter_mut().for_each(|rail| rail.is_armed = false);
+        self.rails.iter_mut().for_each(|rail| rail.qp.queue.disarm());
     }
 
     /// Returns when `advance` must be called if no event comes first.
     pub(crate) fn due(&self) -> Option<Instant> {
-        self.rails.iter().map(Rail::due).min()
+        // No heartbeat is posted while a rail closes, and its owner sends a message when it has.
+        self.rails.iter().filter_map(Rail::due).min().filter(|_| self.destroy_queue.is_empty())
     }
 
     pub(crate) fn is_empty(&self) -> bool {
-        self.rails.is_empty() && self.claims.is_empty() && self.transfers.is_empty()
+        self.rails.is_empty()
+            && self.claims.is_empty()
+            && self.transfers.is_empty()
+            && self.destroy_queue.is_empty()
     }
 
     pub(crate) fn has_transfers(&self) -> bool {
@@ -110,23 +126,26 @@ impl GroupState {
     }
 
     fn poll(&mut self, index: usize, now: Instant) -> bool {
-        let (id, mut completions) = (self.rails[index].id, std::mem::take(&mut self.completions));
-        self.rails[index].poll(&mut completions, now);
-        let has_any = !completions.is_empty();
-        for completion in completions.drain(..) {
+        let (id, mut events) = (self.rails[index].id, std::mem::take(&mut self.events));
+        self.rails[index].poll(&mut events, now);
+        let has_any = !events.is_empty();
+        for event in events.drain(..) {
             let Some(index) = self.position(id) else { break };
-            match completion {
-                Completion::Done => self.complete(index, now),
-                Completion::Word(word) => self.on_control(index, word, now),
-                Completion::Failed(fault) => self.fail(index, fault, now),
+            match event {
+                Event::Completed(Completion::Done) => self.complete(index, now),
+                Event::Completed(Completion::Word(word)) => self.on_control(index, word, now),
+                Event::Completed(Completion::Failed(fault)) => self.fail(index, fault, now),
+                Event::Silent => self.on_silence(index, now),
             }
         }
-        self.completions = completions;
+        self.events = events;
         has_any
     }
 
     fn complete(&mut self, index: usize, now: Instant) {
         let rail = &mut self.rails[index];
+        self.completions += 1;
+        rail.silence = Silence { completions_seen: self.completions, ..Silence::default() };
         match rail.complete() {
             Some(WrContext::Chunk { transfer, .. }) => {
                 self.transfers[transfer].completed();
@@ -167,7 +186,7 @@ impl GroupState {
     fn post_heartbeats(&mut self, now: Instant) {
         let is_wanted = std::mem::take(&mut self.wants_heartbeats);
         let idle = self.rails.iter_mut().filter(|rail| rail.takes_heartbeat());
-        idle.filter(|rail| is_wanted || rail.due() <= now).for_each(|rail| rail.post_heartbeat(now));
+        idle.filter(|rail| is_wanted || rail.has_idled(now)).for_each(|rail| rail.post_heartbeat(now));
     }
 
     fn queue_control(&mut self, message: Control) {

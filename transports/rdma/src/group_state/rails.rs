@@ -7,6 +7,7 @@ use kvferry_wire::limits::{RDMA_PORTS, RDMA_RAILS};
 use super::GroupState;
 use crate::control::Control;
 use crate::pairing::Slot;
+use crate::port_set::PortSet;
 use crate::rail::{QpResources, Rail, Stage, WrContext};
 
 /// The limit on closed rails that are listed only so that the peer need not find out by its own heartbeat.
@@ -68,7 +69,7 @@ impl GroupState {
         true
     }
 
-    /// Closes a rail, which touches no local memory afterwards. Its chunks go to the other rails.
+    /// Closes a rail, which touches no local memory once it is no longer [closing](Self::is_closing). Its chunks go to the other rails.
     pub(crate) fn close(&mut self, id: u32) {
         self.has_changed = true;
         self.claims.retain(|claim| claim.id != id);
@@ -85,6 +86,16 @@ impl GroupState {
     pub(crate) fn close_all(&mut self) {
         let ids = self.rails.iter().map(|rail| rail.id).chain(self.claims.iter().map(|claim| claim.id));
         ids.collect::<Vec<_>>().into_iter().for_each(|id| self.close(id));
+    }
+
+    /// Closes the rails whose port here or at the peer is not among the active ones.
+    pub(crate) fn close_inactive(&mut self, ours: PortSet, theirs: PortSet) {
+        let is_active = |rail: &Rail| ours.contains(rail.slot.ports.0) && theirs.contains(rail.slot.ports.1);
+        while let Some(rail) = self.rails.iter().find(|rail| !is_active(rail)) {
+            let failure = format!("{}: one of its ports is down", rail.qp.label);
+            self.history.failures.insert(rail.slot.ports.0, failure);
+            self.close(rail.id);
+        }
     }
 
     /// Records that the peer has closed its end of these rails, and closes ours.

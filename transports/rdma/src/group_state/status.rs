@@ -34,6 +34,8 @@ pub(crate) struct RailHistory {
     pub(crate) has_had_rails: bool,
     /// How many open rails have failed.
     pub(crate) faults: u64,
+    /// How often a rail has been silent for long enough to doubt that the peer is still there.
+    pub(crate) silences: u64,
     /// For each of our ports, the last rail that failed there and why.
     pub(crate) failures: BTreeMap<u8, String>,
 }

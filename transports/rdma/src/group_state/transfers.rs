@@ -17,7 +17,7 @@ const MOST_BLOCKED: usize = 16;
 impl GroupState {
     /// # Safety
     /// The local memory must stay valid until the transfer's reply has been sent or dropped, or until it has been
-    /// abandoned and [`cancel_abandoned`](Self::cancel_abandoned) has returned.
+    /// abandoned and the rails that [`cancel_abandoned`](Self::cancel_abandoned) closes are no longer closing.
     pub(crate) unsafe fn add_transfer(&mut self, transfer: TransferProgress) {
         if let Some(least) = self.rails.iter().filter_map(|rail| rail.rate.slowdown()).reduce(f64::min) {
             self.rails.iter_mut().for_each(|rail| rail.rate.assume(least));
@@ -94,6 +94,7 @@ impl GroupState {
             distance: distance(here, excluded.0, rail.slot.ports.0).saturating_add(remote_distance(rail)),
             queued_bytes: rail.queued_bytes,
             rate: rail.rate,
+            is_on_another_shard: rail.qp.queue.is_on_another_shard(),
         };
         let usable = self.rails.iter().enumerate().filter(|(_, rail)| may_use(rail));
         let chosen = choose(usable.clone().map(load), bytes);

@@ -1,17 +1,17 @@
 //! A device, its ports and its registered memory.
 
 use std::ffi::CStr;
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::{io, mem, ptr};
 
 use kvferry_memory::RemoteAccess;
-use kvferry_shard::{CloseOnFork, Process};
 use kvferry_wire::{RailEnd, Range};
+use parking_lot::RwLock;
 
+use super::context::DeviceContext;
 use super::queue::EventChannel;
 use super::sys::*;
 use super::{Handle, Library, check, events, library};
@@ -23,22 +23,13 @@ const LINK_LAYER_ETHERNET: u8 = 2;
 /// More READs at once gain nothing, and take the device's resources.
 const MOST_READS: i32 = 16;
 
-/// It stays open for the life of the process.
 pub(super) struct Device {
-    pub(super) library: &'static Library,
-    pub(super) context: Handle<ibv_context>,
-    pub(super) domain: Handle<ibv_pd>,
-    /// In a forked child, destroying an object would destroy the parent's.
-    pub(super) process: Process,
+    /// `None` once the device is gone.
+    context: RwLock<Option<Arc<DeviceContext>>>,
     name: String,
     port_count: u8,
     largest_region: u64,
     reads: u8,
-    pub(super) is_gone: AtomicBool,
-    /// Counts completion queues, from a random start so that the processes of a host differ.
-    vector_turn: AtomicU32,
-    /// A child's copies would keep a dead parent's queues answering.
-    _descriptors: [CloseOnFork<RawFd>; 2],
 }
 
 /// Opens every device that can be. The error says why there is none.
@@ -83,41 +74,38 @@ impl Device {
     /// # Safety
     /// `device` must be from a list that has not been freed.
     unsafe fn open(library: &'static Library, device: *mut ibv_device, name: String) -> io::Result<Self> {
-        // SAFETY: each handle is checked before its use, and all zeros is a valid set of attributes.
-        unsafe {
-            let context = Handle::new((library.ibv_open_device)(device))?;
-            let mut attributes = Roomy::<ibv_device_attr>::zeroed();
-            check((library.ibv_query_device)(context.raw(), &mut attributes.0))?;
-            let attributes = attributes.0;
-            Ok(Self {
-                library,
-                domain: Handle::new((library.ibv_alloc_pd)(context.raw()))?,
-                process: Process::current(),
-                is_gone: AtomicBool::new(false),
-                vector_turn: AtomicU32::new(fastrand::u32(..)),
-                name,
-                port_count: attributes.phys_port_cnt,
-                largest_region: attributes.max_mr_size,
-                reads: attributes.max_qp_rd_atom.min(attributes.max_qp_init_rd_atom).clamp(1, MOST_READS)
-                    as u8,
-                _descriptors: [(*context.raw()).cmd_fd, (*context.raw()).async_fd].map(CloseOnFork::new),
-                context,
-            })
-        }
+        // SAFETY: the caller's promise, and all zeros is a valid set of attributes.
+        let (context, attributes) = unsafe {
+            let (context, mut attributes) =
+                (DeviceContext::open(library, device)?, Roomy::<ibv_device_attr>::zeroed());
+            check((library.ibv_query_device)(context.context.raw(), &mut attributes.0))?;
+            (context, attributes.0)
+        };
+        Ok(Self {
+            context: RwLock::new(Some(Arc::new(context))),
+            name,
+            port_count: attributes.phys_port_cnt,
+            largest_region: attributes.max_mr_size,
+            reads: attributes.max_qp_rd_atom.min(attributes.max_qp_init_rd_atom).clamp(1, MOST_READS) as u8,
+        })
     }
 
-    /// Returns the completion vectors in turn, because each one interrupts one core.
-    pub(super) fn next_vector(&self) -> i32 {
-        // SAFETY: the context stays open.
-        let count = unsafe { (*self.context.raw()).num_comp_vectors }.max(1);
-        (self.vector_turn.fetch_add(1, Relaxed) % count as u32) as i32
+    pub(super) fn context(&self) -> io::Result<Arc<DeviceContext>> {
+        self.context.read().clone().ok_or_else(|| io::Error::from_raw_os_error(libc::ENODEV))
+    }
+
+    /// Fails its queues, and closes it when they have been destroyed.
+    pub(super) fn release(&self) {
+        let context = self.context.write().take();
+        context.inspect(|context| context.is_gone.store(true, Relaxed));
     }
 
     fn port(&self, number: u8) -> Option<ibv_port_attr> {
+        let open = self.context().ok()?;
         // SAFETY: all zeros is a valid set of attributes, and the call only writes those.
         unsafe {
             let mut attributes = Roomy::<ibv_port_attr>::zeroed();
-            check((self.library.ibv_query_port)(self.context.raw(), number, &mut attributes.0)).ok()?;
+            check((open.library.ibv_query_port)(open.context.raw(), number, &mut attributes.0)).ok()?;
             Some(attributes.0)
         }
     }
@@ -179,7 +167,8 @@ impl Nic for Device {
             | bit(flag::IBV_ACCESS_REMOTE_WRITE, request.access == RemoteAccess::ReadWrite);
         // A device that lacks it ignores it. Every write ends with a READ, which restores the order.
         let relaxed = access | flag::IBV_ACCESS_RELAXED_ORDERING.0;
-        let (Range { address, length }, library, domain) = (request.range, self.library, self.domain.raw());
+        let open = self.context()?;
+        let (Range { address, length }, library, domain) = (request.range, open.library, open.domain.raw());
         let (start, length) = (ptr::with_exposed_provenance_mut(address as usize), length as usize);
         // SAFETY: the kernel checks the range, and registering changes none of its bytes.
         let made = unsafe {
@@ -195,37 +184,18 @@ impl Nic for Device {
         let region = Handle::new(made)?;
         // SAFETY: the region has just been registered.
         let (local, remote) = unsafe { ((*region.raw()).lkey, (*region.raw()).rkey) };
-        Ok(Keys {
-            local,
-            remote,
-            registration: Box::new(Registered { region, library, process: self.process }),
-        })
+        Ok(Keys { local, remote, registration: Box::new(open.keep(region)) })
     }
 
     fn channel(self: Arc<Self>) -> io::Result<Arc<dyn Channel>> {
-        Ok(Arc::new(EventChannel::new(self)?))
+        Ok(Arc::new(EventChannel::new(self.context()?)?))
     }
 
     fn is_gone(&self) -> bool {
-        self.is_gone.load(Relaxed)
+        self.context.read().is_none()
     }
 
     fn reopen(&self) -> io::Result<Arc<dyn Nic>> {
         Ok(open_named(|name| name == self.name).map_err(io::Error::other)?.swap_remove(0))
-    }
-}
-
-struct Registered {
-    region: Handle<ibv_mr>,
-    library: &'static Library,
-    process: Process,
-}
-
-impl Drop for Registered {
-    fn drop(&mut self) {
-        if self.process.is_current() {
-            // SAFETY: this is its last use.
-            unsafe { (self.library.ibv_dereg_mr)(self.region.raw()) };
-        }
     }
 }

@@ -2,6 +2,8 @@
 #![allow(unsafe_code)]
 
 mod bindings;
+mod chain;
+mod context;
 mod device;
 mod events;
 mod queue;
@@ -13,6 +15,7 @@ use std::sync::OnceLock;
 
 #[cfg(not(feature = "rdma-sys"))]
 use bindings as sys;
+pub use chain::WrChain;
 pub(crate) use device::open_all;
 #[cfg(feature = "rdma-sys")]
 use rdma_sys as sys;
@@ -51,9 +54,11 @@ functions! {
     fn ibv_free_device_list(*mut *mut ibv_device);
     fn ibv_get_device_name(*mut ibv_device) -> *const c_char;
     fn ibv_open_device(*mut ibv_device) -> *mut ibv_context;
+    fn ibv_close_device(*mut ibv_context) -> c_int;
     fn ibv_query_device(*mut ibv_context, *mut ibv_device_attr) -> c_int;
     fn ibv_query_port(*mut ibv_context, u8, *mut ibv_port_attr) -> c_int;
     fn ibv_alloc_pd(*mut ibv_context) -> *mut ibv_pd;
+    fn ibv_dealloc_pd(*mut ibv_pd) -> c_int;
     fn ibv_reg_mr(*mut ibv_pd, *mut c_void, usize, c_int) -> *mut ibv_mr;
     fn ibv_dereg_mr(*mut ibv_mr) -> c_int;
     fn ibv_create_comp_channel(*mut ibv_context) -> *mut ibv_comp_channel;

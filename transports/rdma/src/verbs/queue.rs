@@ -3,15 +3,16 @@
 use std::mem::{self, MaybeUninit};
 use std::os::fd::{BorrowedFd, RawFd};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 use std::{io, ptr};
 
 use ibv_qp_attr_mask as mask;
 use kvferry_shard::CloseOnFork;
 
-use super::device::Device;
+use super::context::DeviceContext;
 use super::sys::*;
-use super::{Handle, check};
+use super::{Handle, WrChain, check};
 use crate::nic::{Channel, Completion, Fault, Path, QUEUE_DEPTH, Queue, Request, Side, failed};
 
 /// Words that may arrive before this end has looked.
@@ -29,13 +30,13 @@ const RNR_TIMER: u8 = 12;
 const HOP_LIMIT: u8 = 255;
 
 pub(super) struct EventChannel {
-    device: Arc<Device>,
+    device: Arc<DeviceContext>,
     channel: Handle<ibv_comp_channel>,
     descriptor: Option<CloseOnFork<RawFd>>,
 }
 
 impl EventChannel {
-    pub(super) fn new(device: Arc<Device>) -> io::Result<Self> {
+    pub(super) fn new(device: Arc<DeviceContext>) -> io::Result<Self> {
         // SAFETY: the context is open, and the result is checked before its use.
         unsafe {
             let channel = Handle::new((device.library.ibv_create_comp_channel)(device.context.raw()))?;
@@ -81,12 +82,8 @@ struct Pair {
     /// `None` only if it could not be made, or had to be destroyed in order to stop it.
     pair: Option<Handle<ibv_qp>>,
     port: u8,
-    /// Reused for every post.
-    chain: Vec<(ibv_send_wr, ibv_sge)>,
+    chain: WrChain,
 }
-
-// SAFETY: the pointers in the chain are only followed during the post that wrote them.
-unsafe impl Send for Pair {}
 
 impl Pair {
     fn new(channel: Arc<EventChannel>, port: u8, partition: u16, token: u64) -> io::Result<Self> {
@@ -104,7 +101,7 @@ impl Pair {
             (wanted.cap.max_send_wr, wanted.cap.max_recv_wr) = (QUEUE_DEPTH as u32, RECEIVE_DEPTH as u32);
             (wanted.cap.max_send_sge, wanted.cap.max_recv_sge, wanted.qp_type) =
                 (1, 1, ibv_qp_type::IBV_QPT_RC);
-            let mut this = Self { channel, completions, pair: None, port, chain: Vec::new() };
+            let mut this = Self { channel, completions, pair: None, port, chain: WrChain::default() };
             this.pair = Some(Handle::new((library.ibv_create_qp)(domain, &mut wanted))?);
             let fields = [mask::IBV_QP_PKEY_INDEX, mask::IBV_QP_PORT, mask::IBV_QP_ACCESS_FLAGS];
             this.change(ibv_qp_state::IBV_QPS_INIT, &fields, |to| {
@@ -205,28 +202,9 @@ impl Queue for Pair {
     }
 
     unsafe fn post(&mut self, requests: &[Request]) -> io::Result<()> {
-        assert!(!requests.is_empty());
-        if self.chain.len() < requests.len() {
-            // SAFETY: all zeros is an empty request.
-            self.chain.resize_with(requests.len(), || unsafe { mem::zeroed() });
-        }
-        let (chain, mut next) = (self.chain.as_mut_ptr(), ptr::null_mut());
-        for (index, request) in requests.iter().enumerate().rev() {
-            // SAFETY: the chain is long enough, and each link is borrowed once.
-            let (link, piece) = unsafe { &mut *chain.add(index) };
-            *piece = ibv_sge { addr: request.local, length: request.length, lkey: request.local_key };
-            (link.next, link.sg_list, link.num_sge) = (next, piece, 1);
-            link.opcode = if request.write {
-                ibv_wr_opcode::IBV_WR_RDMA_WRITE
-            } else {
-                ibv_wr_opcode::IBV_WR_RDMA_READ
-            };
-            link.send_flags = if next.is_null() { ibv_send_flags::IBV_SEND_SIGNALED.0 } else { 0 };
-            link.wr.rdma = rdma_t { remote_addr: request.remote, rkey: request.remote_key };
-            next = link;
-        }
+        let first = self.chain.link(requests);
         // SAFETY: the caller vouches for the memory.
-        unsafe { self.post_chain(next) }
+        unsafe { self.post_chain(first) }
     }
 
     fn send(&mut self, word: u32) -> io::Result<()> {
@@ -239,17 +217,20 @@ impl Queue for Pair {
         unsafe { self.post_chain(&mut request) }
     }
 
-    fn poll(&mut self, into: &mut Vec<Completion>) {
+    fn poll(&mut self, each: &mut dyn FnMut(Completion)) {
+        if self.channel.device.is_gone.load(Relaxed) {
+            return each(failed("its device was reset or removed"));
+        }
         let poll = self.operations().poll_cq.expect("every provider has it");
         let mut entries = [const { MaybeUninit::<ibv_wc>::uninit() }; POLL_BATCH];
         loop {
             // SAFETY: it writes at most that many entries.
             let count =
                 unsafe { poll(self.completions.raw(), POLL_BATCH as i32, entries.as_mut_ptr().cast()) };
-            let Ok(count) = usize::try_from(count) else { return into.push(failed("it cannot be polled")) };
+            let Ok(count) = usize::try_from(count) else { return each(failed("it cannot be polled")) };
             for entry in entries[..count].iter().map(MaybeUninit::as_ptr) {
                 // SAFETY: every entry has these two fields and the vendor's error, and that of a received word has the word.
-                into.push(match unsafe { ((*entry).status, (*entry).wr_id) } {
+                each(match unsafe { ((*entry).status, (*entry).wr_id) } {
                     (ibv_wc_status::IBV_WC_SUCCESS, RECEIVED) => match self.expect_word() {
                         // SAFETY: see above.
                         Ok(()) => Completion::Word(u32::from_be(unsafe {
@@ -326,6 +307,6 @@ mod tests {
 
     #[test]
     fn the_exponent_covers_the_timeout() {
-        assert_eq!([450, 500, 5000].map(|ms| ack_timeout(Duration::from_millis(ms))), [14, 15, 18]);
+        assert_eq!([450, 500, 3700, 5000].map(|ms| ack_timeout(Duration::from_millis(ms))), [14, 15, 17, 18]);
     }
 }

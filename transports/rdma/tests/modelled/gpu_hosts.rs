@@ -20,23 +20,27 @@ impl Cluster {
     }
 
     pub fn host(&self, host: u8, ports: u8) -> Stack {
-        self.host_with(host, ports, Settings { sysfs: Some(self.sysfs.root()), ..Settings::default() })
+        self.rdma(host, ports, self.settings()).add_to(tcp())
     }
 
-    fn host_with(&self, host: u8, ports: u8, settings: Settings) -> Stack {
+    pub fn settings(&self) -> Settings {
+        Settings { sysfs: Some(self.sysfs.root()), ..Settings::default() }
+    }
+
+    pub fn rdma(&self, host: u8, ports: u8, settings: Settings) -> Rdma {
         let card = |cable| {
             let mut card: Card = self.switch.card(host, cable);
             (card.location, card.megabits, card.mtu) = (Some(self.sysfs.nic(cable)), 400_000, 4096);
             Arc::new(card) as _
         };
-        Rdma::new(&Vec::from_iter((0..ports).map(card)), settings).unwrap().add_to(tcp())
+        Rdma::new(&Vec::from_iter((0..ports).map(card)), settings).unwrap()
     }
 
     pub fn engines(&self, local: Memory, remote: Memory) -> Engines {
         self.engines_on([1, 2].map(|host| self.host(host, 8)), local, remote)
     }
 
-    fn engines_on(&self, hosts: [Stack; 2], local: Memory, remote: Memory) -> Engines {
+    pub fn engines_on(&self, hosts: [Stack; 2], local: Memory, remote: Memory) -> Engines {
         let [near, far] = hosts.map(|host| Engine::start(&host, loopback()).unwrap());
         near.register(local.region()).unwrap();
         far.register(remote.region()).unwrap();
@@ -73,7 +77,7 @@ pub fn round_trip(engines: &Engines, seed: u64) {
     assert!(engines.local.has(seed + 1));
 }
 
-fn put_and_get(Store { client, .. }: &Store, memory: &Memory, seed: u64) {
+pub fn put_and_get(Store { client, .. }: &Store, memory: &Memory, seed: u64) {
     let (keys, options) = (Keys::from_iter(["key"]), PutOptions { replace: true, ..PutOptions::default() });
     memory.fill(seed);
     assert_eq!(client.put(keys.clone(), vec![SIZE], memory.whole(), options).wait().unwrap(), [Ok(())]);
@@ -126,6 +130,17 @@ fn a_pool_is_registered_before_any_put_and_each_part_takes_a_port_of_its_socket(
 }
 
 #[test]
+fn all_ports_register_a_part_of_a_pool_at_once() {
+    let cluster = Cluster::new(true);
+    cluster.switch.0.lock().register_barrier.insert(2, Arc::new(std::sync::Barrier::new(8)));
+    let store = Store::between(cluster.host(1, 8), cluster.host(2, 8), cluster.switch.clone());
+    let _node = store.node(&store.far, loopback(), 8 * SIZE);
+    eventually(|| {
+        cluster.switch.registered(2, None).values().filter(|bytes| **bytes > 8 * SIZE).count() == 8
+    });
+}
+
+#[test]
 fn a_part_of_a_pool_that_was_refused_is_registered_later() {
     let (cluster, memory) = (Cluster::new(true), Memory::new());
     cluster.switch.0.lock().register_refusals.insert((2, 0), 1);
@@ -164,7 +179,7 @@ fn a_client_learns_from_its_node_that_gpudirect_fails() {
     let (cluster, memory) = (Cluster::new(true), Memory::on_gpu(2));
     let (store, _node) = cluster.store(8);
     store.client.register(memory.region()).unwrap();
-    cluster.switch.0.lock().unreachable.push(((1, 2), memory.ranges()[0]));
+    cluster.switch.0.lock().unreachable.extend((0..8).map(|cable| ((1, cable), memory.ranges()[0])));
     eventually(|| cluster.carries(2 * SIZE, || put_and_get(&store, &memory, 1)));
     (0..5).for_each(|seed| assert!(cluster.carries(2 * SIZE, || put_and_get(&store, &memory, 2 * seed))));
     // The port has two queue pairs to each of the node's sockets.
@@ -187,7 +202,7 @@ fn a_topology_file_chooses_the_ports_where_sysfs_knows_nothing() {
     let text = r#"{"cuda:0": [["model6"], ["model7"]], "cuda:1": [["model7"], ["model6"]]}"#;
     let topology = Some(TopologyFile::read(&cluster.sysfs.write("topology.json", text)).unwrap());
     let hosts = [1, 2].map(|host| {
-        cluster.host_with(host, 8, Settings { topology: topology.clone(), ..Settings::default() })
+        cluster.rdma(host, 8, Settings { topology: topology.clone(), ..Settings::default() }).add_to(tcp())
     });
     let engines = cluster.engines_on(hosts, Memory::on_gpu(0), Memory::on_gpu(1));
     round_trip(&engines, 1);

@@ -3,6 +3,8 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::{fs, ops};
 
 use kvferry_memory::*;
@@ -16,6 +18,9 @@ static ON_GPU: Mutex<Vec<(Arc<Mapping>, Ordinal)>> = Mutex::new(Vec::new());
 
 /// Copies to this memory take long, and are counted when they begin and end.
 pub static SLOW: Mutex<(ops::Range<u64>, usize, usize)> = Mutex::new((0..0, 0, 0));
+
+/// Whether the driver exports DMA-BUFs.
+pub static EXPORTS: AtomicBool = AtomicBool::new(false);
 
 struct ModelledGpu;
 
@@ -61,6 +66,9 @@ impl DeviceMemory for ModelledGpu {
     }
 
     fn export_dma_buf(&self, _: Ordinal, _: Range) -> Result<DmaBuf> {
+        if EXPORTS.load(SeqCst) {
+            return Ok(DmaBuf { fd: tempfile::tempfile().unwrap().into(), offset: 0 });
+        }
         Err(Error::invalid("it is registered by its address"))
     }
 

@@ -4,10 +4,12 @@
 mod cancelling;
 mod gathering;
 mod gpu_hosts;
+mod gpudirect;
 mod gpus;
 mod model;
 mod recovery;
 mod refusals;
+mod shards;
 mod stripes;
 mod trials;
 

@@ -9,8 +9,9 @@ use std::net::Ipv4Addr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Barrier};
 use std::thread::{self, ThreadId};
+use std::time::Duration;
 
 use kvferry_memory::RemoteAccess;
 use kvferry_rdma::nic::*;
@@ -27,6 +28,8 @@ pub enum Cable {
     Cut,
     /// Nothing completes, well or badly.
     Stuck,
+    /// Work waits in its queue until the cable is whole again, as in a lossless fabric.
+    Paused,
 }
 
 /// A host and one of its cables.
@@ -50,7 +53,15 @@ pub struct State {
     pub foreign_calls: u64,
     /// How many posts of payload the devices will refuse next.
     pub refusals: u32,
-    /// For benchmarks: requests complete without a look at them.
+    /// The threads that have posted payload, by device.
+    pub posters: HashMap<Device, HashSet<ThreadId>>,
+    /// How long a device takes to close a queue.
+    pub close_times: HashMap<Device, Duration>,
+    /// A host's devices wait for each other here when they register more than a page.
+    pub register_barrier: HashMap<u8, Arc<Barrier>>,
+    /// Devices whose port is down.
+    pub down: HashSet<Device>,
+    /// For benchmarks: requests are linked as for a provider, and complete without a look at them.
     pub is_instant: bool,
     /// Writes on their way, each with its queue and its bytes.
     pub held: Vec<(u32, Request, Vec<u8>)>,
@@ -71,6 +82,10 @@ pub struct State {
     pub register_refusals: HashMap<Device, u32>,
     /// Devices that cannot be opened.
     pub absent: HashSet<Device>,
+    /// Registrations by DMA-BUF.
+    pub dma_bufs: u32,
+    /// The length of every port's subnet prefix, if a cable is not one subnet.
+    pub prefix_bits: Option<u8>,
     resets: HashMap<Device, u32>,
     regions: HashMap<u32, (Range, RemoteAccess)>,
     /// The device that gave each key.
@@ -126,6 +141,15 @@ impl Switch {
         let state = self.0.lock();
         let keys = state.owners.iter().filter(|(_, owner)| owner.0 == host);
         keys.map(|(key, _)| state.regions[key].0).max_by_key(|range| range.length).unwrap()
+    }
+
+    /// The two cables of each of a host's connected queues.
+    pub fn cables_joined(&self, host: u8) -> Vec<(u8, u8)> {
+        let state = self.0.lock();
+        let ours = state.queues.values().filter(|end| end.channel.card.host == host);
+        let cables =
+            |end: &End| Some((end.channel.card.cable, state.queues.get(&end.peer)?.channel.card.cable));
+        Vec::from_iter(std::collections::BTreeSet::from_iter(ours.filter_map(cables)))
     }
 
     pub fn set(&self, cable: u8, state: Cable) {
@@ -261,13 +285,16 @@ impl Nic for Card {
     }
 
     fn survey(&self, _: u8) -> Vec<RailEnd> {
+        if self.switch.0.lock().down.contains(&self.device()) {
+            return Vec::new();
+        }
         vec![RailEnd {
             port: 0,
             name: String::new(),
             kind: GidKind::RoceV2,
             gid: Ipv4Addr::new(10, 0, self.cable, self.host).to_ipv6_mapped(),
             gid_index: 3,
-            prefix_bits: 120,
+            prefix_bits: self.switch.0.lock().prefix_bits.unwrap_or(120),
             lid: 0,
             mtu: self.mtu,
             reads: 16,
@@ -279,6 +306,8 @@ impl Nic for Card {
     }
 
     fn register(&self, request: &Registering<'_>) -> io::Result<Keys> {
+        let barrier = self.switch.0.lock().register_barrier.get(&self.host).cloned();
+        barrier.filter(|_| request.range.length > 4096).map(|barrier| barrier.wait());
         let mut state = self.switch.0.lock();
         if self.is_void(&state) {
             return Err(io::ErrorKind::NotFound.into());
@@ -289,6 +318,7 @@ impl Nic for Card {
             *left -= 1;
             return Err(io::ErrorKind::OutOfMemory.into());
         }
+        state.dma_bufs += u32::from(request.dma_buf.is_some());
         state.numbers += 1;
         let key = state.numbers;
         state.owners.insert(key, self.device());
@@ -362,7 +392,8 @@ impl Channel for Wire {
                 unfinished: Vec::new(),
             },
         );
-        Ok(Box::new(Pair { card: card.clone(), number, is_broken: false, owner: None }))
+        let (is_broken, owner, paused, chain) = Default::default();
+        Ok(Box::new(Pair { card: card.clone(), number, is_broken, owner, paused, chain }))
     }
 }
 
@@ -372,9 +403,30 @@ struct Pair {
     /// What follows a failed request never completes well.
     is_broken: bool,
     owner: Option<ThreadId>,
+    paused: VecDeque<Paused>,
+    chain: WrChain,
+}
+
+enum Paused {
+    Chain(Vec<Request>),
+    Word(u32),
 }
 
 impl Pair {
+    fn is_paused(&self) -> bool {
+        self.card.switch.0.lock().cables.get(&self.card.cable) == Some(&Cable::Paused)
+    }
+
+    fn resume(&mut self) {
+        for work in std::mem::take(&mut self.paused) {
+            match work {
+                // SAFETY: whoever posted it vouches for the memory until it completes.
+                Paused::Chain(requests) => unsafe { self.post(&requests) }.unwrap(),
+                Paused::Word(word) => self.send(word).unwrap(),
+            }
+        }
+    }
+
     fn check_thread(&mut self) {
         if *self.owner.get_or_insert(thread::current().id()) != thread::current().id() {
             self.card.switch.0.lock().foreign_calls += 1;
@@ -424,6 +476,11 @@ impl Queue for Pair {
     }
 
     unsafe fn post(&mut self, requests: &[Request]) -> io::Result<()> {
+        if self.is_paused() || !self.paused.is_empty() {
+            self.paused.push_back(Paused::Chain(requests.to_vec()));
+            return Ok(());
+        }
+        std::hint::black_box(self.chain.link(requests));
         let (cable, mut state) = (self.card.cable, self.card.switch.0.lock());
         if state.refusals > 0 && requests[0].length > 4096 {
             state.refusals -= 1;
@@ -433,9 +490,7 @@ impl Queue for Pair {
         let (here, number) = (self.card.device(), self.number);
         let arrive = |state: &mut State, peer| {
             let devices = (here, state.queues[&peer].channel.card.device());
-            for request in
-                std::hint::black_box(requests).iter().take(if state.is_instant { 0 } else { usize::MAX })
-            {
+            for request in requests.iter().take(if state.is_instant { 0 } else { usize::MAX }) {
                 assert!(request.length <= 100_000);
                 let refusing = state.refusing_side(request, devices).or_else(|| {
                     assert!(within(&state.regions[&request.local_key].0, request.local, request.length));
@@ -452,6 +507,7 @@ impl Queue for Pair {
                     *state.paths.entry(devices).or_default().entry(number).or_default() +=
                         u64::from(request.length);
                     state.posted.push((here, *request));
+                    state.posters.entry(here).or_default().insert(thread::current().id());
                 }
                 *state.moved.entry(cable).or_default() += u64::from(request.length);
             }
@@ -476,6 +532,10 @@ impl Queue for Pair {
     }
 
     fn send(&mut self, word: u32) -> io::Result<()> {
+        if self.is_paused() || !self.paused.is_empty() {
+            self.paused.push_back(Paused::Word(word));
+            return Ok(());
+        }
         let arrive = |state: &mut State, peer| {
             state.complete(peer, Completion::Word(word));
             Completion::Done
@@ -484,12 +544,15 @@ impl Queue for Pair {
         Ok(())
     }
 
-    fn poll(&mut self, into: &mut Vec<Completion>) {
+    fn poll(&mut self, each: &mut dyn FnMut(Completion)) {
         self.check_thread();
+        if !self.paused.is_empty() && !self.is_paused() {
+            self.resume();
+        }
         let State { queues, heard, .. } = &mut *self.card.switch.0.lock();
         let completions = &mut queues.get_mut(&self.number).expect("it is open").completions;
         *heard += completions.iter().filter(|completion| matches!(completion, Completion::Word(_))).count();
-        into.extend(completions.drain(..));
+        completions.drain(..).for_each(each);
     }
 
     fn arm(&mut self) {
@@ -501,6 +564,8 @@ impl Queue for Pair {
 
     fn close(&mut self) {
         self.check_thread();
+        let close_time = self.card.switch.0.lock().close_times.get(&self.card.device()).copied();
+        close_time.map(thread::sleep);
         self.card.switch.0.lock().queues.remove(&self.number);
     }
 }

@@ -24,6 +24,10 @@ const SOCKET_LINK_RATE: f64 = 3.0 * 48e9;
 const FAR_GPU_RATE: f64 = LINE_RATE / 2.0;
 /// From a post to its first byte, and from the last byte to the completion.
 const ONE_WAY: Duration = Duration::from_micros(4);
+/// Mooncake's pull request 855 reports 3.6 s to allocate and touch 500 GB, and 11.7 s to register that with all of a
+/// host's NICs at once.
+pub const COMMIT_RATE: f64 = 500e9 / 3.557;
+pub const REGISTER_RATE: f64 = 500e9 / 11.662;
 
 #[derive(Clone, Copy)]
 pub enum Home {
@@ -184,10 +188,10 @@ impl Queue for TimedQueue {
         Ok(())
     }
 
-    fn poll(&mut self, into: &mut Vec<Completion>) {
+    fn poll(&mut self, each: &mut dyn FnMut(Completion)) {
         let Fabric { time, queues, .. } = &mut *self.fabric.lock();
         while queues[self.number].completions.pop_front_if(|at| at <= time).is_some() {
-            into.push(Completion::Done);
+            each(Completion::Done);
         }
     }
 

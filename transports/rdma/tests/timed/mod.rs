@@ -10,14 +10,15 @@ mod gpus;
 #[path = "../modelled/model.rs"]
 mod model;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use async_lock::Semaphore;
-use fabric::{Fabric, Home, LINE_RATE, TimedQueue};
+use fabric::{COMMIT_RATE, Fabric, Home, LINE_RATE, REGISTER_RATE, TimedQueue};
 use futures_channel::oneshot;
 use kvferry_dataplane::{Pieces, STRIPE_BYTES};
-use kvferry_memory::{Mapping, RemoteAccess};
+use kvferry_memory::{Mapping, RemoteAccess, prefault_part_end};
 use kvferry_shard::Piece;
 use kvferry_wire::Range;
 use kvferry_wire::limits::{KIB, MIB};
@@ -33,10 +34,13 @@ use crate::plan::Plan;
 use crate::port_set::PortSet;
 use crate::ports::Ports;
 use crate::progress::{AccessGrant, Outcome, TransferProgress};
+use crate::queue_pair::QueuePair;
 use crate::rail::QpResources;
+use crate::ranges::containing;
 use crate::regions::MemoryRegion;
 
 const BYTES_PER_RANK: u64 = 256 * MIB;
+const POOL_BYTES: u64 = 9 * BYTES_PER_RANK;
 /// Paged as Llama-3.1-8B's cache is.
 const PIECE_BYTES: u64 = 64 * KIB;
 /// Between a worker's stripes: planning the next, and for a store the round trip of its request. It is an assumption.
@@ -50,13 +54,21 @@ struct Hosts {
     _sysfs: gpus::Sysfs,
 }
 
+/// Memory at the end that posts.
+#[derive(Default)]
+struct Parts {
+    regions: BTreeMap<u64, Arc<MemoryRegion>>,
+    /// By a part's address, when it has been committed and registered. A GPU's memory is there from the start.
+    ready: BTreeMap<u64, Duration>,
+}
+
 /// One rank's call, at the end that posts it.
 struct Flow {
     group: GroupState,
-    local: Arc<MemoryRegion>,
+    local: Arc<Parts>,
     remote: Arc<MemoryRegion>,
-    /// The offset in `local` of the call's first byte.
-    offset: u64,
+    /// The local address of the call's first byte.
+    start: u64,
     started_bytes: u64,
     done_bytes: u64,
     workers: Vec<Worker>,
@@ -64,7 +76,7 @@ struct Flow {
 
 enum Worker {
     IdleUntil(Duration),
-    Running(oneshot::Receiver<(Outcome, Plan)>),
+    Running(oneshot::Receiver<(Outcome, Arc<Plan>)>),
 }
 
 impl Hosts {
@@ -83,16 +95,37 @@ impl Hosts {
     }
 
     /// The memory is address space only, and stays until the process ends.
-    fn memory(&self, home: Home) -> Arc<MemoryRegion> {
-        let mapping = match home {
-            Home::Gpu(gpu) => gpus::allocate(gpu, BYTES_PER_RANK),
-            Home::Pool => Arc::new(Mapping::new(9 * BYTES_PER_RANK).unwrap()),
-        };
+    fn map(&self, mapping: Arc<Mapping>, home: Home) -> Range {
         let range = Range { address: mapping.address(), length: mapping.length() };
         std::mem::forget(mapping);
         self.fabric.lock().homes.push((range, home));
-        let region = MemoryRegion::new(&self.ports, range, RemoteAccess::ReadWrite).unwrap();
-        Arc::new(if let Home::Pool = home { region.in_pool(&self.ports, range.address) } else { region })
+        range
+    }
+
+    fn register(&self, range: Range) -> MemoryRegion {
+        MemoryRegion::new(&self.ports, range, RemoteAccess::ReadWrite).unwrap()
+    }
+
+    fn cache(&self, gpu: u8) -> Arc<MemoryRegion> {
+        Arc::new(self.register(self.map(gpus::allocate(gpu, BYTES_PER_RANK), Home::Gpu(gpu))))
+    }
+
+    /// A node starts at time zero. It commits each part of its pool while it registers the one before.
+    fn pool(&self) -> Parts {
+        let origin = self.map(Arc::new(Mapping::new(POOL_BYTES).unwrap()), Home::Pool).address;
+        let (mut parts, mut start, mut ready) = (Parts::default(), 0, Duration::ZERO);
+        let mut last_registration = Duration::ZERO;
+        while start < POOL_BYTES {
+            let part =
+                Range { address: origin + start, length: prefault_part_end(start).min(POOL_BYTES) - start };
+            let [commit, registration] =
+                [COMMIT_RATE, REGISTER_RATE].map(|rate| Duration::from_secs_f64(part.length as f64 / rate));
+            ready += commit.saturating_sub(last_registration) + registration;
+            parts.regions.insert(part.address, Arc::new(self.register(part).in_pool(&self.ports, origin)));
+            parts.ready.insert(part.address, ready);
+            (start, last_registration) = (start + part.length, registration);
+        }
+        parts
     }
 
     /// Returns the slots of the primary rails, and of the secondary ones that the dialling end makes for the demands.
@@ -107,39 +140,36 @@ impl Hosts {
         slots
     }
 
-    fn flow(
-        &self,
-        slots: Vec<Slot>,
-        local: Arc<MemoryRegion>,
-        remote: Arc<MemoryRegion>,
-        offset: u64,
-    ) -> Flow {
+    fn flow(&self, slots: Vec<Slot>, local: Arc<Parts>, remote: Arc<MemoryRegion>, offset: u64) -> Flow {
+        let (time, start) = (self.fabric.lock().time, local.regions.keys().next().unwrap() + offset);
         let mut group = GroupState::default();
         for (slot, id) in slots.into_iter().zip(0..) {
             let end = |port| [self.ends.ours[usize::from(port)].clone()];
+            let queue = Box::new(TimedQueue::new(&self.fabric, slot.ports));
+            let probe = Request { write: false, local: 0, remote: 0, length: 1, local_key: 0, remote_key: 0 };
+            let permit = Arc::new(Semaphore::new(1)).try_acquire_arc().unwrap();
             let qp = QpResources {
-                queue: Box::new(TimedQueue::new(&self.fabric, slot.ports)),
-                probe: Request { write: false, local: 0, remote: 0, length: 1, local_key: 0, remote_key: 0 },
+                queue: Box::new(QueuePair::new(queue, slot.ports, probe, permit)),
                 label: String::new(),
                 pair: Arc::new(candidates(&end(slot.ports.0), &end(slot.ports.1)).remove(0)),
                 timeout: Duration::from_secs(3600),
-                _permit: Arc::new(Semaphore::new(1)).try_acquire_arc().unwrap(),
             };
-            assert!(group.claim(id, slot) && group.install(id, qp, false, *START));
+            assert!(group.claim(id, slot) && group.install(id, qp, false, *START + time));
         }
         // The rails are proven by the time of the first stripe.
-        let workers = (0..IN_PLACE.workers).map(|_| Worker::IdleUntil(STRIPE_GAP)).collect();
-        Flow { group, local, remote, offset, started_bytes: 0, done_bytes: 0, workers }
+        let workers = (0..IN_PLACE.workers).map(|_| Worker::IdleUntil(time + STRIPE_GAP)).collect();
+        Flow { group, local, remote, start, started_bytes: 0, done_bytes: 0, workers }
     }
 
     /// Runs the calls to their end, and returns their share of the line rate.
     fn run(&self, mut flows: Vec<Flow>, write: bool) -> f64 {
+        let began = self.fabric.lock().time;
         while flows.iter().any(|flow| flow.done_bytes < BYTES_PER_RANK) {
             let time = self.fabric.lock().time;
             flows.iter_mut().for_each(|flow| flow.advance(&self.ports, write, time));
             self.fabric.lock().step();
         }
-        BYTES_PER_RANK as f64 / self.fabric.lock().time.as_secs_f64() / LINE_RATE
+        BYTES_PER_RANK as f64 / (self.fabric.lock().time - began).as_secs_f64() / LINE_RATE
     }
 }
 
@@ -148,8 +178,12 @@ static START: std::sync::LazyLock<Instant> = std::sync::LazyLock::new(Instant::n
 impl Flow {
     fn advance(&mut self, ports: &Ports, write: bool, time: Duration) {
         for index in 0..self.workers.len() {
+            let last_part =
+                self.local.ready.range(..self.start + self.started_bytes + STRIPE_BYTES).next_back();
+            let has_stripe =
+                self.started_bytes < BYTES_PER_RANK && last_part.is_none_or(|(_, ready)| *ready <= time);
             match &mut self.workers[index] {
-                Worker::IdleUntil(due) if *due <= time && self.started_bytes < BYTES_PER_RANK => {
+                Worker::IdleUntil(due) if *due <= time && has_stripe => {
                     self.workers[index] = self.start_stripe(ports, write);
                 }
                 Worker::Running(ended) => {
@@ -167,8 +201,7 @@ impl Flow {
     }
 
     fn start_stripe(&mut self, ports: &Ports, write: bool) -> Worker {
-        let (address, mut local) =
-            (self.local.mr.address + self.offset + self.started_bytes, Pieces::default());
+        let (address, mut local) = (self.start + self.started_bytes, Pieces::default());
         // SAFETY: the timed queues touch no memory.
         unsafe {
             match write {
@@ -180,8 +213,8 @@ impl Flow {
         let pages = (0..STRIPE_BYTES / PIECE_BYTES).rev();
         let remote = pages.map(|page| Range { address: first + page * PIECE_BYTES, length: PIECE_BYTES });
         let mr = Arc::new(self.remote.mr.clone());
-        let plan =
-            Plan::new(ports, &local, remote, |_| Some(self.local.clone()), |_| Some(mr.clone())).unwrap();
+        let find_region = |address| containing(&self.local.regions, address).cloned();
+        let plan = Plan::new(ports, &local, remote, find_region, |_| Some(mr.clone())).unwrap();
         let (reply, ended) = oneshot::channel();
         // SAFETY: as above.
         unsafe { self.group.add_transfer(TransferProgress::new(plan, AccessGrant::Keys(0), reply)) };
@@ -198,25 +231,23 @@ fn nearest(region: &MemoryRegion) -> PortSet {
 fn between_gpus(shift: u8, write: bool, queue_pairs: Option<u8>) -> f64 {
     let hosts = Hosts::new(queue_pairs);
     let flow = |gpu| {
-        let (local, remote) = (hosts.memory(Home::Gpu(gpu)), hosts.memory(Home::Gpu((gpu + shift) % 8)));
-        hosts.flow(
-            hosts.slots(&[Demand { ours: nearest(&local), theirs: nearest(&remote) }]),
-            local,
-            remote,
-            0,
-        )
+        let (local, remote) = (hosts.cache(gpu), hosts.cache((gpu + shift) % 8));
+        let slots = hosts.slots(&[Demand { ours: nearest(&local), theirs: nearest(&remote) }]);
+        let local = Parts { regions: [(local.mr.address, local)].into(), ..Parts::default() };
+        hosts.flow(slots, Arc::new(local), remote, 0)
     };
     let share = hosts.run((0..8).map(flow).collect(), write);
     assert_eq!(hosts.fabric.lock().far_requests, 0);
     share
 }
 
-/// The node posts: it reads for a put, and writes for a get.
-fn ranks_and_a_node(write: bool, has_secondaries: bool) -> f64 {
+/// The node posts: it reads for a put, and writes for a get. The calls begin when the node has run for `uptime`.
+fn ranks_and_a_node(write: bool, has_secondaries: bool, uptime: Duration) -> f64 {
     let hosts = Hosts::new(None);
-    let (pool, mut random) = (hosts.memory(Home::Pool), fastrand::Rng::with_seed(1));
+    let (pool, mut random) = (Arc::new(hosts.pool()), fastrand::Rng::with_seed(1));
+    hosts.fabric.lock().time = uptime;
     let flow = |gpu| {
-        let cache = hosts.memory(Home::Gpu(gpu));
+        let cache = hosts.cache(gpu);
         let demands = if has_secondaries { hosts.ends.for_pool(nearest(&cache)) } else { Vec::new() };
         let flipped = |Slot { ports, index }| Slot { ports: (ports.1, ports.0), index };
         let offset = u64::from(gpu) * BYTES_PER_RANK + random.u64(..256) * PIECE_BYTES;
@@ -247,7 +278,18 @@ fn any_gpus_fill_their_ports() {
 
 #[test]
 fn eight_ranks_fill_a_nodes_ports() {
-    assert!(reported("8 ranks put", ranks_and_a_node(false, true)) >= 0.9);
-    assert!(reported("8 ranks get", ranks_and_a_node(true, true)) >= 0.9);
-    assert!(reported("the same on primary rails alone", ranks_and_a_node(true, false)) < 0.8);
+    let uptime = Duration::from_secs(3600);
+    assert!(reported("8 ranks put", ranks_and_a_node(false, true, uptime)) >= 0.9);
+    assert!(reported("8 ranks get", ranks_and_a_node(true, true, uptime)) >= 0.9);
+    assert!(reported("the same on primary rails alone", ranks_and_a_node(true, false, uptime)) < 0.8);
+}
+
+#[test]
+fn a_cold_pool_takes_the_line_rate_once_the_node_has_run_for_26_ms_a_gibibyte() {
+    let uptime = Duration::from_millis(26).mul_f64(POOL_BYTES as f64 / (1024 * MIB) as f64);
+    assert!(
+        reported(&format!("the first puts, after {uptime:?}"), ranks_and_a_node(false, true, uptime)) >= 0.9
+    );
+    let at_once = reported("the same as the node starts", ranks_and_a_node(false, true, Duration::ZERO));
+    assert!((0.7..=1.0).contains(&(8.0 * at_once * LINE_RATE / REGISTER_RATE)));
 }
