@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pickle
+import re
 import shlex
 import signal
 import socket
@@ -48,6 +49,10 @@ class Guest:
     def packets(self):
         """How many RDMA packets each device has sent and received."""
         return self.ask("packets")
+
+    def tcp_bytes_received(self):
+        """On the connections that are open."""
+        return sum(map(int, re.findall(r"bytes_received:(\d+)", self.shell("ss --tcp --info --numeric"))))
 
     def queue_pairs(self):
         return self.shell("rdma resource show qp").count(" type RC ")

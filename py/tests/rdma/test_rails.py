@@ -155,18 +155,19 @@ def test_with_every_rail_gone_tcp_takes_over(hosts, rig):
 
 
 @both
-def test_a_pause_of_every_rail_sends_nothing_to_tcp(hosts, rig):
-    rig = rig(hosts).join()
+@pytest.mark.parametrize("timeout_ms", [None, "450"], ids=["default", "short-timeout"])
+def test_a_pause_of_every_rail_sends_nothing_to_tcp_by_default(hosts, rig, timeout_ms):
+    settings = {"KVFERRY_RDMA_TIMEOUT_MS": timeout_ms} if timeout_ms else {}
+    rig = rig(hosts, near=settings, far=settings).join()
     rig.fill(20)
+    before = hosts[1].tcp_bytes_received()
     drop_roce(hosts[1])
-    with packets_of(hosts[0]) as moved:
-        rig.near.send(rig.WRITE)
-        hosts[1].shell("sleep 2; tc qdisc del dev eth0 root & tc qdisc del dev eth1 root; wait")
-        rig.near.receive()
+    rig.near.send(rig.WRITE)
+    hosts[1].shell("sleep 2; tc qdisc del dev eth0 root & tc qdisc del dev eth1 root; wait")
+    rig.near.receive()
+    assert (hosts[1].tcp_bytes_received() - before > MIB) == bool(timeout_ms)
     rig.near(rig.READ)
     assert rig.near("checksum(back)") == checksum_of(20)
-    assert sum(moved) >= SIZE
-    assert "over TCP" not in rig.near.log
 
 
 @both

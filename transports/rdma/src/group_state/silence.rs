@@ -28,7 +28,8 @@ impl GroupState {
         }
         let cause = match rail.stage {
             Stage::Proving if silence.total < SHORT_SILENCE => return,
-            Stage::Proving => "the peer does not answer",
+            // The device's own words come seconds later, and are what an operator searches for.
+            Stage::Proving => "the peer does not answer, which ends in transport retry counter exceeded",
             _ if silence.alone >= SHORT_SILENCE => "the peer does not answer on it, but does on other rails",
             _ if silence.total >= rail.qp.timeout + STALL_MARGIN => "it has stalled",
             _ => {
