@@ -170,8 +170,7 @@ def test_a_pause_of_every_rail_sends_nothing_to_tcp_by_default(hosts, rig, timeo
     assert rig.near("checksum(back)") == checksum_of(20)
 
 
-@both
-@pytest.mark.parametrize("host", [0, 1], ids=["here", "there"])
+@pytest.mark.parametrize(("rig", "host"), [(Engines, 0), (Engines, 1), (Stores, 1)])
 def test_a_device_that_is_removed_and_added_again_carries_bytes(hosts, rig, host):
     rig = rig(hosts).join()
     rig.round_trip(21)

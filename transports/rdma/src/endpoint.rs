@@ -148,7 +148,9 @@ impl Endpoint {
                 }
             };
             or(read, gone).await;
-            this.channels.lock().remove(&key);
+            // The last reference closes the device and deregisters its memory, which is too slow for a shard.
+            let last = (this.channels.lock().remove(&key), events, nic);
+            drop(unblock(move || drop(last)));
         });
         Ok(channels.entry(key).or_insert(channel).clone())
     }
@@ -172,7 +174,8 @@ impl Endpoint {
         let start = || {
             let shards = self.placement.shards_of_ports(turn);
             // A rank uses one port, so with the driver on that port's shard its chunks cross no further thread.
-            let home = shards[self.ports.gpu_port.get().copied().unwrap_or(turn % shards.len())];
+            let in_turn = shards.iter().position(|shard| *shard == turn % self.scope.shards().count());
+            let home = shards[self.ports.gpu_port.get().copied().or(in_turn).unwrap_or(0)];
             RailGroup::start(peer, &self.scope, (home, shards), self.ports.exclusions.clone(), may_end)
         };
         let group = groups.entry(peer).or_insert_with(start);

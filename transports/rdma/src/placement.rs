@@ -36,10 +36,13 @@ impl Placement {
 }
 
 /// Returns the NUMA node that a shard must keep to once it has a queue pair, unless it is pinned to a core. It may still
-/// leave a busy core there. With fewer shards than nodes, each has ports on several and is left free.
+/// leave a busy core there. With fewer shards than nodes, each has ports on several and is left free. A trial of one
+/// port borrows the shards, and moves none.
 pub(crate) fn confinement<'a>(shards: &Shards, ports: &'a Ports, shard: usize) -> Option<&'a NumaNode> {
     let nodes = &ports.numa_nodes;
-    let is_confined = shards.numa_node(shard).is_none() && (1..=shards.count()).contains(&nodes.len());
+    let is_confined = ports.on_trial.is_none()
+        && shards.numa_node(shard).is_none()
+        && (1..=shards.count()).contains(&nodes.len());
     is_confined.then(|| &nodes[shard % nodes.len()])
 }
 

@@ -21,6 +21,8 @@ use crate::{Settings, port_config};
 pub(crate) const SCRATCH_BYTES: u32 = 4096;
 /// A survey is reused for this long, because a whole cluster may ask at once and sysfs is slow.
 const SURVEY_LIFE: Duration = Duration::from_secs(1);
+/// A trial rides out no pause, so that it names a rail's failure well within its own timeout.
+const TRIAL_TIMEOUT: Duration = Duration::from_millis(450);
 
 /// The ports that were active at the start, and those that the user named. Their order never changes.
 pub(crate) struct Ports {
@@ -89,7 +91,12 @@ impl Ports {
         let named = self.all.iter().zip(0..).find(|(port, _)| port.name() == name);
         let (port, place) = named.ok_or_else(|| unusable(format!("it uses no RDMA port {name:?}")))?;
         let devices = vec![format!("{}:{}", port.device, port.number)];
-        let settings = Settings { devices, strict: true, ..self.settings.clone() };
+        let settings = Settings {
+            devices,
+            strict: true,
+            timeout: self.settings.timeout.or(Some(TRIAL_TIMEOUT)),
+            ..self.settings.clone()
+        };
         Ok(Self {
             on_trial: Some(place),
             ..Self::choose(std::slice::from_ref(&port.context().nic), settings)?

@@ -21,8 +21,8 @@ use crate::exclusions::Exclusions;
 use crate::group_state::{GroupState, Status};
 use crate::rkeys::RkeyCache;
 
-/// A peer that has not dropped its keys within this time loses its rails.
-const INVALIDATION_TIMEOUT: Duration = Duration::from_secs(1);
+/// A peer that has not dropped its keys within this time loses its rails. It lets a request that took a cut rail be repeated.
+const INVALIDATION_TIMEOUT: Duration = Duration::from_secs(2);
 /// The limit for one peer, so that a frozen one cannot hold all of an endpoint's bounce buffers.
 const BOUNCE_BUFFERS: usize = 4;
 

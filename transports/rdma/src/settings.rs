@@ -9,7 +9,7 @@ use kvferry_wire::{Error, Result};
 
 use crate::TopologyFile;
 
-/// A device then repeats a packet every 0.54 s, which is about the least that a ConnectX allows.
+/// A device then repeats a packet every 0.54 s, or sooner with adaptive retransmission.
 const USUAL_TIMEOUT: Duration = Duration::from_millis(3700);
 
 #[derive(Clone, Debug, Default)]

@@ -46,13 +46,13 @@ impl Receiver {
                 "another process answers there; it has restarted, or the address differs from host to host";
             return Err(Error::new(ErrorKind::Unreachable, why));
         }
-        let count = match &sample.offer {
-            Some(offer) => {
-                self.fetch(&sample, offer, rdma.ok_or_else(|| Error::invalid("it has no RDMA"))?).await?
-            }
-            None => receive(&sample, connection).await?,
+        let Some(offer) = &sample.offer else {
+            let count = receive(&sample, connection).await?;
+            return connection.send(&Done { count }, &[]).await;
         };
-        connection.send(&Done { count }, &[]).await
+        // A rail may take longer to fail than the sender waits for a silent host, so the sender is told of progress.
+        let fetched = self.fetch(&sample, offer, rdma.ok_or_else(|| Error::invalid("it has no RDMA"))?);
+        connection.answer(async { Ok(Done { count: fetched.await? }) }).await
     }
 
     async fn fetch(&self, sample: &Sample, remote: &RemoteDescriptor, rdma: Arc<Endpoint>) -> Result<u64> {

@@ -9,8 +9,9 @@ use super::GroupState;
 use crate::nic::Fault;
 use crate::queue_pair::SILENCE_STEP;
 use crate::rail::Stage;
+use crate::verbs::repeat_interval;
 
-/// The limit for a proof, and for a rail that is silent alone. It lets a device repeat a lost packet once.
+/// The least limit for a proof, and for a rail that is silent alone. A device may always repeat a lost packet once.
 const SHORT_SILENCE: Duration = Duration::from_millis(800);
 /// After these, the connection manager asks over TCP whether the peer and its ports are still there. The first answer
 /// may come from a survey that is older than the silence.
@@ -26,11 +27,12 @@ impl GroupState {
         if std::mem::replace(&mut silence.completions_seen, self.completions) < self.completions {
             silence.alone += SILENCE_STEP;
         }
+        let short = SHORT_SILENCE.max(repeat_interval(rail.qp.timeout) + SILENCE_STEP);
         let cause = match rail.stage {
-            Stage::Proving if silence.total < SHORT_SILENCE => return,
+            Stage::Proving if silence.total < short => return,
             // The device's own words come seconds later, and are what an operator searches for.
             Stage::Proving => "the peer does not answer, which ends in transport retry counter exceeded",
-            _ if silence.alone >= SHORT_SILENCE => "the peer does not answer on it, but does on other rails",
+            _ if silence.alone >= short => "the peer does not answer on it, but does on other rails",
             _ if silence.total >= rail.qp.timeout + STALL_MARGIN => "it has stalled",
             _ => {
                 if DOUBTFUL_SILENCES.contains(&silence.total) {

@@ -30,9 +30,10 @@ union Element {
     pointer: usize,
 }
 
-/// Starts the thread. Without it, the log lacks those lines and a reset goes unnoticed.
+/// Starts the thread, which ends with the last of the devices. Without it, the log lacks those lines and a reset goes unnoticed.
 pub(super) fn watch(devices: &[Arc<Device>]) {
-    let mut devices = Vec::from_iter(devices.iter().filter_map(|it| Some((it.clone(), it.context().ok()?))));
+    let mut devices =
+        Vec::from_iter(devices.iter().filter_map(|it| Some((Arc::downgrade(it), it.context().ok()?))));
     let _ = spawn_thread("kvferry-rdma", move || {
         while !devices.is_empty() {
             let mut waits = Vec::from_iter(devices.iter().map(|(_, open)| {
@@ -45,7 +46,9 @@ pub(super) fn watch(devices: &[Arc<Device>]) {
             }
             let mut is_ready = waits.iter().map(|wait| !wait.revents().is_empty());
             devices.retain(|(device, open)| {
-                let has_failed = is_ready.next() == Some(true) && !report_event(device.name(), open);
+                let has_event = is_ready.next() == Some(true);
+                let Some(device) = device.upgrade() else { return false };
+                let has_failed = has_event && !report_event(device.name(), open);
                 let is_gone = has_failed || open.is_being_removed();
                 if is_gone {
                     tracing::warn!(

@@ -17,6 +17,7 @@ use std::sync::OnceLock;
 use bindings as sys;
 pub use chain::WrChain;
 pub(crate) use device::open_all;
+pub(crate) use queue::repeat_interval;
 #[cfg(feature = "rdma-sys")]
 use rdma_sys as sys;
 use sys::*;

@@ -70,8 +70,13 @@ impl Drop for EventChannel {
     fn drop(&mut self) {
         self.descriptor.take();
         if self.device.process.is_current() {
-            // SAFETY: each of its queues held on to it.
-            unsafe { (self.device.library.ibv_destroy_comp_channel)(self.channel.raw()) };
+            // SAFETY: each of its queues held on to it. The library keeps the descriptor if a removed device has
+            // refused to destroy one of them, and nothing uses it after this.
+            unsafe {
+                if (self.device.library.ibv_destroy_comp_channel)(self.channel.raw()) != 0 {
+                    libc::close((*self.channel.raw()).fd);
+                }
+            }
         }
     }
 }
@@ -276,6 +281,11 @@ impl Drop for Pair {
 fn ack_timeout(total: Duration) -> u8 {
     let units = total.as_nanos().div_ceil((ACK_TIMEOUT_UNIT * (u32::from(RETRIES) + 1)).as_nanos());
     units.next_power_of_two().ilog2().clamp(1, 31) as u8
+}
+
+/// Returns how long a device waits before it repeats a packet, if all tries take this long.
+pub(crate) fn repeat_interval(total: Duration) -> Duration {
+    ACK_TIMEOUT_UNIT * (1 << ack_timeout(total))
 }
 
 fn explain(status: u32, vendor_error: u32, is_receive: bool) -> Completion {

@@ -565,7 +565,7 @@ impl Queue for Pair {
     fn close(&mut self) {
         self.check_thread();
         let close_time = self.card.switch.0.lock().close_times.get(&self.card.device()).copied();
-        close_time.map(thread::sleep);
+        thread::sleep(close_time.unwrap_or_default());
         self.card.switch.0.lock().queues.remove(&self.number);
     }
 }

@@ -78,7 +78,7 @@ fn a_stores_rails_ride_out_a_pause() {
 /// The devices would repeat their packets for longer than a call may take.
 fn patient_engines(cables: u8) -> Engines {
     let switch = Arc::<Switch>::default();
-    let settings = Settings { timeout: Some(Duration::from_secs(60)), ..Settings::default() };
+    let settings = Settings { timeout: Some(Duration::from_secs(30)), ..Settings::default() };
     let start = |host| Rdma::new(&switch.host(host, cables), settings.clone()).unwrap().add_to(tcp());
     let [near, far] = [1, 2].map(|host| Engine::start(&start(host), loopback()).unwrap());
     let engines = Engines { switch: switch.clone(), near, far, local: Memory::new(), remote: Memory::new() };
