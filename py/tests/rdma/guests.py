@@ -3,7 +3,6 @@
 import contextlib
 import os
 import pickle
-import re
 import shlex
 import signal
 import socket
@@ -50,9 +49,9 @@ class Guest:
         """How many RDMA packets each device has sent and received."""
         return self.ask("packets")
 
-    def tcp_bytes_received(self):
-        """On the connections that are open."""
-        return sum(map(int, re.findall(r"bytes_received:(\d+)", self.shell("ss --tcp --info --numeric"))))
+    def tcp_segments_sent(self):
+        names, counts = (line.split() for line in self.shell("grep ^Tcp: /proc/net/snmp").splitlines())
+        return int(counts[names.index("OutSegs")])
 
     def queue_pairs(self):
         return self.shell("rdma resource show qp").count(" type RC ")

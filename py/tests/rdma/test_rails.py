@@ -134,38 +134,53 @@ def test_a_link_that_goes_down_here_is_left_out(hosts):
     assert "RDMA port rxe1:1 is down" in rig.near.log
 
 
-def drop_roce(host):
-    """Drops UDP on both cables, and nothing else."""
+def separate_roce(host):
+    """Puts UDP on both cables into the class 1:4, and nothing else."""
     for device in ("dev eth0", "dev eth1"):
         udp = f"tc filter add {device} parent 1: protocol {{}} u32 match {{}} protocol 17 0xff flowid 1:4"
-        lines = [
-            f"tc qdisc add {device} root handle 1: prio bands 4",
-            f"tc qdisc add {device} parent 1:4 netem loss 100%",
-        ]
-        host.shell(" && ".join([*lines, udp.format("ip", "ip"), udp.format("ipv6", "ip6")]))
+        root = f"tc qdisc add {device} root handle 1: prio bands 4"
+        host.shell(" && ".join([root, udp.format("ip", "ip"), udp.format("ipv6", "ip6")]))
+
+
+def drop_roce(host):
+    separate_roce(host)
+    host.shell(" && ".join(f"tc qdisc add dev eth{n} parent 1:4 netem loss 100%" for n in (0, 1)))
+
+
+# What half of a write takes over TCP, since the cables have an MTU of 9,000 bytes.
+MANY_SEGMENTS = SIZE / 2 / 9000
+# Starting a program takes long in a guest, so one `tc` that already runs begins and ends the pause.
+PAUSE = """
+import subprocess, threading
+pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1)
+tc = subprocess.Popen("stdbuf -oL tc -batch -".split(), **pipes)
+tc.stdin.writelines(f"qdisc add dev eth{n} parent 1:4 netem loss 100%\\n" for n in (0, 1))
+tc.stdin.write("qdisc show dev lo\\n")
+assert "qdisc" in tc.stdout.readline()
+threading.Timer(2, tc.communicate, ["qdisc del dev eth0 root\\nqdisc del dev eth1 root\\n"]).start()
+"""
 
 
 @both
 def test_with_every_rail_gone_tcp_takes_over(hosts, rig):
     rig = rig(hosts).join()
     drop_roce(hosts[1])
+    before = hosts[0].tcp_segments_sent()
     rig.round_trip(12)
+    assert hosts[0].tcp_segments_sent() - before > MANY_SEGMENTS
     eventually(lambda: "is reached over TCP while no RDMA rail works" in rig.near.log, patience=60)
     assert "status 12, vendor error" in rig.near.log + rig.far.log
 
 
 @both
-@pytest.mark.parametrize("timeout_ms", [None, "450"], ids=["default", "short-timeout"])
-def test_a_pause_of_every_rail_sends_nothing_to_tcp_by_default(hosts, rig, timeout_ms):
-    settings = {"KVFERRY_RDMA_TIMEOUT_MS": timeout_ms} if timeout_ms else {}
-    rig = rig(hosts, near=settings, far=settings).join()
+def test_a_pause_of_every_rail_sends_nothing_to_tcp(hosts, rig):
+    rig = rig(hosts).join()
     rig.fill(20)
-    before = hosts[1].tcp_bytes_received()
-    drop_roce(hosts[1])
-    rig.near.send(rig.WRITE)
-    hosts[1].shell("sleep 2; tc qdisc del dev eth0 root & tc qdisc del dev eth1 root; wait")
-    rig.near.receive()
-    assert (hosts[1].tcp_bytes_received() - before > MIB) == bool(timeout_ms)
+    before = hosts[0].tcp_segments_sent()
+    separate_roce(hosts[0])
+    rig.near(f"{PAUSE}waited, _ = timed(lambda: {rig.WRITE})")
+    assert rig.near("waited > 1 and tc.wait() == 0")
+    assert hosts[0].tcp_segments_sent() - before < MANY_SEGMENTS
     rig.near(rig.READ)
     assert rig.near("checksum(back)") == checksum_of(20)
 
