@@ -162,7 +162,7 @@ async fn connect(
     let (ports, timeout) = (endpoint.ports.clone(), endpoint.ports.settings.timeout());
     let (label, pair) = (label(&pair.ours, &pair.theirs), Arc::new(pair));
     let ends = pair.clone();
-    let connect = move || {
+    let connect = move || -> Result<_> {
         let Candidate { ours, theirs, .. } = &*ends;
         let path = Path {
             ours,
@@ -185,11 +185,11 @@ async fn connect(
         };
         Ok(QueuePair::new(queue, ends.ports(), probe, permit))
     };
-    let connected: Result<_> = unblock(connect).await?;
+    let connected = unblock(connect).await??;
     let queue: Box<dyn RailQueue> = if shard == group.shard {
-        Box::new(connected?)
+        Box::new(connected)
     } else {
-        let proxy = QpProxy::start((&endpoint.scope, shard), (connected?, token), group.waker()).await;
+        let proxy = QpProxy::start((&endpoint.scope, shard), (connected, token), group.waker()).await;
         Box::new(proxy.ok_or_else(|| Error::new(ErrorKind::Closed, "closed"))?)
     };
     Ok(QpResources { queue, label, pair, timeout })

@@ -173,9 +173,7 @@ impl Endpoint {
         let may_end = move |group: &_| this.forget_if_unused(group);
         let start = || {
             let shards = self.placement.shards_of_ports(turn);
-            // A rank uses one port, so with the driver on that port's shard its chunks cross no further thread.
-            let in_turn = shards.iter().position(|shard| *shard == turn % self.scope.shards().count());
-            let home = shards[self.ports.gpu_port.get().copied().or(in_turn).unwrap_or(0)];
+            let home = self.placement.driver_shard(&shards, turn, self.ports.gpu_port.get().copied());
             RailGroup::start(peer, &self.scope, (home, shards), self.ports.exclusions.clone(), may_end)
         };
         let group = groups.entry(peer).or_insert_with(start);

@@ -33,6 +33,18 @@ impl Placement {
         };
         self.ports.iter().enumerate().map(shard).collect()
     }
+
+    /// Returns which of the ports' shards runs a rail group. A rank uses one port, so with the driver on that port's
+    /// shard its chunks cross no further thread. Other groups take the shards in turn.
+    pub(crate) fn driver_shard(
+        &self,
+        shards_of_ports: &[usize],
+        turn: usize,
+        gpu_port: Option<usize>,
+    ) -> usize {
+        let in_turn = shards_of_ports.iter().position(|shard| *shard == turn % self.shards.len());
+        shards_of_ports[gpu_port.or(in_turn).unwrap_or(0)]
+    }
 }
 
 /// Returns the NUMA node that a shard must keep to once it has a queue pair, unless it is pinned to a core. It may still
@@ -62,6 +74,15 @@ mod tests {
         let placement = on_two_sockets(&[1, 0, 1, 0, 1, 0, 1, 0]);
         assert_eq!(placement.shards_of_ports(0), [1, 3, 5, 7, 0, 2, 4, 6]);
         assert_eq!(placement.shards_of_ports(1), [3, 5, 7, 1, 2, 4, 6, 0]);
+    }
+
+    #[test]
+    fn drivers_take_every_shard_in_turn_unless_there_is_a_gpu() {
+        let placement = on_two_sockets(&[1, 0, 1, 0, 1, 0, 1, 0]);
+        let driver =
+            |turn, gpu_port| placement.driver_shard(&placement.shards_of_ports(turn), turn, gpu_port);
+        assert_eq!(Vec::from_iter((0..8).map(|turn| driver(turn, None))), Vec::from_iter(0..8));
+        assert_eq!([0, 1].map(|turn| driver(turn, Some(5))), [2, 4]);
     }
 
     #[test]

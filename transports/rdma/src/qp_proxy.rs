@@ -174,8 +174,9 @@ impl Owner {
         self.worked = time;
         if has_failed {
             self.carry_out(None);
+        } else {
+            (self.wake_group)();
         }
-        (self.wake_group)();
         Some(Duration::ZERO)
     }
 
@@ -192,7 +193,7 @@ impl Owner {
         has_any
     }
 
-    /// `None` closes the queue pair.
+    /// `None` closes the queue pair, which wakes the group.
     fn carry_out(&mut self, command: Option<Command>) {
         let Some((qp, _)) = &mut self.open else { return };
         match command {

@@ -3,8 +3,6 @@
 mod committer;
 mod growth;
 mod prefault;
-
-pub use prefault::prefault_part_end;
 mod takeover;
 
 use std::ops::Range;
@@ -21,6 +19,7 @@ use kvferry_wire::{self as wire, Error, Result};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
+pub use self::prefault::prefault_part_end;
 use crate::allocator::usable;
 use crate::mapping::HUGE_PAGE_BYTES;
 use crate::memfd::Memfd;
