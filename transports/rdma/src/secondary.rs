@@ -136,9 +136,11 @@ impl PeerSession {
         let mut pair = left.next().ok_or("the two ports have no addresses of one kind")?;
         for _ in 0..MOST_BUSY_TRIES {
             let status = self.group.status();
-            let indices = Vec::from_iter(status.rails_between(ports).map(|rail| rail.slot.index));
-            let free = (1..Slot::TRIAL_INDEX).find(|index| !indices.contains(index));
-            let Some(index) = free.filter(|_| indices.len() < wanted) else { return Ok(()) };
+            let open = Vec::from_iter(status.rails_between(ports).map(|rail| rail.slot.index));
+            // A rail that is still being made counts too, but a transfer does not wait for it: it may take seconds to fail.
+            let is_missing = open.is_empty() || status.rails_planned_between(ports) < wanted;
+            let free = (1..Slot::TRIAL_INDEX).find(|index| !open.contains(index));
+            let Some(index) = free.filter(|_| is_missing) else { return Ok(()) };
             match dial(self, &call.renewed(STEP_TIMEOUT), &pair, index, false).await {
                 Ok(Attempt::Works) => _ = self.secondaries.advanced.notify(usize::MAX),
                 Ok(Attempt::Busy) => sleep(BUSY_PAUSE).await,

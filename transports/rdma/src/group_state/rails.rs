@@ -16,7 +16,7 @@ const MOST_DISCONNECTING: usize = RDMA_RAILS as usize;
 /// A slot that is set aside for a rail whose queue is being made.
 pub(super) struct Claim {
     id: u32,
-    slot: Slot,
+    pub(super) slot: Slot,
     is_ours: bool,
 }
 

@@ -10,6 +10,8 @@ use crate::rail::{Rail, Stage};
 #[derive(Default)]
 pub(crate) struct Status {
     pub(crate) rails: Vec<RailStatus>,
+    /// The slots that are set aside for rails whose queue pairs are being made.
+    claimed: Vec<Slot>,
     /// The rails that are closed here, and that the peer has yet to close.
     pub(crate) disconnecting: Vec<u32>,
     /// Whether a write on one of those rails could still land.
@@ -57,6 +59,12 @@ impl Status {
         self.open_rails().filter(move |rail| rail.slot.ports == ports)
     }
 
+    /// Returns how many rails between these ports are open or being made, by either end.
+    pub(crate) fn rails_planned_between(&self, ports: (u8, u8)) -> usize {
+        let slots = self.rails.iter().map(|rail| &rail.slot).chain(&self.claimed);
+        slots.filter(|slot| slot.ports == ports && slot.index != Slot::TRIAL_INDEX).count()
+    }
+
     /// Returns each pair of ports that has an open rail. Those with a primary one come first.
     pub(crate) fn joined_ports(&self) -> Vec<(u8, u8)> {
         let mut joined = Vec::new();
@@ -86,6 +94,7 @@ impl GroupState {
         let is_cut_off = self.rails.is_empty() && self.claims.is_empty();
         Status {
             rails: self.rails.iter().map(describe).collect(),
+            claimed: self.claims.iter().map(|claim| claim.slot).collect(),
             disconnecting: self.disconnecting.iter().map(|rail| rail.id).collect(),
             needs_fence: self.needs_fence(),
             their_generation: self.generations.theirs,

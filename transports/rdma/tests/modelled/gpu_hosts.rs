@@ -103,6 +103,19 @@ fn any_two_gpus_use_their_own_ports_from_the_first_call_on_and_get_two_queue_pai
 }
 
 #[test]
+fn a_primary_rail_that_is_still_connecting_counts_among_its_ports_queue_pairs() {
+    let cluster = Cluster::new(true);
+    cluster.switch.0.lock().connect_times.insert((1, 3), Duration::from_millis(500));
+    let engines = cluster.engines(Memory::on_gpu(3), Memory::on_gpu(3));
+    eventually(|| {
+        round_trip(&engines, 1);
+        cluster.switch.0.lock().paths.values().any(|queues| queues.len() >= 2)
+    });
+    assert_eq!(cluster.switch.queues_on((1, 3)), 2);
+    assert_eq!(cluster.take_pairs(), [(3, 3)]);
+}
+
+#[test]
 fn a_gpu_reaches_a_node_with_one_port_through_its_own() {
     let (cluster, memory) = (Cluster::new(true), Memory::on_gpu(5));
     let (store, _node) = cluster.store(1);

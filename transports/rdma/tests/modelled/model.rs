@@ -75,6 +75,8 @@ pub struct State {
     pub connections: HashMap<u32, (u16, u8)>,
     /// For a device, the errors that its next connections end with.
     pub connect_errors: HashMap<Device, Vec<io::ErrorKind>>,
+    /// How long a device takes for its next connection.
+    pub connect_times: HashMap<Device, Duration>,
     /// Memory that a device registers and then cannot reach, as with ACS.
     pub unreachable: Vec<(Device, Range)>,
     pub memory_faults: u32,
@@ -158,6 +160,10 @@ impl Switch {
 
     pub fn queues(&self) -> usize {
         self.0.lock().queues.len()
+    }
+
+    pub fn queues_on(&self, device: Device) -> usize {
+        self.0.lock().queues.values().filter(|end| end.channel.card.device() == device).count()
     }
 
     pub fn queue_numbers(&self) -> std::collections::BTreeSet<u32> {
@@ -464,6 +470,8 @@ impl Queue for Pair {
     }
 
     fn connect(&mut self, path: &Path<'_>) -> io::Result<()> {
+        let connect_time = self.card.switch.0.lock().connect_times.remove(&self.card.device());
+        thread::sleep(connect_time.unwrap_or_default());
         let mut state = self.card.switch.0.lock();
         if let Some(error) = state.connect_errors.get_mut(&self.card.device()).and_then(Vec::pop) {
             return Err(error.into());
