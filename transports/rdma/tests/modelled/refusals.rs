@@ -28,9 +28,10 @@ fn tcp_serves_once_the_cables_are_cut(switch: &Switch, near: &Engine, far: &Engi
     let (local, remote) = (Memory::new(), Memory::new());
     far.register(remote.region()).unwrap();
     set_all(switch, Cable::Cut);
-    for _ in 0..3 {
-        near.write(far.address(), local.whole(), remote.ranges()).wait().unwrap();
-    }
+    let write = || near.write(far.address(), local.whole(), remote.ranges()).wait();
+    // Its shard may have yet to publish the rail. No new one can be made, so only that one can end the refusal.
+    eventually(|| write().is_ok());
+    (0..2).for_each(|_| write().unwrap());
 }
 
 #[test]
