@@ -1,9 +1,12 @@
 //! Pins shards to cores, and spreads them over the NUMA nodes, since each node has its own memory and NICs.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::path::Path;
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
+thread_local!(static BEFORE_PINNING: Cell<Option<CpuSet>> = const { Cell::new(None) });
 
 /// Returns the core's NUMA node.
 pub(crate) fn pin(shard: usize) -> std::io::Result<Option<u32>> {
@@ -13,7 +16,16 @@ pub(crate) fn pin(shard: usize) -> std::io::Result<Option<u32>> {
     let (core, mut one) = (cores[(std::process::id() as usize + shard) % cores.len()], CpuSet::new());
     one.set(core);
     sched_setaffinity(None, &one)?;
+    BEFORE_PINNING.set(Some(allowed));
     Ok(numa_node(core, sysfs))
+}
+
+/// Returns a function for a thread that this one starts. If this is a pinned shard, it gives that thread the cores that the
+/// shard had before, since a helper on the shard's own core would hold it up.
+pub(crate) fn unpinning() -> impl FnOnce() + Send {
+    let allowed = BEFORE_PINNING.get();
+    // It fails if the process has lost all of those cores, and then the kernel has moved the thread already.
+    move || _ = allowed.map(|cores| sched_setaffinity(None, &cores))
 }
 
 /// Orders the cores so that the first of every node comes first, then the second of every node, and so on.
@@ -37,6 +49,18 @@ fn numa_node(core: usize, sysfs: &Path) -> Option<u32> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::{block_on, unblock};
+
+    #[test]
+    fn a_pinned_threads_helper_may_use_every_core() {
+        let cores = || sched_getaffinity(None).unwrap();
+        let all = cores();
+        let pinned = std::thread::spawn(move || {
+            pin(0).unwrap();
+            (cores().count(), block_on(unblock(cores)).unwrap().unwrap())
+        });
+        assert_eq!(pinned.join().unwrap(), (1, all));
+    }
 
     #[test]
     fn neighbouring_shards_get_different_nodes_and_every_allowed_core_is_used() {

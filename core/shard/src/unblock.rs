@@ -3,11 +3,13 @@
 use futures_channel::oneshot;
 use kvferry_wire::{Error, Result};
 
-use crate::block_signals;
+use crate::{block_signals, cores};
 
-/// Starts a thread that takes none of the host program's signals.
+/// Starts a thread that takes none of the host program's signals, and is not bound to the core of a shard that starts it.
 pub fn spawn_thread(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
+    let unpin = cores::unpinning();
     let started = std::thread::Builder::new().name(name.into()).spawn(|| {
+        unpin();
         block_signals();
         work();
     });
