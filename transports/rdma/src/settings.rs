@@ -86,3 +86,14 @@ fn switch(text: &str) -> Result<bool> {
     kvferry_config::parse_switch(text)
         .ok_or_else(|| Error::invalid(format!("{text:?}: use 1 or 0, or unset it")))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_usual_timeout_is_the_one_that_the_table_of_settings_lists() {
+        let milliseconds = Settings::default().timeout().as_millis().to_string();
+        assert_eq!(kvferry_config::settings::RDMA_TIMEOUT_MS.default, Some(&*milliseconds));
+    }
+}
