@@ -60,6 +60,14 @@ impl Cluster {
         Vec::from_iter(std::collections::BTreeSet::from_iter(pairs))
     }
 
+    /// Checks that `work` uses these pairs of cables and no others.
+    fn keeps_to(&self, pairs: &[(u8, u8)], mut work: impl FnMut()) {
+        from_the_first_call(|| {
+            work();
+            self.take_pairs() == pairs
+        });
+    }
+
     /// Whether at least so many bytes take the rails during `work`.
     pub fn carries(&self, bytes: u64, work: impl FnOnce()) -> bool {
         let moved = || self.switch.0.lock().moved.values().sum::<u64>();
@@ -94,6 +102,7 @@ fn any_two_gpus_use_their_own_ports_from_the_first_call_on_and_get_two_queue_pai
         let engines = cluster.engines(Memory::on_gpu(here), Memory::on_gpu(there));
         let registered = cluster.switch.registered(1, Some(engines.local.ranges()[0]));
         assert_eq!(Vec::from_iter(registered), [(here, SIZE)]);
+        cluster.keeps_to(&[(here, there)], || round_trip(&engines, 1));
         eventually(|| {
             round_trip(&engines, 1);
             cluster.switch.0.lock().paths.values().any(|queues| queues.len() == 2)
@@ -107,12 +116,12 @@ fn a_primary_rail_that_is_still_connecting_counts_among_its_ports_queue_pairs() 
     let cluster = Cluster::new(true);
     cluster.switch.0.lock().connect_times.insert((1, 3), Duration::from_millis(500));
     let engines = cluster.engines(Memory::on_gpu(3), Memory::on_gpu(3));
+    cluster.keeps_to(&[(3, 3)], || round_trip(&engines, 1));
     eventually(|| {
         round_trip(&engines, 1);
         cluster.switch.0.lock().paths.values().any(|queues| queues.len() >= 2)
     });
     assert_eq!(cluster.switch.queues_on((1, 3)), 2);
-    assert_eq!(cluster.take_pairs(), [(3, 3)]);
 }
 
 #[test]
@@ -120,8 +129,10 @@ fn a_gpu_reaches_a_node_with_one_port_through_its_own() {
     let (cluster, memory) = (Cluster::new(true), Memory::on_gpu(5));
     let (store, _node) = cluster.store(1);
     store.client.register(memory.region()).unwrap();
-    assert!(cluster.carries(2 * SIZE, || put_and_get(&store, &memory, 1)));
-    assert_eq!(cluster.take_pairs(), [(5, 0)]);
+    from_the_first_call(|| {
+        let is_carried = cluster.carries(2 * SIZE, || put_and_get(&store, &memory, 1));
+        cluster.take_pairs() == [(5, 0)] && is_carried
+    });
 }
 
 #[test]
@@ -132,14 +143,15 @@ fn a_pool_is_registered_before_any_put_and_each_part_takes_a_port_of_its_socket(
         cluster.switch.registered(2, None).values().filter(|bytes| **bytes > 4 * SIZE).count() == 8
     });
     store.client.register(memory.region()).unwrap();
-    put_and_get(&store, &memory, 1);
-    assert_eq!(cluster.take_pairs(), [(5, 1), (5, 5)]);
+    cluster.keeps_to(&[(5, 1), (5, 5)], || put_and_get(&store, &memory, 1));
 
+    cluster.switch.0.lock().posted.clear();
+    put_and_get(&store, &memory, 3);
     let posted = std::mem::take(&mut cluster.switch.0.lock().posted);
     let start = cluster.switch.largest_region(2).address;
     let is_far =
         |cable: u8, address| kvferry_memory::interleaved_node(address - start, 2) != usize::from(cable / 4);
-    assert!(!posted.iter().any(|((_, cable), request)| is_far(*cable, request.local)));
+    assert!(!posted.is_empty() && !posted.iter().any(|((_, cable), request)| is_far(*cable, request.local)));
 }
 
 #[test]
@@ -206,7 +218,7 @@ fn a_gpu_that_its_own_port_refuses_takes_the_others_of_its_socket() {
     let engines = cluster.engines(Memory::on_gpu(0), Memory::on_gpu(2));
     let registered = cluster.switch.registered(1, Some(engines.local.ranges()[0]));
     assert_eq!(Vec::from_iter(registered.into_keys()), [1, 2, 3]);
-    assert!(cluster.carries(2 * SIZE, || round_trip(&engines, 1)));
+    from_the_first_call(|| cluster.carries(2 * SIZE, || round_trip(&engines, 1)));
 }
 
 #[test]
@@ -218,8 +230,7 @@ fn a_topology_file_chooses_the_ports_where_sysfs_knows_nothing() {
         cluster.rdma(host, 8, Settings { topology: topology.clone(), ..Settings::default() }).add_to(tcp())
     });
     let engines = cluster.engines_on(hosts, Memory::on_gpu(0), Memory::on_gpu(1));
-    round_trip(&engines, 1);
-    assert_eq!(cluster.take_pairs(), [(6, 7)]);
+    cluster.keeps_to(&[(6, 7)], || round_trip(&engines, 1));
     assert_eq!(Vec::from_iter(cluster.switch.registered(1, None).into_keys()), [6, 7]);
 }
 
@@ -228,6 +239,6 @@ fn a_rail_takes_its_ports_traffic_class() {
     let cluster = Cluster::new(true);
     cluster.sysfs.write("class/infiniband/model0/tc/1/traffic_class", "Global tclass=106\n");
     let engines = cluster.engines_on([1, 2].map(|host| cluster.host(host, 1)), Memory::new(), Memory::new());
-    assert!(engines.near.is_direct(engines.far.address()).wait().unwrap());
+    from_the_first_call(|| engines.near.is_direct(engines.far.address()).wait().unwrap());
     assert_eq!(Vec::from_iter(cluster.switch.0.lock().connections.values().map(|it| it.1)), [106, 106]);
 }

@@ -65,6 +65,16 @@ fn eventually(mut holds: impl FnMut() -> bool) {
     }
 }
 
+/// Like [`eventually`], but only a try that took a second may fail. Calls wait at least that long for their rails, and
+/// then rightly take other ports or TCP.
+fn from_the_first_call(mut holds: impl FnMut() -> bool) {
+    eventually(|| {
+        let (began, has_held) = (Instant::now(), holds());
+        assert!(has_held || began.elapsed() >= Duration::from_secs(1), "a prompt call took another way");
+        has_held
+    });
+}
+
 fn noise(seed: u64) -> Vec<u8> {
     let mut period = vec![0; 65_521];
     fastrand::Rng::with_seed(seed).fill(&mut period);
@@ -253,7 +263,7 @@ fn both_ends_dialling_at_once_share_their_rails() {
         let switch = Arc::default();
         let engines = [1, 2].map(|host| Engine::start(&network(&switch, host), loopback()).unwrap());
         let meet = |from: usize| engines[from].is_direct(engines[1 - from].address()).start(|| {}).unwrap();
-        assert!([meet(0), meet(1)].iter().all(|meeting| meeting.wait().unwrap()));
+        from_the_first_call(|| [meet(0), meet(1)].iter().all(|meeting| meeting.wait().unwrap()));
         eventually(|| switch.queues() == 2 * usize::from(CABLES));
         drop(engines);
         eventually(|| switch.queues() == 0);

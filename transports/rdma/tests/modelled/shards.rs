@@ -16,7 +16,10 @@ fn each_port_is_posted_to_by_one_shard_and_the_sockets_share_none() {
         [engines.local, engines.remote] = [gpu; 2].map(Memory::on_gpu);
         engines.near.register(engines.local.region()).unwrap();
         engines.far.register(engines.remote.region()).unwrap();
-        round_trip(&engines, 1);
+        from_the_first_call(|| {
+            round_trip(&engines, 1);
+            cluster.switch.0.lock().posters.contains_key(&(1, gpu))
+        });
     }
     let state = cluster.switch.0.lock();
     let threads = |cables: std::ops::Range<u8>| {
