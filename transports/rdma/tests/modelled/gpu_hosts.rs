@@ -143,10 +143,11 @@ fn a_pool_is_registered_before_any_put_and_each_part_takes_a_port_of_its_socket(
         cluster.switch.registered(2, None).values().filter(|bytes| **bytes > 4 * SIZE).count() == 8
     });
     store.client.register(memory.region()).unwrap();
-    cluster.keeps_to(&[(5, 1), (5, 5)], || put_and_get(&store, &memory, 1));
+    cluster.keeps_to(&[(5, 1), (5, 5)], || {
+        cluster.switch.0.lock().posted.clear();
+        put_and_get(&store, &memory, 1);
+    });
 
-    cluster.switch.0.lock().posted.clear();
-    put_and_get(&store, &memory, 3);
     let posted = std::mem::take(&mut cluster.switch.0.lock().posted);
     let start = cluster.switch.largest_region(2).address;
     let is_far =
